@@ -1,0 +1,1 @@
+"""Gets each row loop into the graph once. The only home of private Dynamo APIs."""

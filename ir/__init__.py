@@ -1,0 +1,1 @@
+"""The shared vocabulary: row loops, jagged and table ops, and diagnostics."""

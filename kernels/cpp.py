@@ -1,0 +1,102 @@
+"""Compiles C++ source for this CPU into a shared library, once."""
+
+import ctypes
+import errno
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from jagfuse.ir.diagnostics import log, warn_once
+from jagfuse.kernels import cache
+
+INCLUDE = Path(__file__).parent / "include"
+
+# No -ffast-math: NaN and infinity must behave as in eager. Signed integers wrap there too.
+_FLAGS = (
+    "-std=c++17 -O3 -shared -fPIC -fopenmp -fno-math-errno -fno-trapping-math -fno-strict-overflow -ffp-contract=off"
+)
+_SEAL_LENGTH = len(cache.digest())
+
+
+class CompileError(RuntimeError):
+    """The C++ compiler refused a kernel."""
+
+
+def compiler() -> tuple[str, ...] | None:
+    """The command of a working C++ compiler: `$CXX`, or the first of the usual names."""
+    return _find_compiler(os.environ.get("CXX", ""))
+
+
+def available() -> bool:
+    """Whether kernels can be compiled. If not, this says so once, and callers run the reference ops."""
+    if compiler() is None:
+        warn_once("no C++ compiler was found, so plain PyTorch ops stand in for fused kernels; install g++ or set CXX")
+    return compiler() is not None
+
+
+def load(source: str) -> ctypes.CDLL:
+    """The library built from `source`, which may include the headers in `include/`."""
+    return ctypes.CDLL(str(build(source)))
+
+
+def build(source: str) -> Path:
+    command = _command()
+    name = cache.digest(source, _headers(), _processor(), *command) + ".so"
+    try:
+        return _build_at(cache.folder() / name, source, command)
+    except OSError as error:
+        return _build_at(cache.temporary_folder(error) / name, source, command)
+
+
+def _build_at(path: Path, source: str, command: list[str]) -> Path:
+    if _is_whole(path):
+        return path
+    log.info("compiling C++ kernel %s", path.name)
+    with cache.atomically(path) as scratch:
+        arguments = [*command, "-I", str(INCLUDE), "-x", "c++", "-", "-o", str(scratch)]
+        result = subprocess.run(arguments, input=source, capture_output=True, text=True)
+        if result.returncode and os.strerror(errno.ENOSPC) in result.stderr:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if result.returncode:
+            raise CompileError(f"{shlex.join(command)} failed:\n{result.stderr}")
+        # Loading a truncated library kills the process, so each ends in a seal that the loader ignores.
+        library = scratch.read_bytes()
+        scratch.write_bytes(library + cache.digest(library).encode())
+    return path
+
+
+def _is_whole(path: Path) -> bool:
+    content = path.read_bytes() if path.is_file() else b""
+    return content[-_SEAL_LENGTH:] == cache.digest(content[:-_SEAL_LENGTH]).encode()
+
+
+def _command() -> list[str]:
+    if (found := compiler()) is None:
+        raise CompileError("no C++ compiler was found; install g++ or set CXX")
+    on_x86 = platform.machine() in ("x86_64", "AMD64")
+    host = ["-march=native", "-mprefer-vector-width=512"] if on_x86 else ["-mcpu=native"]
+    return [*found, *_FLAGS.split(), *host, *shlex.split(os.environ.get("JAGFUSE_CXXFLAGS", ""))]
+
+
+@functools.cache
+def _find_compiler(chosen: str) -> tuple[str, ...] | None:
+    candidates = [shlex.split(chosen)] if chosen.strip() else [["g++"], ["clang++"], ["c++"]]
+    return next((tuple(command) for command in candidates if shutil.which(command[0])), None)
+
+
+@functools.cache
+def _headers() -> str:
+    return "".join(header.read_text() for header in sorted(INCLUDE.glob("*.h")))
+
+
+@functools.cache
+def _processor() -> str:
+    """Names the instruction set, so that a cache copied from another CPU is never used."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
+    return platform.machine() + features

@@ -1,0 +1,1 @@
+"""FX graph in, FX graph out. Knows no device."""
