@@ -59,6 +59,8 @@ class Kernel:
     name: str
     target: str
     source: str = field(repr=False)
+    signature: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """For Triton, each parameter's name and type, so that the kernel can be compiled without a launch."""
 
 
 @dataclass
@@ -78,6 +80,7 @@ class Journal:
 
     def snapshot(self, name: str, module: fx.GraphModule) -> None:
         graphs = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+        graphs += [node.meta["body"] for part in graphs for node in part.graph.nodes if "body" in node.meta]
         self.stages.append(Stage(name, "\n".join(part.graph.python_code("self").src.strip() + "\n" for part in graphs)))
 
 
@@ -87,6 +90,8 @@ class Declined(Exception):
     def __init__(self, reason: str, hint: str = "") -> None:
         super().__init__(reason)
         self.reason, self.hint = reason, hint
+        self.where: Location | None = None
+        """The line that is the cause, if that is known."""
 
 
 class UnbatchedLoopError(RuntimeError):

@@ -1,13 +1,20 @@
 """Turns Triton source into a kernel that can be launched, interpreted, or compiled for a named GPU."""
 
 import functools
-import importlib.util
 import os
+import pickle
+import subprocess
+import sys
+import threading
+import types
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jagfuse.kernels import cache
+
+_worker_lock = threading.Lock()
 
 
 def interpreting() -> bool:
@@ -19,34 +26,52 @@ def load(source: str, name: str) -> Any:
     return getattr(_module(source, interpreting()), name)
 
 
-def compile_for(source: str, name: str, signature: Mapping[str, str], capability: int, **options: Any) -> Any:
-    """Compiles with no GPU. `signature` gives each parameter's Triton type; `.asm` holds the PTX and the cubin."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+@dataclass(frozen=True)
+class Compiled:
+    asm: dict[str, Any]
+    """The `ptx` and the `cubin`."""
 
-    with triton.knobs.runtime.scope():
-        triton.knobs.runtime.interpret = False
-        kernel = getattr(_module(source, False), name)
-        pointers = [position for position, kind in enumerate(signature.values()) if kind.startswith("*")]
-        aligned = {(position,): [["tt.divisibility", 16]] for position in pointers}
-        program = ASTSource(kernel, dict(signature), attrs=aligned)
-        return triton.compile(program, target=GPUTarget("cuda", capability, 32), options=options)
+
+def compile_for(source: str, name: str, signature: Mapping[str, str], capability: int, **options: Any) -> Compiled:
+    """Compiles with no GPU. `signature` gives each parameter's Triton type."""
+    with _worker_lock:
+        worker = _worker(os.getpid())
+        assert worker.stdin is not None and worker.stdout is not None
+        try:
+            pickle.dump((str(_path(source)), name, dict(signature), capability, options), worker.stdin)
+            worker.stdin.flush()
+            answer = pickle.load(worker.stdout)
+        except (EOFError, BrokenPipeError):
+            _worker.cache_clear()
+            answer = "the compiler stopped"
+    if isinstance(answer, str):
+        raise RuntimeError(f"Triton could not compile {name} for sm_{capability}: {answer}")
+    return Compiled(answer)
+
+
+@functools.cache
+def _worker(owner: int) -> subprocess.Popen[bytes]:
+    """One for each process. It ends when its input closes."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-P", str(Path(__file__).with_name("triton_worker.py"))]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
 
 @functools.cache
 def _module(source: str, interpreted: bool) -> Any:
     """`@triton.jit` reads its function's file, and picks the interpreter when it is applied."""
-    name = f"jagfuse_{cache.digest(source)}"
-    try:
-        path = _saved(cache.folder() / f"{name}.py", source)
-    except OSError as error:
-        path = _saved(cache.temporary_folder(error) / f"{name}.py", source)
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    module = importlib.util.module_from_spec(spec)
+    path = _path(source)
+    module = types.ModuleType(path.stem)
     exec(compile(source, path, "exec"), module.__dict__)
     return module
+
+
+def _path(source: str) -> Path:
+    name = f"jagfuse_{cache.digest(source)}.py"
+    try:
+        return _saved(cache.folder() / name, source)
+    except OSError as error:
+        return _saved(cache.temporary_folder(error) / name, source)
 
 
 def _saved(path: Path, source: str) -> Path:

@@ -1,0 +1,122 @@
+"""Stand-ins for what torch cannot trace with a data-dependent integer. A loop body calls these instead."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from jagfuse.ir import row_loop
+from jagfuse.ir.symbols import expression, is_one
+
+aten = torch.ops.aten
+
+
+def item(tensor: Tensor) -> Any:
+    """`tensor.item()`. Reading one place twice gives one symbol, so that sizes made from it are known to match."""
+    place = (StorageWeakRef(tensor.untyped_storage()), expression(tensor.storage_offset()))
+    version = None if tensor.is_inference() else tensor._version
+    return row_loop.unify(tensor.item(), (*place, version, tensor.dtype) if version is not None else object())
+
+
+def is_integer_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dim() == 0 and not value.is_floating_point() and value.itemsize > 1
+
+
+def _integer(value: Any) -> Any:
+    return item(value) if isinstance(value, Tensor) else value
+
+
+def _sliced(tensor: Tensor, dim: int, key: slice) -> Tensor:
+    start, stop, step = map(_integer, (key.start, key.stop, 1 if key.step is None else key.step))
+    result = aten.slice.Tensor(tensor, dim, start, stop, step)
+    bounds = (0 if start is None else start, tensor.shape[dim] if stop is None else stop, step, tensor.shape[dim])
+    row_loop.unify(result.shape[dim], tuple(map(expression, bounds)))
+    return result
+
+
+def _dims_used(key: Any) -> int:
+    if isinstance(key, Tensor) and key.dtype in (torch.bool, torch.uint8):
+        return key.dim()
+    return key is not None and key is not Ellipsis
+
+
+def _basic_part(tensor: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
+    """The view that integers and slices give, and the index tensors that are left for it."""
+    keys = key if isinstance(key, tuple) else (key,)
+    skipped = tensor.dim() - sum(map(_dims_used, keys))
+    if skipped < 0:
+        raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
+    view, dim, indices = aten.alias.default(tensor), 0, []
+    for each in keys:
+        if isinstance(each, bool) or (isinstance(each, Tensor) and not _dims_used(each)):
+            raise NotImplementedError("a boolean scalar as an index")
+        if isinstance(each, int | torch.SymInt) or is_integer_scalar(each):
+            view = aten.select.int(view, dim, _integer(each))
+        elif isinstance(each, Tensor | Sequence):
+            indices.append(each if isinstance(each, Tensor) else tensor_of(each, None if each else torch.long, view.device))
+            dim += _dims_used(indices[-1])
+        else:
+            if each is None:
+                view = view.unsqueeze(dim)
+            elif isinstance(each, slice) and any(bound is not None for bound in (each.start, each.stop, each.step)):
+                view = _sliced(view, dim, each)
+            indices += [None] * (skipped if each is Ellipsis else 1)
+            dim += skipped if each is Ellipsis else 1
+    while indices and indices[-1] is None:
+        indices.pop()
+    return view, indices
+
+
+def subscript(tensor: Tensor, key: Any) -> Tensor:
+    """`tensor[key]`."""
+    view, indices = _basic_part(tensor, key)
+    return aten.index.Tensor(view, indices) if indices else view
+
+
+def assign(tensor: Tensor, key: Any, value: Any) -> None:
+    """`tensor[key] = value`."""
+    view, indices = _basic_part(tensor, key)
+    source = value if isinstance(value, Tensor) else tensor_of(value, view.dtype, view.device)
+    if indices:
+        aten.index_put_.default(view, indices, source)
+        return
+    while source.dim() > view.dim() and is_one(source.shape[0]):
+        source = source.squeeze(0)
+    view.copy_(source)
+
+
+def tensor_of(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+    """`torch.tensor(data)`, for numbers and 0-d tensors in nested lists."""
+    if isinstance(data, Tensor):
+        return data.detach().to(device=device, dtype=dtype, copy=True)
+    if isinstance(data, Sequence):
+        parts = [tensor_of(each, dtype, device) for each in data]
+        return torch.stack(parts) if parts else torch.empty(0, dtype=dtype, device=device)
+    kind = row_loop.kind_of(data)
+    default = torch.get_default_dtype() if kind is float else row_loop.SCALAR_DTYPES[kind]
+    return aten.scalar_tensor.default(data, dtype=dtype or default, device=device or torch.get_default_device())
+
+
+def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    start, length = _integer(start), _integer(length)
+    return narrowed(input, dim % input.dim(), start, length)
+
+
+@row_loop.marker
+def narrowed(tensor: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return row_loop.piece(tensor, dim, tensor, start, length)
+
+
+def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    shift = largest(wide.detach(), dim).nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+    result = (wide - shift).exp().sum(dim, keepdim=True).log() + shift
+    return (result if keepdim else result.squeeze(dim)).to(input.dtype if input.is_floating_point() else wide.dtype)
+
+
+@row_loop.marker
+def largest(tensor: Tensor, dim: int | Sequence[int]) -> Tensor:
+    """`tensor.amax(dim, keepdim=True)`, but minus infinity for an empty row."""
+    return tensor.sum(dim, keepdim=True)

@@ -1,0 +1,226 @@
+"""The jagged operators that passes emit, each with a fake, a gradient and a plain PyTorch reference.
+
+A jagged tensor is `[total, ...]` items, cut into rows by int64 `lengths` of shape `[rows]` that add up to
+`total`. Every index that depends on data goes through `take` or `put`, which check it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+ops = torch.ops.jagfuse
+
+
+class AssumptionFailed(RuntimeError):
+    """The data is valid, but not of the kind that the batched code was built for. The original code runs instead."""
+
+
+ERRORS: dict[str, type[Exception]] = {
+    error.__name__: error for error in (AssertionError, AssumptionFailed, IndexError, RuntimeError, ValueError)
+}
+INDEX_OUT_OF_RANGE = "index out of range in a batched lookup"
+LENGTHS_OUT_OF_RANGE = "row lengths are negative or do not add up to the number of items"
+
+
+def is_ours(target: Any) -> bool:
+    """Whether a node's target is a jagfuse operator, with or without its overload."""
+    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and str(target).startswith("jagfuse.")
+
+
+def identity(kind: str, dtype: torch.dtype) -> float:
+    """What a reduction gives for an empty row."""
+    if kind == "sum":
+        return 0
+    largest = kind.endswith("max")
+    if dtype == torch.bool:
+        return not largest
+    if dtype.is_floating_point:
+        return -torch.inf if largest else torch.inf
+    return torch.iinfo(dtype).min if largest else torch.iinfo(dtype).max
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def column(vector: Tensor, like: Tensor) -> Tensor:
+    """`[n]` as `[n, 1, ...]`, to broadcast against `like`."""
+    return vector[(slice(None), *[None] * (like.dim() - 1))]
+
+
+def _row_of_item(lengths: Tensor, total: int) -> Tensor:
+    if bool(((lengths < 0) | (lengths > total)).any()) or int(lengths.sum()) != total:
+        raise RuntimeError(LENGTHS_OUT_OF_RANGE)
+    return torch.repeat_interleave(lengths, output_size=total)
+
+
+def _check_indices(tensor: Tensor, indices: Sequence[Tensor]) -> None:
+    if any(bool(((index < 0) | (index >= size)).any()) for index, size in zip(indices, tensor.shape, strict=False)):
+        raise IndexError(INDEX_OUT_OF_RANGE)
+
+
+@custom_op("jagfuse::rows", mutates_args=())
+def rows(tensor: Tensor) -> Tensor:
+    """A copy of `tensor`, which tells the fuser that a loop ran over its first dimension."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+@custom_op("jagfuse::total", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def total(lengths: Tensor) -> int:
+    """The number of items. It reads data, so the fuser drops it wherever no jagged tensor is stored."""
+    count = int(lengths.sum())
+    if count < 0:
+        raise RuntimeError(LENGTHS_OUT_OF_RANGE)
+    return count
+
+
+@custom_op("jagfuse::starts", mutates_args=())
+def starts(lengths: Tensor) -> Tensor:
+    """Where each row begins: the sum of the lengths before it."""
+    return lengths.cumsum(0) - lengths
+
+
+@custom_op("jagfuse::positions", mutates_args=())
+def positions(lengths: Tensor, total: int) -> Tensor:
+    """Each item's place in its row."""
+    return torch.arange(total, device=lengths.device) - starts(lengths)[_row_of_item(lengths, total)]
+
+
+@custom_op("jagfuse::broadcast", mutates_args=())
+def broadcast(tensor: Tensor, lengths: Tensor, total: int) -> Tensor:
+    """`[rows, ...]` to `[total, ...]`: each item gets its row's value."""
+    return tensor.index_select(0, _row_of_item(lengths, total))
+
+
+@custom_op("jagfuse::reduce", mutates_args=())
+def reduce(items: Tensor, lengths: Tensor, kind: str) -> Tensor:
+    """`[total, ...]` to `[rows, ...]`. Ties share the gradient of `amax` and `amin`; the first gets that of `max`."""
+    wide = items.to(accumulator(items.dtype))
+    result = wide.new_full((len(lengths), *items.shape[1:]), identity(kind, items.dtype))
+    index = column(_row_of_item(lengths, len(items)), items).expand_as(items)
+    return result.scatter_reduce_(0, index, wide, kind if kind == "sum" else "a" + kind[-3:]).to(items.dtype)
+
+
+@custom_op("jagfuse::scan", mutates_args=())
+def scan(items: Tensor, lengths: Tensor) -> Tensor:
+    """The running sum within each row."""
+    # Doubling steps never mix rows, as subtracting from one long running sum would for NaN and large values.
+    place, sums, step = column(positions(lengths, len(items)), items), items.to(accumulator(items.dtype)), 1
+    while len(lengths) and step < lengths.max():
+        sums = torch.where(place >= step, sums + sums.roll(step, 0), sums)
+        step *= 2
+    return sums.to(items.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+@custom_op("jagfuse::take", mutates_args=())
+def take(tensor: Tensor, indices: Sequence[Tensor]) -> Tensor:
+    """`tensor[*indices]` for int64 indices of one shape. Negative indices are errors."""
+    _check_indices(tensor, indices)
+    return tensor[tuple(indices)].contiguous()
+
+
+@custom_op("jagfuse::put", mutates_args=())
+def put(tensor: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool) -> Tensor:
+    """A copy of `tensor` with `values` written, or added, where `take` would read."""
+    _check_indices(tensor, indices)
+    return tensor.clone(memory_format=torch.contiguous_format).index_put_(tuple(indices), values, accumulate)
+
+
+@custom_op("jagfuse::require", mutates_args=())
+def require(condition: Tensor, error: str, message: str) -> Tensor:
+    """Raises `ERRORS[error]` unless `condition` holds everywhere. The empty result only keeps the call alive."""
+    if not condition.all():
+        raise ERRORS[error](message)
+    return condition.new_empty(0)
+
+
+def _resized(tensor: Tensor, count: int) -> Tensor:
+    return tensor.new_empty(count, *tensor.shape[1:])
+
+
+rows.register_fake(lambda tensor: tensor.new_empty(tensor.shape))
+total.register_fake(lambda lengths: torch.library.get_ctx().new_dynamic_size())
+starts.register_fake(lambda lengths: lengths.new_empty(lengths.shape))
+positions.register_fake(_resized)
+broadcast.register_fake(lambda tensor, lengths, total: _resized(tensor, total))
+reduce.register_fake(lambda items, lengths, kind: _resized(items, lengths.shape[0]))
+scan.register_fake(lambda items, lengths: items.new_empty(items.shape))
+take.register_fake(lambda tensor, indices: tensor.new_empty(*indices[0].shape, *tensor.shape[len(indices) :]))
+put.register_fake(lambda tensor, indices, values, accumulate: tensor.new_empty(tensor.shape))
+require.register_fake(lambda condition, error, message: condition.new_empty(0))
+
+
+def attains(items: Tensor, extreme: Tensor, lengths: Tensor) -> Tensor:
+    """Which items are their row's maximum or minimum. NaN beats every number, as in eager."""
+    return (items == broadcast(extreme, lengths, items.shape[0])) | (items != items)
+
+
+def first_where(mask: Tensor, lengths: Tensor) -> Tensor:
+    """The place of each row's first true item."""
+    place = column(positions(lengths, mask.shape[0]), mask)
+    return reduce(torch.where(mask, place, torch.iinfo(torch.int64).max), lengths, "amin")
+
+
+def _save_lengths(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+
+
+def _save_reduce(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    items, lengths, ctx.kind = inputs
+    ctx.total = items.shape[0]
+    ctx.save_for_backward(lengths, None if ctx.kind == "sum" else items)
+
+
+def _reduce_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    lengths, items = ctx.saved_tensors
+    if ctx.kind == "sum":
+        return broadcast(grad, lengths, ctx.total), None, None
+    # The extreme is found again, so that it is compared with the very values that it came from.
+    winners = attains(items, reduce(items, lengths, ctx.kind), lengths)
+    if ctx.kind in ("max", "min"):
+        first = broadcast(first_where(winners, lengths), lengths, ctx.total)
+        winners = column(positions(lengths, ctx.total), items) == first
+    else:
+        grad = grad / reduce(winners.long(), lengths, "sum").clamp(min=1)
+    return torch.where(winners, broadcast(grad, lengths, ctx.total), 0), None, None
+
+
+def _scan_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    (lengths,), count = ctx.saved_tensors, grad.shape[0]
+    mirror = [broadcast(starts(lengths) + lengths - 1, lengths, count) - positions(lengths, count)]
+    return take(scan(take(grad, mirror), lengths), mirror), None
+
+
+def _save_take(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.shape = inputs[0].shape
+    ctx.save_for_backward(*inputs[1])
+
+
+def _take_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, list[None]]:
+    indices, wide = list(ctx.saved_tensors), grad.to(accumulator(grad.dtype))
+    return put(wide.new_zeros(ctx.shape), indices, wide, True).to(grad.dtype), [None] * len(indices)
+
+
+def _save_put(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.accumulate = inputs[3]
+    ctx.save_for_backward(*inputs[1])
+
+
+def _put_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, list[None], Tensor, None]:
+    indices = list(ctx.saved_tensors)
+    written = take(grad, indices)
+    kept = grad if ctx.accumulate else put(grad, indices, grad.new_zeros(written.shape), False)
+    return kept, [None] * len(indices), written, None
+
+
+rows.register_autograd(lambda ctx, grad: grad)
+broadcast.register_autograd(
+    lambda ctx, grad: (reduce(grad, ctx.saved_tensors[0], "sum"), None, None), setup_context=_save_lengths
+)
+reduce.register_autograd(_reduce_backward, setup_context=_save_reduce)
+scan.register_autograd(_scan_backward, setup_context=_save_lengths)
+take.register_autograd(_take_backward, setup_context=_save_take)
+put.register_autograd(_put_backward, setup_context=_save_put)

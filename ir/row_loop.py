@@ -1,0 +1,184 @@
+"""A row loop: a body traced once, on a symbolic row index, between markers.
+
+    pooled = []                                          def body(values, offsets, count):
+    for i in range(len(offsets) - 1):                        i = each(count)
+        pooled.append(values[offsets[i] : ...].sum(0))       item = subscript(values, slice(...)).sum(0)
+                                                             close(i)
+                                                             return (collect(item, i),)
+
+The graph calls `row_loop(*operands)`. Inner loops and branches are further markers in the same flat
+body: a branch is a loop that runs once or not at all. Markers only ever see fake tensors. They give the fake
+value of their result, and the batching pass gives them their meaning.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import detect_fake_mode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+
+from jagfuse.ir.diagnostics import Declined, Location
+from jagfuse.ir.symbols import expression, same
+
+Scalar = bool | int | float | torch.SymBool | torch.SymInt | torch.SymFloat
+listeners: list[Callable[[Any, Sequence[Any]], Any]] = []
+"""While a body is being recorded, the last of these is called in place of each marker."""
+
+_equal_symbols: weakref.WeakKeyDictionary[ShapeEnv, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A piece of the user's code in a body. `site` means something only to whoever captured it."""
+
+    site: Hashable
+    where: Location
+    summary: str
+
+
+class LoopDeclined(Exception):
+    def __init__(self, origins: Sequence[Origin], cause: Declined) -> None:
+        super().__init__(cause.reason)
+        self.origins, self.cause = origins, cause
+
+
+def row_loop(*operands: Any) -> tuple[Tensor, ...]:
+    """Its node's `meta` holds the `body`, a graph module over `operands`, and the `origins` of that."""
+    raise RuntimeError("a jagfuse row loop must be batched before its graph runs")
+
+
+def marker(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def announced(*args: Any) -> Any:
+        return listeners[-1](announced, args) if listeners else function(*args)
+
+    return announced
+
+
+def _shape_env() -> ShapeEnv:
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) or detect_fake_mode()
+    return mode.shape_env  # type: ignore[union-attr, return-value]
+
+
+def new_size() -> torch.SymInt:
+    size = _shape_env().create_unbacked_symint()
+    torch._check(size >= 0)
+    return size
+
+
+def is_data_dependent(size: Any) -> bool:
+    return bool(free_unbacked_symbols(expression(size)))
+
+
+def kind_of(scalar: Any) -> type:
+    """`bool`, `int` or `float`, for a Python or a symbolic number."""
+    return {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}.get(type(scalar), type(scalar))
+
+
+SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+def as_fake_tensor(value: Tensor | Scalar) -> Tensor:
+    return value if isinstance(value, Tensor) else torch.empty((), dtype=SCALAR_DTYPES[kind_of(value)])
+
+
+def _like(value: Tensor | Scalar, shape: Sequence[Any] | None = None, requires_grad: bool = False) -> Any:
+    if isinstance(value, Tensor):
+        leaf = torch.empty(value.shape if shape is None else shape, dtype=value.dtype, device=value.device)
+        return leaf.requires_grad_(value.requires_grad or requires_grad).clone()
+    env, kind = _shape_env(), kind_of(value)
+    if kind is bool:
+        return env.create_unbacked_symint() != 0
+    return env.create_unbacked_symfloat() if kind is float else env.create_unbacked_symint()
+
+
+@marker
+def each(count: int) -> torch.SymInt:
+    """Opens a loop of `count` iterations, and gives its index."""
+    return new_size()
+
+
+@marker
+def when(condition: Tensor | Scalar, expected: bool) -> torch.SymInt:
+    """Opens a branch, for the rows in which the truth of `condition` is `expected`."""
+    return new_size()
+
+
+@marker
+def close(scope: torch.SymInt) -> None:
+    """Ends a loop or a branch."""
+
+
+@marker
+def assume(condition: Tensor | Scalar, expected: bool, error: str, message: str) -> None:
+    """The batched code raises `error` if, in any row that gets here, the truth of `condition` is not `expected`."""
+
+
+@marker
+def either(first: torch.SymInt, chosen: Any, second: torch.SymInt, other: Any) -> Any:
+    """`chosen` in the rows that took the branch `first`, and `other` in those that took `second`."""
+    if not isinstance(chosen, Tensor) or not isinstance(other, Tensor):
+        return _like(other if isinstance(other, Tensor) or kind_of(other) is float else chosen)
+    shape = [left if same(left, right) else new_size() for left, right in zip(chosen.shape, other.shape, strict=True)]
+    return _like(chosen, shape, other.requires_grad)
+
+
+@marker
+def carried(loop: torch.SymInt, initial: Tensor | Scalar, name: str) -> Any:
+    """The variable `name` as an iteration finds it: `initial`, or what the one before left."""
+    return _like(initial)
+
+
+@marker
+def carry_out(loop: torch.SymInt, start: Tensor | Scalar, end: Tensor | Scalar) -> Any:
+    """Says that an iteration turns the carried value `start` into `end`, and gives its value after the loop."""
+    return _like(end)
+
+
+@marker
+def last(loop: torch.SymInt, value: Tensor | Scalar, ragged: Sequence[int]) -> Any:
+    """What `value` was in the last iteration. Its dimensions `ragged` differ from row to row."""
+    if not isinstance(value, Tensor):
+        return _like(value)
+    return _like(value, [new_size() if dim in ragged else size for dim, size in enumerate(value.shape)])
+
+
+@marker
+def collect(item: Tensor | Scalar, scope: torch.SymInt, count: int | None) -> Tensor:
+    """Stacks the values that `item` had in the closed `scope`. `count` is how many there are, if that is known."""
+    item = as_fake_tensor(item)
+    return _like(item, [new_size() if count is None else count, *item.shape])
+
+
+@marker
+def concatenate(item: Tensor, scope: torch.SymInt, dim: int, total: int | None) -> Tensor:
+    """Joins the values that `item` had in the closed `scope`, along its ragged `dim`."""
+    return _like(item, [*item.shape[:dim], new_size() if total is None else total, *item.shape[dim + 1 :]])
+
+
+@marker
+def partition(lengths: Tensor, total: int, message: str) -> None:
+    """Checks that `lengths` cuts `total` items into pieces."""
+
+
+@marker
+def piece(values: Tensor, dim: int, lengths: Tensor, index: int, length: int) -> Tensor:
+    """`values.split(lengths.tolist(), dim)[index]`, which is `length` long, for lengths that are known to fit."""
+    torch._check(length >= 0)
+    return values.as_strided([*values.shape[:dim], length, *values.shape[dim + 1 :]], values.stride(), new_size())
+
+
+def unify(size: Any, key: Hashable) -> Any:
+    """Gives equal values one symbol. `size` is a fresh symbol, and `key` is all that its value depends on."""
+    if not isinstance(size, torch.SymInt) or not (symbol := expression(size)).is_Symbol:
+        return size
+    env = _shape_env()
+    first = _equal_symbols.setdefault(env, {}).setdefault(key, symbol)
+    if first != symbol and symbol in env.pending_fresh_unbacked_symbols:
+        env._rename_unbacked_to(symbol, first)
+    return size

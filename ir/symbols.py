@@ -1,0 +1,134 @@
+"""Fake values on FX nodes, and the way back from a symbolic size to a node that computes it."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy import functions
+
+from jagfuse.ir.diagnostics import Declined
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    sympy.Pow: operator.pow,
+    sympy.Eq: operator.eq,
+    sympy.Ne: operator.ne,
+    sympy.Lt: operator.lt,
+    sympy.Le: operator.le,
+    sympy.Gt: operator.gt,
+    sympy.Ge: operator.ge,
+    sympy.And: operator.and_,
+    sympy.Or: operator.or_,
+    sympy.Not: torch.sym_not,
+    sympy.Abs: operator.abs,
+    sympy.Max: torch.sym_max,
+    sympy.Min: torch.sym_min,
+    functions.Max: torch.sym_max,
+    functions.Min: torch.sym_min,
+    functions.FloorDiv: operator.floordiv,
+    functions.CleanDiv: operator.floordiv,
+    functions.Mod: operator.mod,
+    functions.PythonMod: operator.mod,
+    functions.PowByNatural: operator.pow,
+    functions.FloatPow: operator.pow,
+    functions.FloatTrueDiv: operator.truediv,
+    functions.IntTrueDiv: operator.truediv,
+    functions.ToFloat: torch.sym_float,
+    functions.TruncToInt: torch.sym_int,
+    functions.OpaqueUnaryFn_sqrt: torch.sym_sqrt,
+}
+
+
+def fake(value: Any) -> Any:
+    """The fake value of a node, from Dynamo or from an ATen trace. Constants stand for themselves."""
+    if isinstance(value, fx.Node):
+        return value.meta.get("example_value", value.meta.get("val"))
+    return value
+
+
+def expression(value: Any) -> sympy.Expr:
+    if isinstance(value, SYMBOLIC):
+        return value.node.expr
+    return sympy.Integer(value) if type(value) is int else sympy.sympify(value)
+
+
+def same(left: Any, right: Any) -> bool:
+    """Whether two sizes are known to be equal, without adding a guard."""
+    return expression(left) == expression(right) or statically_known_true(left == right)
+
+
+def is_one(size: Any) -> bool:
+    return expression(size) == 1
+
+
+def constant(expr: sympy.Basic) -> bool | int | float:
+    return bool(expr) if expr.is_Boolean else int(expr) if expr.is_Integer else float(expr)
+
+
+def operator_of(expr: sympy.Basic) -> Callable[..., Any]:
+    if type(expr) not in _OPERATORS:
+        raise Declined(f"the scalar function {type(expr).__name__} has no batching rule")
+    return _OPERATORS[type(expr)]
+
+
+def _sizes(value: Any) -> Iterator[tuple[int | None, Any]]:
+    if isinstance(value, SYMBOLIC):
+        yield None, value
+    elif isinstance(value, torch.Tensor) and not value.is_nested:
+        yield from ((dim, size) for dim, size in enumerate(value.shape) if isinstance(size, torch.SymInt))
+
+
+class Sizes:
+    """Builds, at the graph's insertion point, the node for a symbolic expression over the nodes it was shown."""
+
+    def __init__(self, graph: fx.Graph, key: str) -> None:
+        self._graph, self._key = graph, key
+        self._sources: dict[sympy.Basic, tuple[fx.Node, int | None, Any]] = {}
+
+    def learn(self, node: fx.Node) -> None:
+        for dim, size in _sizes(fake(node)):
+            self._sources.setdefault(expression(size), (node, dim, size))
+
+    def has(self, symbol: sympy.Basic) -> bool:
+        return symbol in self._sources
+
+    def value(self, expr: sympy.Basic) -> Any:
+        """`expr` as a Python or symbolic number."""
+        if not expr.free_symbols:
+            return constant(expr)
+        if expr in self._sources:
+            return self._sources[expr][2]
+        return self._fold(expr, self.value, lambda function, *operands: function(*operands))
+
+    def node(self, expr: sympy.Basic) -> Any:
+        if not expr.free_symbols:
+            return constant(expr)
+        if expr not in self._sources:
+            node = self._fold(expr, self.node, self._call)
+            self._sources[expr] = (node, None, fake(node))
+        node, dim, size = self._sources[expr]
+        if dim is not None:
+            node = self._graph.call_function(torch.ops.aten.sym_size.int, (node, dim))
+            node.meta[self._key] = size
+            self._sources[expr] = (node, None, size)
+        return node
+
+    def _call(self, function: Callable[..., Any], *operands: Any) -> fx.Node:
+        node = self._graph.call_function(function, operands)
+        node.meta[self._key] = function(*map(fake, operands))
+        return node
+
+    @staticmethod
+    def _fold(expr: sympy.Basic, operand: Callable[..., Any], apply: Callable[..., Any]) -> Any:
+        if expr.is_Symbol:
+            raise Declined(f"the size {expr} is not available in the graph")
+        step, operands = functools.partial(apply, operator_of(expr)), [operand(arg) for arg in expr.args]
+        return step(*operands) if len(operands) == 1 else functools.reduce(step, operands)

@@ -1,0 +1,165 @@
+"""Launches generated row kernels through `jagfuse::launch`.
+
+The operator's first argument describes the kernel in full, source included. So a graph that comes out of
+Inductor's cache in another process needs nothing else to run.
+"""
+
+import contextlib
+import ctypes
+import functools
+import json
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from jagfuse.ir.diagnostics import Kernel
+from jagfuse.ir.jagged import ERRORS
+from jagfuse.kernels import cpp, triton_loader, watch
+
+# With fewer elements than this in its largest tensor, a kernel is done before a second thread wakes.
+PARALLEL_ELEMENTS = 32768
+TRITON_OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
+_TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "bool": "i1", "uint8": "u8"}
+_TRITON_TYPES |= {f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)}
+
+Size = int | str
+"""A constant, or the name of a size parameter."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """A contiguous output. Before the launch it holds `fill`, or a copy of the input numbered `copy`."""
+
+    dtype: str
+    shape: list[Size]
+    fill: float | None
+    copy: int | None
+
+
+@dataclass(frozen=True)
+class RowKernel:
+    name: str
+    target: str
+    device: str
+    source: str
+    parameters: dict[str, str | None]
+    """In launch order, each with its dtype if it is a pointer: the sizes, then every tensor and its strides."""
+    unit_dims: list[int | None]
+    """For each input and output, the dimension whose stride is compiled in as 1."""
+    results: list[Result]
+    rows: Size
+    rows_per_program: int
+    failures: list[list[str]]
+    """The exception and message for each status from 1. Empty if the kernel reports no status."""
+
+    def signature(self) -> tuple[tuple[str, str], ...]:
+        """The Triton type of each parameter."""
+        parameters = self.parameters | ({"status": "int32"} if self.failures else {})
+        return tuple((name, f"*{_TRITON_TYPES[dtype]}" if dtype else "i64") for name, dtype in parameters.items())
+
+    @classmethod
+    def parse(cls, description: str) -> "RowKernel":
+        fields = json.loads(description)
+        return cls(**fields | {"results": [Result(**result) for result in fields["results"]]})
+
+
+def prepare(kernel: RowKernel) -> str:
+    """The description to pass to `jagfuse::launch`. C++ starts to compile now, beside the rest of the graph."""
+    description = json.dumps(asdict(kernel))
+    if kernel.target == "cpp":
+        threading.Thread(target=_launcher(description).warm_up).start()
+    return description
+
+
+class _Launcher:
+    def __init__(self, kernel: RowKernel) -> None:
+        self._kernel, self._device = kernel, torch.device(kernel.device)
+        self._record = Kernel(kernel.name, kernel.target, kernel.source, kernel.signature())
+        self._dtypes = [getattr(torch, result.dtype) for result in kernel.results]
+        self._names = list(kernel.parameters)
+        self._pack = struct.Struct(f"{len(kernel.parameters)}q").pack
+        self._lock = threading.Lock()
+        self._function: Callable[..., int] | None = None
+
+    def _size(self, size: Size, sizes: Sequence[int]) -> int:
+        return size if isinstance(size, int) else sizes[self._names.index(size)]
+
+    def allocate(self, sizes: Sequence[int]) -> list[Tensor]:
+        return [
+            torch.empty([self._size(size, sizes) for size in result.shape], dtype=dtype, device=self._device)
+            for result, dtype in zip(self._kernel.results, self._dtypes, strict=True)
+        ]
+
+    def __call__(self, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
+        kernel, outputs = self._kernel, self.allocate(sizes)
+        for output, result in zip(outputs, kernel.results, strict=True):
+            if result.fill is not None:
+                output.fill_(result.fill)
+            elif result.copy is not None:
+                output.copy_(inputs[result.copy])
+        watch.launched(self._record)
+        arguments: list[Any] = [*sizes]
+        for tensor, unit_dim in zip((*inputs, *outputs), kernel.unit_dims, strict=True):
+            strides = [*tensor.stride()]
+            if unit_dim is not None and strides.pop(unit_dim) != 1 and tensor.shape[unit_dim] > 1 and tensor.numel():
+                tensor = tensor.movedim(unit_dim, -1).contiguous().movedim(-1, unit_dim)
+                strides = [stride for dim, stride in enumerate(tensor.stride()) if dim != unit_dim]
+            arguments += (tensor, *strides)
+        status = self._run_cpp(arguments) if kernel.target == "cpp" else self._run_triton(arguments, sizes)
+        if status < 0:
+            raise MemoryError(f"the kernel {kernel.name} could not allocate memory for one row")
+        if status:
+            error, message = kernel.failures[status - 1]
+            raise ERRORS[error](message)
+        return outputs
+
+    def warm_up(self) -> None:
+        # A failure is met again, and raised, by the first launch.
+        with contextlib.suppress(Exception):
+            self._load()
+
+    def _load(self) -> Callable[..., int]:
+        with self._lock:
+            if self._function is None:
+                function = getattr(cpp.load(self._kernel.source), self._kernel.name)
+                function.argtypes, function.restype = (ctypes.c_char_p, ctypes.c_int), ctypes.c_int
+                self._function = function
+            return self._function
+
+    def _run_cpp(self, arguments: list[Any]) -> int:
+        words, largest = [], 0
+        for argument in arguments:
+            if type(argument) is int:
+                words.append(argument)
+            else:
+                words.append(argument.data_ptr())
+                largest = max(largest, argument.numel())
+        threads = torch.get_num_threads() if largest >= PARALLEL_ELEMENTS else 1
+        return (self._function or self._load())(self._pack(*words), threads)
+
+    def _run_triton(self, arguments: list[Any], sizes: Sequence[int]) -> int:
+        kernel = self._kernel
+        programs = -(-self._size(kernel.rows, sizes) // kernel.rows_per_program)
+        if not programs:
+            return 0
+        status = [torch.zeros(1, dtype=torch.int32, device=self._device)] if kernel.failures else []
+        with torch.cuda.device(self._device) if self._device.type == "cuda" else numpy.errstate(all="ignore"):
+            triton_loader.load(kernel.source, kernel.name)[(programs,)](*arguments, *status, **TRITON_OPTIONS)
+        return int(status[0]) if status else 0
+
+
+@functools.cache
+def _launcher(description: str) -> _Launcher:
+    return _Launcher(RowKernel.parse(description))
+
+
+_library = torch.library.Library("jagfuse", "FRAGMENT")
+_library.define("launch(str kernel, Tensor[] inputs, SymInt[] sizes) -> Tensor[]", tags=(torch.Tag.needs_fixed_stride_order,))
+_library.impl("launch", lambda kernel, inputs, sizes: _launcher(kernel)(inputs, sizes), "CompositeExplicitAutograd")
+torch.library.register_fake("jagfuse::launch", lambda kernel, inputs, sizes: _launcher(kernel).allocate(sizes))

@@ -1,0 +1,185 @@
+"""Replaces the jagged ops of an ATen graph, and the work around them, by launches of row kernels.
+
+This runs on the joint graph, before it is cut into forward and backward. So a backward kernel can compute
+items again instead of having them saved, and a forward kernel stores only the per-row results it will need.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch._inductor.pattern_matcher import stable_topological_sort
+
+from jagfuse.ir.jagged import is_ours, ops
+from jagfuse.ir.options import Options
+from jagfuse.ir.symbols import Sizes, expression, fake
+from jagfuse.kernels import row_kernel, targets
+from jagfuse.lowering.describe import describe
+from jagfuse.lowering.program import Program
+from jagfuse.lowering.regions import Region, is_backward, lengths_of
+from jagfuse.lowering.statements import ProgramBuilder
+
+aten = torch.ops.aten
+
+
+@dataclass
+class _Needs:
+    """What one stored node reads, if it had a kernel to itself."""
+
+    program: Program
+    in_own_row: set[fx.Node]
+
+
+def fuse_rows(graph: fx.Graph, options: Options) -> None:
+    jagged = [node for node in graph.nodes if is_ours(node.target)]
+    devices = {fake(node).device for node in jagged if isinstance(fake(node), torch.Tensor)}
+    chosen = {device: targets.resolve(options.target, device) for device in devices}
+    if chosen and "aten" not in chosen.values():
+        _Fuser(graph, chosen, options).run()
+
+
+class _Fuser:
+    def __init__(self, graph: fx.Graph, chosen: dict[torch.device, Any], options: Options) -> None:
+        self._graph, self._targets, self._options = graph, chosen, options
+        self._fake_mode = detect_fake_mode([fake(node) for node in graph.nodes])
+        self._add_starts()
+        _merge_equal_integers(graph)
+        starts = graph.find_nodes(op="call_function", target=ops.starts.default)
+        self._starts = {node.all_input_nodes[0]: node for node in reversed(starts)}
+        self._reads: dict[fx.Node, set[fx.Node]] = {}
+        self._region = Region(graph)
+        self._sizes = self._find_sizes()
+
+    def run(self) -> None:
+        for node in self._graph.find_nodes(op="call_function", target=aten.sym_size.int):
+            if node.args[0] in self._region.layouts:
+                node.replace_all_uses_with(self._size(expression(fake(node))))
+        needs = self._find_needs()
+        groups = self._group(needs)
+        group_of = {node: key for key, members in groups.items() for node in members}
+        # A node that is only read inside its own kernel is never stored.
+        stored = {
+            source
+            for node, sources in self._reads.items()
+            for source in sources
+            if source in needs and group_of[source] != group_of.get(node)
+        }
+        stored |= {node for node in needs if node.target is ops.require.default}
+        results: dict[fx.Node, fx.Node] = {}
+        for members in groups.values():
+            results |= self._launch(members, [node for node in members if node in stored])
+        for node, result in results.items():
+            node.replace_all_uses_with(result)
+        self._expand_leftovers()
+        stable_topological_sort(self._graph)
+        self._graph.eliminate_dead_code()
+
+    def _add_starts(self) -> None:
+        for lengths in dict.fromkeys(filter(None, map(lengths_of, self._graph.nodes))):
+            with self._graph.inserting_after(lengths if lengths.op != "placeholder" else self._last_input()):
+                self._call(lengths, ops.starts.default, lengths)
+
+    def _last_input(self) -> fx.Node:
+        return self._graph.find_nodes(op="placeholder")[-1]
+
+    def _find_sizes(self) -> Sizes:
+        """Each symbol comes from where it first appears. Gradients do not count: forward cannot see them."""
+        sizes = Sizes(self._graph, "val")
+        for node in self._graph.nodes:
+            is_input = node.op == "placeholder" and not node.name.startswith("tangent")
+            if is_input or node.meta.get("unbacked_bindings"):
+                sizes.learn(node)
+        return sizes
+
+    def _size(self, expr: Any) -> Any:
+        """The node for a size, placed as early as it can be, since any kernel may come to need it."""
+        end = self._graph.output_node()
+        last = end.prev
+        with self._graph.inserting_before(end):
+            result = self._sizes.node(expr)
+        while (node := last.next) is not end:
+            latest = max(node.all_input_nodes)
+            (latest if latest.op != "placeholder" else self._last_input()).append(node)
+            last = node if latest is last else last
+        return result
+
+    def _builder(self, node: fx.Node, members: list[fx.Node]) -> ProgramBuilder:
+        return ProgramBuilder(self._region, self._starts, self._targets[fake(node).device] == "cpp", members)
+
+    def _find_needs(self) -> dict[fx.Node, _Needs]:
+        """Works back from the outputs, since what a kernel inlines is never made."""
+        needs: dict[fx.Node, _Needs] = {}
+        pending = [node for node in self._graph.nodes if node.op == "output" or node.is_impure()]
+        while pending:
+            if (node := pending.pop()) in self._reads:
+                continue
+            sources = set(node.all_input_nodes)
+            if self._region.is_stored(node):
+                builder = self._builder(node, [])
+                program = builder.build([node])
+                loads: set[Any] = {buffer.key for buffer in program.inputs}
+                sources = loads | {self._size(size.attr) for size in program.sizes}
+                needs[node] = _Needs(program, loads - builder.read_across_rows)
+            self._reads[node] = sources
+            pending += sorted(sources)
+        return needs
+
+    def _group(self, needs: dict[fx.Node, _Needs]) -> dict[Hashable, list[fx.Node]]:
+        """Nodes share a kernel when they have the same rows, and as many kernels must finish before each."""
+        stages: dict[fx.Node, int] = defaultdict(int)
+        groups: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        for node in self._graph.nodes:
+            for source in self._reads.get(node, ()):
+                if is_backward(source) or not is_backward(node):
+                    waits = source in needs and not (node in needs and source in needs[node].in_own_row)
+                    stages[node] = max(stages[node], stages[source] + waits)
+            if node in needs:
+                groups[is_backward(node), stages[node], needs[node].program.row, fake(node).device].append(node)
+        return groups
+
+    def _launch(self, members: list[fx.Node], stored: list[fx.Node]) -> dict[fx.Node, fx.Node]:
+        last, device = members[-1], fake(members[-1]).device
+        program = self._builder(last, members).build(stored)
+        kernel = describe(program, self._targets[device], device, self._options.check)
+        tensors = [buffer.key for buffer in program.inputs]
+        sizes = [self._size(size.attr) for size in program.sizes]
+        with self._graph.inserting_before(last.next):
+            launch = self._call(last, ops.launch.default, row_kernel.prepare(kernel), tensors, sizes)
+            return {node: self._call(node, operator.getitem, launch, place) for place, node in enumerate(stored)}
+
+    def _expand_leftovers(self) -> None:
+        """These have no kernel of their own, and Inductor does better with them than their references do."""
+        for node in list(self._graph.nodes):
+            with self._graph.inserting_before(node):
+                if node.target is ops.rows.default:
+                    node.replace_all_uses_with(self._call(node, aten.clone.default, *node.args))
+                elif node.target is ops.starts.default:
+                    ends = self._call(node, aten.cumsum.default, *node.args, 0)
+                    node.replace_all_uses_with(self._call(node, aten.sub.Tensor, ends, *node.args))
+
+    def _call(self, origin: fx.Node, target: Any, *args: Any) -> fx.Node:
+        node = self._graph.call_function(target, args)
+        node.meta = {key: origin.meta[key] for key in ("stack_trace", "partitioner_tag") if key in origin.meta}
+        assert self._fake_mode is not None
+        with self._fake_mode:
+            node.meta["val"] = target(*fx.map_arg(args, fake))
+        return node
+
+
+def _merge_equal_integers(graph: fx.Graph) -> None:
+    """Rows are known to match when their `lengths` are the same node."""
+    known: dict[Hashable, fx.Node] = {}
+    for node in list(graph.nodes):
+        value = fake(node)
+        if isinstance(node.target, torch._ops.OpOverload) and isinstance(value, torch.Tensor):
+            fixed = not node.is_impure() and "empty" not in node.target.__name__
+            if fixed and value.dtype in (torch.int32, torch.int64) and "unbacked_bindings" not in node.meta:
+                first = known.setdefault((node.target, repr(node.args), repr(node.kwargs), is_backward(node)), node)
+                if first is not node:
+                    node.replace_all_uses_with(first)
+                    graph.erase_node(node)

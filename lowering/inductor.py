@@ -1,0 +1,61 @@
+"""Hands a graph to Inductor, with the row-kernel fuser as one of its passes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import list_mode_options
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from jagfuse.ir.jagged import is_ours, ops
+from jagfuse.ir.options import Options
+from jagfuse.kernels import cache, cpp, triton_loader
+from jagfuse.lowering.fuse import fuse_rows
+
+
+class _FuseRows(CustomGraphPass):
+    def __init__(self, options: Options, users_pass: Any) -> None:
+        self._options, self._users_pass = options, users_pass
+
+    def __call__(self, graph: fx.Graph) -> None:
+        if self._users_pass is not None:
+            self._users_pass(graph)
+        fuse_rows(graph, self._options)
+
+    def uuid(self) -> str | None:
+        """Covers all that decides what the pass does, since a cache hit skips it."""
+        theirs = "" if self._users_pass is None else getattr(self._users_pass, "uuid", lambda: None)()
+        facts = (self._options, theirs, cpp.compiler() is None, triton_loader.interpreting())
+        return None if theirs is None else cache.digest(_source_digest(), repr(facts))
+
+
+@functools.cache
+def _source_digest() -> str:
+    root = Path(__file__).parent.parent
+    return cache.digest(*(path.read_bytes() for folder in ("ir", "kernels", "lowering") for path in sorted((root / folder).glob("*.py"))))
+
+
+def compile_with_inductor(
+    module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, mode: str | None
+) -> Callable[..., Any]:
+    patches = dict(list_mode_options(mode)) if mode else {}
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    if not any(is_ours(node.target) for graph in graphs for node in graph.nodes):
+        return compile_fx(module, example_inputs, config_patches=patches)
+
+    patches["joint_custom_pre_pass"] = _FuseRows(options, torch._inductor.config.joint_custom_pre_pass)
+    output = module.graph.output_node()
+    results: Any = output.args[0]
+    requirements = module.graph.find_nodes(op="call_function", target=ops.require.default)
+    if not requirements:
+        return compile_fx(module, example_inputs, config_patches=patches)
+    # Nothing reads a requirement, so only being an output saves it from dead-code elimination.
+    output.args, count = ((*results, *requirements),), len(results)
+    module.recompile()
+    compiled = compile_fx(module, example_inputs, config_patches=patches)
+    return lambda *args: compiled(*args)[:count]
+

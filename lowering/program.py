@@ -1,0 +1,229 @@
+"""The row-kernel IR: for each row, a few stores of scalar expressions over named axes.
+
+Attention pooling is one store, over the axes `row` and `d`:
+
+    out[row, d] = sum_j(exp(score - max_j(score)) * table[ids[start + j], d]) / sum_j(exp(score - max_j(score)))
+    where score = sum_k(table[ids[start + j], k] * query[row, k])
+
+Expressions are interned, so equal ones are identical, and each knows the axes that it varies over. That is
+all a renderer needs to turn reductions into sweeps, and to choose what to keep between them.
+"""
+
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from jagfuse.ir.jagged import accumulator
+
+INDEX = torch.int64
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    """One of these, or a pointwise operation on `args`:
+
+    op      attr      args
+    const   value
+    size    symbol                                 an integer given at launch
+    row               extent
+    item              extent, parent               runs over the items of `parent`, a row or another item
+    lane    slot      extent                       runs over a dense dimension
+    flat    layout    start, item                  `start + item`: an item's place among all items
+    prefix            value, row                   the sum of `value` over the rows before this one
+    load    buffer    *index
+    check   failure   index, bound, *axes          `index`, once it is known to be below `bound`
+    window  failure   start, count, bound, *axes   `start`, once `count` places from it are below `bound`
+    reduce  kind      body, axis
+    round   dtype     value                        drops the bits that half precision lacks
+
+    The trailing axes of a check keep it from being hoisted out of a loop that may not run.
+    """
+
+    op: str
+    args: tuple["Expr", ...]
+    dtype: torch.dtype
+    attr: Any
+    axes: frozenset["Expr"] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        axes = frozenset().union(*(arg.axes for arg in self.args))
+        if self.is_axis:
+            axes |= {self}
+        elif self.op == "reduce":
+            axes -= {self.args[1]}
+        object.__setattr__(self, "axes", axes)
+
+    @property
+    def is_axis(self) -> bool:
+        return self.op in ("row", "item", "lane")
+
+    @property
+    def extent(self) -> "Expr":
+        return self.args[0]
+
+
+_interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+
+
+def make(op: str, *args: Expr, dtype: torch.dtype = INDEX, attr: Hashable = None) -> Expr:
+    # repr tells 0.0 from -0.0, and makes NaN equal to itself.
+    key = (op, args, dtype, repr(attr) if op == "const" else attr)
+    return _interned.setdefault(key, Expr(op, args, dtype, attr))
+
+
+def const(value: float, dtype: torch.dtype = INDEX) -> Expr:
+    dtype = accumulator(dtype)
+    kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int
+    return make("const", dtype=dtype, attr=kind(value))
+
+
+ZERO, ONE = const(0), const(1)
+
+
+def cast(value: Expr, dtype: torch.dtype) -> Expr:
+    dtype = accumulator(dtype)
+    if value.dtype == dtype:
+        return value
+    if value.op == "const" and (dtype.is_floating_point or dtype == torch.bool):
+        return const(value.attr, dtype)
+    return make("cast", value, dtype=dtype)
+
+
+def rounded(value: Expr, dtype: torch.dtype) -> Expr:
+    value = cast(value, dtype)
+    return value if dtype == value.dtype else make("round", value, dtype=value.dtype, attr=dtype)
+
+
+def add(left: Expr, right: Expr) -> Expr:
+    """Keeps an item axis on the right, so that `start + item` can be recognised."""
+    if right is ZERO or left is ZERO:
+        return left if right is ZERO else right
+    if left.dtype == INDEX:
+        for first, second in ((left, right), (right, left)):
+            start, item = run_of(first)
+            if item is not None and item not in second.axes:
+                start = add(start, second)
+                return make("add", start, item)
+    return make("add", left, right, dtype=left.dtype)
+
+
+def multiply(left: Expr, right: Expr) -> Expr:
+    if left is ONE or right is ONE:
+        return left if right is ONE else right
+    return ZERO if ZERO in (left, right) else make("mul", left, right, dtype=left.dtype)
+
+
+def run_of(index: Expr) -> tuple[Expr, Expr | None]:
+    """`(start, item)` if `index` is `start + item` with a start that is the same for the whole row."""
+    if index.op == "item":
+        return ZERO, index
+    if index.op in ("add", "flat") and index.args[1].op == "item" and index.args[1] not in index.args[0].axes:
+        return index.args[0], index.args[1]
+    return index, None
+
+
+def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
+    """Every expression under `roots` once, operands first."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expr, expanded = stack.pop()
+        if expanded:
+            yield expr
+        elif expr not in seen:
+            seen.add(expr)
+            stack += [(expr, True), *((arg, False) for arg in reversed(expr.args))]
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor in memory. Its strides are given at launch, but for the dimension known to have stride 1."""
+
+    key: Hashable
+    dtype: torch.dtype
+    shape: tuple[Expr, ...]
+    unit_dim: int | None
+
+
+@dataclass(frozen=True)
+class Output:
+    """A contiguous result, and what it holds before the stores: nothing, a constant, or a copy of a buffer."""
+
+    buffer: Buffer
+    initial: Expr | Buffer | None = None
+
+
+@dataclass(frozen=True)
+class Store:
+    """For every point of `axes`, outermost first: `buffer[index] = value`.
+
+    Mode "add" adds to what is there, and "scan" stores the running sum along the last item axis.
+    """
+
+    buffer: Buffer
+    index: tuple[Expr, ...]
+    value: Expr
+    axes: tuple[Expr, ...]
+    mode: str = "set"
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (*self.axes, *self.index, self.value)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    condition: Expr
+    axes: tuple[Expr, ...]
+    failure: Failure
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (*self.axes, self.condition)
+
+
+class Program:
+    """One kernel: its statements, and the parameters that they need in the order of the launch."""
+
+    def __init__(
+        self, name: str, row: Expr, requirements: list[Requirement], stores: list[Store], outputs: list[Output]
+    ) -> None:
+        self.name, self.row, self.requirements, self.stores, self.outputs = name, row, requirements, stores, outputs
+        statements: list[Requirement | Store] = [*requirements, *stores]
+        shapes = [size for output in outputs for size in output.buffer.shape]
+        self.exprs = list(walk([row, *(operand for each in statements for operand in each.operands), *shapes]))
+        loaded = [expr.attr for expr in self.exprs if expr.op == "load"]
+        copied = [output.initial for output in outputs if isinstance(output.initial, Buffer)]
+        checked = [expr.attr for expr in self.exprs if expr.op in ("check", "window")]
+        self.inputs: list[Buffer] = list(dict.fromkeys(loaded + copied))
+        self.sizes = [expr for expr in self.exprs if expr.op == "size"]
+        self.failures: list[Failure] = list(dict.fromkeys([each.failure for each in requirements] + checked))
+        # An item axis with items of its own is walked one at a time, like a row.
+        self.serial = {expr.args[1] for expr in self.exprs if expr.op == "item"} | {row}
+        self.names = {buffer: f"in{k}" for k, buffer in enumerate(self.inputs)}
+        self.names |= {output.buffer: f"out{k}" for k, output in enumerate(outputs)}
+
+    def code(self, failure: Failure) -> int:
+        """The status that a kernel reports for `failure`. Zero is success."""
+        return self.failures.index(failure) + 1
+
+    def strides(self, buffer: Buffer) -> list[str | None]:
+        """The name of each stride parameter, or None where the stride is 1."""
+        name = self.names[buffer]
+        return [None if dim == buffer.unit_dim else f"{name}_stride{dim}" for dim in range(len(buffer.shape))]
+
+    def parameters(self) -> list[tuple[str, torch.dtype | None]]:
+        """Names in launch order, with the element type of those that are pointers."""
+        parameters: list[tuple[str, torch.dtype | None]] = [(f"size{k}", None) for k in range(len(self.sizes))]
+        for buffer, name in self.names.items():
+            parameters += [(name, buffer.dtype), *((stride, None) for stride in self.strides(buffer) if stride)]
+        return parameters

@@ -1,0 +1,65 @@
+"""What the tests share: ragged data, and comparisons with eager."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves, tree_map
+
+from jagfuse.kernels import row_kernel, triton_loader
+
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+ARCHITECTURES = (80, 90, 100)
+
+
+def ragged(lengths, width=4, dtype=torch.float32, device="cpu"):
+    """Values, lengths and offsets."""
+    lengths = torch.tensor(lengths, device=device)
+    values = torch.randn(int(lengths.sum()), width, device=device).to(dtype)
+    return values, lengths, F.pad(lengths.cumsum(0), (1, 0))
+
+
+def _is_float(value):
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def observe(call, args, grad=True, weights=()):
+    """All that a caller can see of one call on copies of `args`: results, changed arguments and gradients."""
+    leaves = []
+
+    def copy(value):
+        if grad and _is_float(value):
+            leaves.append(value.detach().requires_grad_())
+            return leaves[-1].clone()
+        return value.clone() if isinstance(value, torch.Tensor) else value
+
+    args = tree_map(copy, args)
+    with torch.set_grad_enabled(grad):
+        result = call(*args)
+    outputs = [value for value in tree_leaves((result, args)) if _is_float(value) and value.requires_grad]
+    if not (grad and outputs):
+        return result, args, ()
+    generator = torch.Generator().manual_seed(0)
+    seeds = [torch.randn(value.shape, generator=generator).to(value) for value in outputs]
+    return result, args, torch.autograd.grad(outputs, [*leaves, *weights], seeds, materialize_grads=True)
+
+
+def assert_same(actual, expected, dtype=torch.float32):
+    torch.testing.assert_close(actual, expected, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype], equal_nan=True)
+
+
+def assert_compiles_for_gpus(kernels):
+    """Each Triton row kernel among `kernels` gives a cubin for every architecture."""
+    for kernel in kernels:
+        if kernel.target == "triton":
+            _compile_for_gpus(kernel)
+
+
+@functools.cache
+def _compile_for_gpus(kernel):
+    for architecture in ARCHITECTURES:
+        compiled = triton_loader.compile_for(
+            kernel.source, kernel.name, dict(kernel.signature), architecture, **row_kernel.TRITON_OPTIONS
+        )
+        assert compiled.asm["cubin"]
+        assert f"sm_{architecture}" in compiled.asm["ptx"]
