@@ -1,0 +1,126 @@
+"""A group of independent table lookups: its description, and its meaning in plain PyTorch."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from jagfuse.ir.table_rows import quantized_bag, quantized_embedding
+
+Mode = Literal["sum", "mean", "max"]
+
+Bags = Literal["starts", "bounds", "rows"]
+"""Offsets hold each bag's start, or those and a last stop. With `rows`, bag `b` is `ids[b]`: one id or a row."""
+
+Weighting = Literal["none", "scale", "mask", "order"]
+"""What comes with each id: a factor, whether it counts, or its place in a bag that is spread over shards."""
+
+
+class Table(NamedTuple):
+    name: str
+    width: int
+    dtype: torch.dtype
+    """The type of its values. For a quantized table, the type that they are restored to."""
+    bits: int = 0
+    """8 or 4 for quantized rows."""
+    sparse: bool = False
+
+
+class Feature(NamedTuple):
+    table: int
+    mode: Mode = "sum"
+    bags: Bags = "rows"
+    weighting: Weighting = "none"
+    padding: int = -1
+    reads_padding: bool = False
+    """As in `nn.Embedding`, the padding row is read like any other, and only lacks a gradient."""
+
+
+class Result(NamedTuple):
+    """The next `features` features side by side, as `[bags, widths]`, or flat and end to end if `stacked`."""
+
+    features: int
+    dtype: torch.dtype
+    stacked: bool = False
+    rounded: bool = True
+    """Each feature is rounded to its table's type first, as a lookup followed by a cast is."""
+
+
+class Plan(NamedTuple):
+    tables: tuple[Table, ...]
+    features: tuple[Feature, ...]
+    results: tuple[Result, ...]
+
+    def slots(self) -> list[tuple[int, int, int]]:
+        """Where each feature's ids, offsets and factors lie among the operands, after the tables; -1 for none."""
+        place = itertools.count(len(self.tables))
+        return [
+            (next(place), -1 if f.bags == "rows" else next(place), -1 if f.weighting == "none" else next(place))
+            for f in self.features
+        ]
+
+    def members(self) -> list[range]:
+        """The features of each result."""
+        stops = itertools.accumulate(result.features for result in self.results)
+        return [range(stop - result.features, stop) for result, stop in zip(self.results, stops, strict=True)]
+
+    def calls(self, operands: Sequence[Any]) -> Iterator["Call"]:
+        for feature, slots in zip(self.features, self.slots(), strict=True):
+            given: list[Any] = [operands[slot] if slot >= 0 else None for slot in slots]
+            yield Call(self.tables[feature.table], feature, operands[feature.table], *given)
+
+    def join(self, pooled: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """The results, from each feature's `[bags, width]`."""
+        return tuple(
+            torch.cat([pooled[k].flatten() if result.stacked else pooled[k] for k in members], -1).to(result.dtype)
+            for result, members in zip(self.results, self.members(), strict=True)
+        )
+
+
+class Call(NamedTuple):
+    """One feature with its tensors."""
+
+    table: Table
+    feature: Feature
+    weight: Tensor
+    ids: Tensor
+    offsets: Tensor | None
+    factors: Tensor | None
+
+    @property
+    def bag_count(self) -> int:
+        if self.offsets is None:
+            return self.ids.shape[0]
+        return self.offsets.shape[0] - (self.feature.bags == "bounds")
+
+
+class TableInputError(IndexError, RuntimeError):
+    """Bad ids or offsets. Eager raises `IndexError` for an embedding and `RuntimeError` for a bag, so this is both."""
+
+
+def lookup_tables(plan: Plan, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The graph node of a group. Lowering replaces it by a kernel; this body is what that kernel must equal."""
+    return plan.join([_pooled(call) for call in plan.calls(operands)])
+
+
+def _pooled(call: Call) -> Tensor:
+    table, feature, weight, ids, offsets, factors = call
+    padding = feature.padding if feature.padding >= 0 else None
+    closed = feature.bags == "bounds"
+    if offsets is None and ids.dim() == 1:
+        ids, factors = ids[:, None], None if factors is None else factors[:, None]
+    if table.bits and not feature.reads_padding:
+        return quantized_bag(weight, ids, offsets, factors, table.bits, table.width, feature.mode, closed, padding)
+    if not feature.reads_padding:
+        settings = (feature.mode, table.sparse, factors, closed, padding)
+        return F.embedding_bag(ids, weight, offsets, None, 2.0, False, *settings)
+    if table.bits:
+        rows = quantized_embedding(weight, ids, table.bits, table.width)
+    else:
+        rows = F.embedding(ids, weight, padding, sparse=table.sparse)
+    if factors is not None:
+        rows = rows.where(factors[..., None], 0) if feature.weighting == "mask" else rows * factors[..., None]
+    return rows.mean(1) if feature.mode == "mean" else rows.sum(1)

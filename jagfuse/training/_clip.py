@@ -1,0 +1,86 @@
+"""Gradient clipping over sparse, dense and sharded gradients together."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jagfuse.ir.table_shards import is_sharded, local_part
+from jagfuse.kernels import targets
+from jagfuse.kernels.tables.launcher import Rows
+from jagfuse.kernels.tables.lookup import sparse_gradient
+from jagfuse.kernels.tables.step import coalesce
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_`, for table and dense parameters together. Returns the total norm.
+
+    If some tables are sharded, every rank must call it, and all get the same norm.
+    """
+    given, norm_type = [parameters] if isinstance(parameters, Tensor) else list(parameters), float(norm_type)
+    if not norm_type > 0:
+        raise ValueError(f"norm_type must be positive, but is {norm_type}")
+    _coalesce([parameter for parameter in given if parameter.grad is not None and parameter.grad.is_sparse])
+    by_mesh: defaultdict[Any, list[Tensor]] = defaultdict(list)
+    for parameter in given:
+        values = by_mesh[parameter.device_mesh if _is_split(parameter) else None]  # type: ignore[attr-defined]
+        if (gradient := parameter.grad) is not None:
+            values.append(gradient._values() if gradient.is_sparse else local_part(gradient))
+    if not given:
+        return torch.tensor(0.0)
+
+    total = _norm(
+        [_whole_norm(values, mesh, norm_type, given[0].device) for mesh, values in by_mesh.items()], norm_type
+    )
+    if error_if_nonfinite and not total.isfinite():
+        raise RuntimeError(f"the total norm of order {norm_type} is {float(total)}, so the gradients cannot be clipped")
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    for values in by_mesh.values():
+        for part in values:
+            part.mul_(factor.to(part.device))
+    return total
+
+
+def _is_split(parameter: Any) -> bool:
+    return is_sharded(parameter) and any(placement.is_shard() for placement in parameter.placements)
+
+
+def _norm(parts: Sequence[Tensor], order: float) -> Tensor:
+    return torch.linalg.vector_norm(torch.stack(list(parts)), order)
+
+
+def _whole_norm(values: Sequence[Tensor], mesh: Any, order: float, device: torch.device) -> Tensor:
+    norms = [
+        torch.linalg.vector_norm(part, order, dtype=torch.promote_types(part.dtype, torch.float32)).to(device)
+        for part in values
+        if part.numel()
+    ]
+    norm = _norm([torch.zeros((), device=device), *norms], order)
+    if mesh is None:
+        return norm
+    # A gather, since a reduction by maximum need not pass a NaN on.
+    everyone = [torch.empty((), dtype=torch.float64, device=device) for _ in range(mesh.size())]
+    torch.distributed.all_gather(everyone, norm.double(), group=mesh.get_group())
+    return _norm(everyone, order).to(norm.dtype)
+
+
+def _coalesce(parameters: Sequence[Any]) -> None:
+    """A norm is of each row's whole gradient, so the values of a repeated row are summed first."""
+    by_device = defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad.sparse_dim() == parameter.grad.dense_dim() == 1:
+            by_device[parameter.device].append(parameter)
+        else:
+            parameter.grad = parameter.grad.coalesce()
+    for device, tables in by_device.items():
+        names = [f"sparse gradient {k}" for k in range(len(tables))]
+        gradients = [Rows(table.grad._indices(), table.grad._values()) for table in tables]
+        summed = coalesce(names, [len(table) for table in tables], gradients, targets.resolve("auto", device))
+        for table, rows in zip(tables, summed, strict=True):
+            table.grad = sparse_gradient(rows, table.shape)

@@ -1,0 +1,112 @@
+"""A grouped lookup as a differentiable call."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.autograd.function import once_differentiable
+
+from jagfuse.ir.options import Options
+from jagfuse.ir.table_claims import is_claimed
+from jagfuse.ir.tables import Plan, lookup_tables
+from jagfuse.kernels import targets
+from jagfuse.kernels.tables.launcher import Launcher, Rows, Wanted
+from jagfuse.kernels.tables.on_aten import AtenLauncher
+from jagfuse.kernels.tables.on_cpp import CppLauncher
+from jagfuse.kernels.tables.on_triton import TritonLauncher
+
+
+@functools.lru_cache(maxsize=256)
+def launcher_for(plan: Plan, target: str, check: bool) -> Launcher:
+    if target == "triton":
+        return TritonLauncher(plan, check)
+    return CppLauncher(plan) if target == "cpp" else AtenLauncher(plan)
+
+
+def sparse_gradient(rows: Rows, shape: torch.Size) -> Tensor:
+    """`torch.sparse_coo_tensor`, without the argument handling that takes most of its time."""
+    numbers, values = rows
+    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default(
+        1,
+        1,
+        shape,
+        numbers,
+        values,
+        dtype=values.dtype,
+        layout=torch.sparse_coo,
+        device=values.device,
+        is_coalesced=True,
+    )
+
+
+class GroupedLookup:
+    """Computes `lookup_tables(plan, operands)` in one kernel."""
+
+    def __init__(self, plan: Plan, options: Options, device: torch.device) -> None:
+        self.plan = plan
+        self.launcher = launcher_for(plan, targets.resolve(options.target, device), options.check)
+        slots = plan.slots()
+        self.scales = {k: slots[k][2] for k, feature in enumerate(plan.features) if feature.weighting == "scale"}
+        self.differentiable = [*range(len(plan.tables)), *self.scales.values()]
+        # For each result, the numbers among `differentiable` that it depends on.
+        number = {k: len(plan.tables) + n for n, k in enumerate(self.scales)}
+        self.sources = [
+            {plan.features[k].table for k in members} | {number[k] for k in members if k in number}
+            for members in plan.members()
+        ]
+
+    def run(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        if isinstance(operands[0], FakeTensor):  # DDP runs each compiled part of a graph to learn its shapes.
+            return lookup_tables(self.plan, operands)
+        if torch.is_grad_enabled():
+            sources = [operands[slot] for slot in self.differentiable]
+            if any(tensor.requires_grad for tensor in sources):
+                return _Lookup.apply(self, operands, *sources)
+        return self.launcher.pool(operands, False)[0]
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: GroupedLookup, operands: Sequence[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
+        tables, needs = len(group.plan.tables), ctx.needs_input_grad[2:]
+        results, winners = group.launcher.pool(operands, True)
+        # As in eager, a table may change before backward unless the gradient of a sample weight reads it.
+        read = [sources[group.plan.features[k].table] for n, k in enumerate(group.scales) if needs[tables + n]]
+        ctx.save_for_backward(winners, *operands[tables:], *read)
+        ctx.group, ctx.tables, ctx.others = group, sources[:tables], len(operands) - tables
+        ctx.set_materialize_grads(False)
+        if not all(needs):
+            pairs = zip(results, group.sources, strict=True)
+            ctx.mark_non_differentiable(*(result for result, used in pairs if not any(needs[n] for n in used)))
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        group, tables = ctx.group, ctx.tables
+        winners, *saved = ctx.saved_tensors
+        operands, needs = [*tables, *saved[: ctx.others]], ctx.needs_input_grad[2:]
+        reached = set().union(*(used for used, g in zip(group.sources, gradients, strict=True) if g is not None))
+        found: list[Tensor | None] = [None] * len(needs)
+
+        wanted: list[Wanted] = [
+            "none"
+            if not (needs[t] and t in reached)
+            else "sparse"
+            if table.sparse or is_claimed(tables[t])
+            else "dense"
+            for t, table in enumerate(group.plan.tables)
+        ]
+        if wanted.count("none") < len(wanted):
+            for t, gradient in enumerate(group.launcher.table_gradients(operands, gradients, winners, wanted)):
+                found[t] = sparse_gradient(gradient, tables[t].shape) if isinstance(gradient, Rows) else gradient
+
+        scales = {n: k for n, k in enumerate(group.scales, len(tables)) if needs[n] and n in reached}
+        if scales:
+            factors = group.launcher.factor_gradients(operands, gradients, list(scales.values()))
+            for n, gradient in zip(scales, factors, strict=True):
+                found[n] = gradient
+        return None, None, *found

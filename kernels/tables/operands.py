@@ -1,0 +1,68 @@
+"""Describes tensors to kernels. With hundreds of tables, doing that from Python would cost more than the kernel."""
+
+import ctypes
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagfuse.kernels import cpp
+from jagfuse.kernels.tables.records import FORMATS, Operand
+from jagfuse.kernels.tables.sources import cpp_source
+
+_GETTERS = ("data_ptr", "dim", "sizes", "strides", "dtype", "device_type", "device_index")
+_implementation = operator.attrgetter("_cdata")
+
+
+def describe(tensors: Sequence[Tensor]) -> np.ndarray:
+    """One `Operand` for each tensor. The caller keeps the tensors alive while the addresses are in use."""
+    if (native := _native()) is None:
+        return describe_in_python(tensors)
+    count = len(tensors)
+    handles = np.fromiter(map(_implementation, tensors), np.int64, count)
+    operands = np.empty((count, len(Operand)), np.int64)
+    native(address(handles), count, address(operands))
+    return operands
+
+
+def describe_in_python(tensors: Sequence[Tensor]) -> np.ndarray:
+    def row(tensor: Tensor) -> tuple[int, ...]:
+        if tensor.dim() not in (1, 2):
+            return 0, 0, 0, 0, 0, -1
+        device = (tensor.device.type != "cpu") + 256 * (tensor.get_device() + 1)
+        form = tensor.dim() + 4 * device if has_whole_rows(tensor) else -1
+        inner = tensor.shape[1] if tensor.dim() == 2 else 1
+        return tensor.data_ptr(), len(tensor), inner, tensor.stride(0), FORMATS.get(tensor.dtype, -1), form
+
+    return np.array([row(tensor) for tensor in tensors], np.int64).reshape(-1, len(Operand))
+
+
+def has_whole_rows(tensor: Tensor) -> bool:
+    """Whether the elements of each row lie next to each other."""
+    return tensor.dim() == 1 or tensor.stride(1) == 1 or tensor.shape[1] == 1 or not tensor.numel()
+
+
+def address(array: np.ndarray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.size else 0
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """A copy from pinned memory does not wait for the device."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+@functools.cache
+def _native() -> Callable[[int, int, int], None] | None:
+    libraries = sorted((Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"))
+    if cpp.compiler() is None or not libraries:
+        return None
+    library = ctypes.CDLL(str(libraries[0]))
+    getters = [ctypes.cast(library[f"aoti_torch_get_{name}"], ctypes.c_void_p) for name in _GETTERS]
+    function = cpp.load(cpp_source("describe.cpp")).describe
+    function.argtypes, function.restype = [ctypes.c_void_p] + [ctypes.c_int64] * 3, None
+    return functools.partial(function, (ctypes.c_void_p * len(getters))(*getters))

@@ -1,0 +1,76 @@
+"""Assembles the source of a table kernel: the shared records, the settings of one variant, and the files here."""
+
+import functools
+import re
+from collections.abc import Callable, Collection
+from ctypes import c_int64
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from jagfuse.ir.diagnostics import Kernel
+from jagfuse.kernels import cpp, triton_loader, watch
+from jagfuse.kernels.tables.records import CHOICES, RECORDS, Format
+
+_FOLDER = Path(__file__).parent
+_CPP_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
+_TRITON_IMPORT = re.compile(r"^from jagfuse\.kernels\.tables\.triton\.(\w+) import (?:\([^)]*\)|.*)\n", re.MULTILINE)
+
+
+def cpp_source(file: str, before: str = "", after: str = "") -> str:
+    """One self-contained text, so that the cache key covers the headers and a report can show all of it."""
+    lines = ["#include <stdint.h>"]
+    lines += [f"struct {record.__name__} {{ int64_t {', '.join(record.__members__)}; }};" for record in RECORDS]
+    lines += [
+        f"enum {{ {', '.join(f'{choice.__name__}_{member.name} = {member.value}' for member in choice)} }};"
+        for choice in CHOICES
+    ]
+    return "\n".join([*lines, before, _inlined(_CPP_INCLUDE, "cpp/{}", file, set()), after])
+
+
+def triton_source(module: str, formats: Collection[int], **settings: object) -> str:
+    """Code for the `formats` alone is compiled. Each of `settings` becomes a constant."""
+    constants: dict[str, object] = {f"{r.__name__.upper()}_FIELDS": len(r) for r in RECORDS}
+    constants |= {f"{e.__name__}_{m.name}".upper(): m.value for e in (*RECORDS, *CHOICES) for m in e}
+    constants |= {f"HAS_{format.name.upper()}": format in formats for format in Format}
+    constants["REAL"] = "tl.float64" if Format.float64 in formats else "tl.float32"
+    lines = [f"{name} = tl.constexpr({value})" for name, value in (constants | settings).items()]
+    return "\n".join([_inlined(_TRITON_IMPORT, "triton/{}.py", module, set()), *lines, ""])
+
+
+def _inlined(reference: re.Pattern[str], path: str, name: str, included: set[str]) -> str:
+    if name in included:
+        return ""
+    included.add(name)
+    text = (_FOLDER / path.format(name)).read_text()
+    return reference.sub(lambda match: _inlined(reference, path, match[1], included), text)
+
+
+@functools.cache
+def cpp_kernel(source: str, name: str, arguments: int) -> Callable[..., int]:
+    """The function `name`, whose arguments are all addresses or int64."""
+    function, kernel = cpp.load(source)[name], Kernel(name, "cpp", source)
+    function.argtypes, function.restype = [c_int64] * arguments, c_int64
+
+    def launch(*given: int) -> int:
+        watch.launched(kernel)
+        return function(*given)
+
+    return launch
+
+
+def launch_triton(source: str, name: str, programs: int, first: torch.Tensor, *others: object) -> None:
+    """Launches on the current stream of the device of `first`."""
+    if programs:
+        watch.launched(Kernel(name, "triton", source))
+        with torch.cuda.device(first.get_device()) if first.is_cuda else np.errstate(all="ignore"):
+            triton_loader.load(source, name)[(programs,)](first, *others)
+
+
+def failed(status: torch.Tensor, check: bool, message: str) -> bool:
+    """Whether a Triton kernel set `status`. On CUDA, unless `check`, that is a device assert and no wait."""
+    if status.is_cuda and not check:
+        torch._assert_async(status == 0, message)
+        return False
+    return bool(status)

@@ -1,0 +1,154 @@
+"""One optimizer step over the touched rows of many tables. Nothing is written unless all of it can be."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagfuse.ir.tables import Feature, Plan, Result, Table, TableInputError
+from jagfuse.kernels.tables.launcher import Rows
+from jagfuse.kernels.tables.lookup import launcher_for
+from jagfuse.kernels.tables.on_triton import tile_for
+from jagfuse.kernels.tables.operands import address, describe, upload
+from jagfuse.kernels.tables.records import Format, Operand, Rule, Update
+from jagfuse.kernels.tables.sources import cpp_kernel, cpp_source, failed, launch_triton, triton_source
+
+_ROWS_PER_PROGRAM = 16
+_FLOATS = {Format.float16, Format.bfloat16, Format.float32, Format.float64}
+
+
+class TableStep(NamedTuple):
+    name: str
+    table: Tensor
+    values: Tensor
+    numbers: Tensor | None
+    """`[1, touched]` row numbers, in any order and maybe repeated, or None for a dense gradient."""
+    states: Sequence[Tensor]
+    first_row: int
+    settings: tuple[float, float, float, float]
+    """As in `records.Setting`."""
+
+
+def state_type(table: Tensor) -> torch.dtype:
+    return torch.promote_types(table.dtype, torch.float32)
+
+
+def coalesce(names: Sequence[str], rows: Sequence[int], gradients: Sequence[Rows], target: str) -> list[Rows]:
+    """Sums the values of repeated rows. That is the backward of looking the rows up, so it takes the same kernel."""
+    values = [gradient.values for gradient in gradients]
+    plan = Plan(
+        tuple(Table(name, part.shape[1], part.dtype) for name, part in zip(names, values, strict=True)),
+        tuple(Feature(k) for k in range(len(values))),
+        tuple(Result(1, part.dtype) for part in values),
+    )
+    shapes = [part.new_empty(part.shape[1]).expand(count, -1) for count, part in zip(rows, values, strict=True)]
+    operands = [*shapes, *(gradient.numbers[0] for gradient in gradients)]
+    found = launcher_for(plan, target, False).table_gradients(operands, values, None, ["sparse"] * len(values))
+    return [gradient for gradient in found if isinstance(gradient, Rows)]
+
+
+def apply_step(rule: Rule, steps: Sequence[TableStep], target: str) -> None:
+    """All of `steps` are on one device."""
+    run = {"cpp": _on_cpp, "triton": _on_triton, "aten": _on_aten}[target]
+    # Gradients straight from a grouped lookup are coalesced already, but autograd drops the flag that says so.
+    if target == "cpp" and run(rule, steps):
+        return
+    if sparse := [k for k, step in enumerate(steps) if step.numbers is not None]:
+        steps, picked = list(steps), [steps[k] for k in sparse]
+        gradients = [Rows(step.numbers, step.values) for step in picked]  # type: ignore[arg-type]
+        stops = [step.first_row + len(step.table) for step in picked]
+        for k, rows in zip(sparse, coalesce([step.name for step in picked], stops, gradients, target), strict=True):
+            steps[k] = steps[k]._replace(numbers=rows.numbers, values=rows.values)
+    if not run(rule, steps):
+        raise TableInputError("a gradient names a row that another rank holds")
+
+
+def _records(rule: Rule, steps: Sequence[TableStep]) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[Tensor]]:
+    """Updates, operands and settings, and the tensors that the operands point into."""
+    _, tables, values, numbers, states, first_rows, settings = zip(*steps, strict=True)
+    count, dense = len(steps), np.array([part is None for part in numbers])
+    tensors = [*tables, *(part.contiguous() for part in values)]
+    tensors += [step.table if step.numbers is None else step.numbers.contiguous() for step in steps]
+    tensors += [state for kind in zip(*states, strict=True) for state in kind]
+    operands = describe(tensors)
+
+    table, gradient, rows, *kept = operands.reshape(-1, count, len(Operand)).transpose(0, 2, 1)
+    size, inner, dtype, form = Operand.size, Operand.inner, Operand.dtype, Operand.form
+    fits = (table[form] == table[form][0]) & (table[form] >= 0) & np.isin(table[dtype], list(_FLOATS))
+    fits &= (gradient[[inner, dtype, form]] == table[[inner, dtype, form]]).all(0) & (rows[form] == table[form])
+    fits &= gradient[size] == np.where(dense, table[size], rows[inner] * rows[size])
+    for state in kept:
+        row_wise = rule == Rule.row_wise_adagrad
+        fits &= (state[size] == table[size]) & (state[inner] == (1 if row_wise else table[inner]))
+        fits &= (state[form] == table[form] - row_wise) & ((state[Operand.stride] > 0) | (state[size] < 2))
+        fits &= state[dtype] == np.where(table[dtype] == Format.float64, Format.float64, Format.float32)
+    if not fits.all():
+        raise ValueError(
+            f"table {steps[int(fits.argmin())].name!r}: its gradient or optimizer state differs from it in shape, "
+            "type or device, or its rows are not contiguous; build the optimizer after moving or casting the model"
+        )
+    updates = np.full((count, len(Update)), -1, np.int64)
+    updates[:, : 3 + len(kept)] = np.arange(len(tensors)).reshape(-1, count).T
+    updates[dense, Update.rows], updates[:, Update.first_row] = -1, first_rows
+    return updates, operands, np.array(settings, np.float64), tensors
+
+
+def _formats(operands: np.ndarray, count: int) -> frozenset[int]:
+    return frozenset(operands[:count, Operand.dtype].tolist())
+
+
+@functools.cache
+def _cpp_kernel(rule: Rule, formats: frozenset[int]) -> Callable[..., int]:
+    cases = [
+        f"format == {format} ? update_rows<{format}, {'double' if format == Format.float64 else 'float'}> : "
+        for format in sorted(formats)
+    ]
+    chooser = f"Variant variant_for(int64_t format) {{ return {''.join(cases)}Variant(nullptr); }}"
+    return cpp_kernel(cpp_source("step.cpp", f"constexpr int kRule = Rule_{rule.name};", chooser), "update_tables", 5)
+
+
+def _on_cpp(rule: Rule, steps: Sequence[TableStep]) -> bool:
+    updates, operands, settings, _alive = _records(rule, steps)
+    kernel = _cpp_kernel(rule, _formats(operands, len(steps)))
+    return not kernel(address(updates), address(operands), address(settings), len(steps), torch.get_num_threads())
+
+
+@functools.cache
+def triton_step_source(rule: Rule, formats: frozenset[int], tile: int) -> str:
+    return triton_source("step", formats | {Format.float32}, RULE=int(rule), ROWS=_ROWS_PER_PROGRAM, TILE=tile)
+
+
+def _on_triton(rule: Rule, steps: Sequence[TableStep]) -> bool:
+    updates, operands, settings, _alive = _records(rule, steps)
+    device, count = steps[0].table.device, len(steps)
+    source = triton_step_source(rule, _formats(operands, count), tile_for(int(operands[:count, Operand.inner].max())))
+    blocks = -(-max(len(step.values) for step in steps) // _ROWS_PER_PROGRAM)
+    status = torch.zeros(1, dtype=torch.int32, device=device)
+    arguments = upload(updates, device), upload(operands, device), status, blocks
+    launch_triton(source, "check_rows", count * blocks, *arguments)
+    launch_triton(source, "update_tables", count * blocks, *arguments, upload(settings, device))
+    return not failed(status, False, "jagfuse: a gradient names a row outside its table")
+
+
+def _on_aten(rule: Rule, steps: Sequence[TableStep]) -> bool:
+    _records(rule, steps)
+    if any(step.numbers is not None and bool((step.numbers < step.first_row).any()) for step in steps):
+        return False
+    for _, table, values, numbers, states, first_row, (rate, eps, beta1, beta2) in steps:
+        rows = values.ne(0).any(1).nonzero()[:, 0] if numbers is None else numbers[0] - first_row
+        change = (values[rows] if numbers is None else values).to(state_type(table))
+        if rule == Rule.adagrad:
+            states[0][rows] += change.square()
+            change = change / (states[0][rows].sqrt() + eps)
+        elif rule == Rule.row_wise_adagrad:
+            states[0][rows] += change.square().mean(1)
+            change = change / (states[0][rows, None].sqrt() + eps)
+        elif rule == Rule.adam:
+            states[0][rows] = states[0][rows].lerp(change, 1 - beta1)
+            states[1][rows] = states[1][rows].lerp(change.square(), 1 - beta2)
+            change = states[0][rows] / (states[1][rows].sqrt() + eps)
+        table[rows] = (table[rows] - rate * change).to(table.dtype)
+    return True

@@ -1,0 +1,88 @@
+# mypy: ignore-errors
+# ruff: noqa: F821
+import triton
+import triton.language as tl
+
+from jagfuse.kernels.tables.triton.bags import bag_ranges, block_of_bags, load_factors, load_ids, skipped_id
+from jagfuse.kernels.tables.triton.rows import (
+    bfloat16_bits,
+    element_size,
+    load_reals,
+    load_rows,
+    operand_of,
+    store_rows,
+)
+
+
+@triton.jit
+def lookup_tables(features, operands, places, status, blocks):
+    """A program pools TILE columns of BAGS bags of one feature. Operands are as in lookup.cpp."""
+    feature, place, bags, live = block_of_bags(features, places, tl.program_id(0) // TILES, blocks)
+    first_column, width = tl.program_id(0) % TILES * TILE, tl.load(feature + FEATURE_WIDTH)
+    live &= first_column < width
+    columns = first_column + tl.arange(0, TILE)
+    table, format = operand_of(feature, FEATURE_TABLE, operands), tl.load(feature + FEATURE_FORMAT)
+    start, rows = tl.load(table + OPERAND_ADDRESS), tl.load(table + OPERAND_SIZE)
+    stride = tl.load(table + OPERAND_STRIDE) * element_size(format)
+    mode, skipped = tl.load(feature + FEATURE_MODE), skipped_id(feature)
+    begin, lengths = bag_ranges(feature, operands, bags, live, status)
+
+    pooled = tl.zeros((BAGS, TILE), REAL) + tl.where(mode == MODE_MAX, float("-inf"), 0.0)
+    winners, seen = tl.full((BAGS, TILE), -1, tl.int32), tl.zeros((BAGS,), tl.int32)
+    longest = tl.max(lengths)
+    step = 0 * longest
+    while step < longest:
+        ids, read = load_ids(feature, operands, begin + step, step < lengths, rows, status)
+        scale, read, order = load_factors(feature, operands, begin + step, read & (ids != skipped), seen)
+        values = load_rows(start + ids * stride, read, format, width, columns)
+        if TAKES_MAX and mode == MODE_MAX:
+            # The first item always wins, even a NaN, and no later one beats that.
+            wins = read[:, None] & ((values > pooled) | (order[:, None] == 0))
+            pooled, winners = tl.where(wins, values, pooled), tl.where(wins, order[:, None], winners)
+        else:
+            pooled += tl.where(read[:, None], values * scale[:, None], 0.0)
+        seen += read.to(tl.int32)
+        step += 1
+
+    if TAKES_MAX and mode == MODE_MAX:
+        pooled = tl.where(seen[:, None] > 0, pooled, 0.0)
+        kept = tl.load(place + PLACE_WINNERS)
+        mask = live[:, None] & (columns[None, :] < width) & (kept != 0)
+        tl.store(kept.to(tl.pointer_type(tl.int32)) + bags[:, None] * width + columns[None, :], winners, mask)
+    if mode == MODE_MEAN:
+        pooled /= tl.maximum(seen, 1 - tl.load(feature + FEATURE_READS_PADDING)).to(REAL)[:, None]
+    if tl.load(feature + FEATURE_ROUNDED) != 0:
+        if HAS_FLOAT16 and format == FORMAT_FLOAT16:
+            pooled = pooled.to(tl.float32).to(tl.float16).to(REAL)
+        if HAS_BFLOAT16 and format == FORMAT_BFLOAT16:
+            pooled = (bfloat16_bits(pooled) << 16).to(tl.float32, bitcast=True).to(REAL)
+        if format != FORMAT_FLOAT64:
+            pooled = pooled.to(tl.float32).to(REAL)
+    out = tl.load(place + PLACE_ADDRESS) + bags * tl.load(place + PLACE_STRIDE)
+    store_rows(out, live, tl.load(feature + FEATURE_RESULT_FORMAT), width, columns, pooled)
+
+
+@triton.jit
+def factor_gradients(features, operands, places, status, blocks):
+    """A program multiplies each row of BAGS bags by its bag's gradient. Operands are as in factors.cpp."""
+    feature, place, bags, live = block_of_bags(features, places, tl.program_id(0), blocks)
+    found, width = tl.load(place + PLACE_ITEMS), tl.load(feature + FEATURE_WIDTH)
+    table, format = operand_of(feature, FEATURE_TABLE, operands), tl.load(feature + FEATURE_FORMAT)
+    start, rows = tl.load(table + OPERAND_ADDRESS), tl.load(table + OPERAND_SIZE)
+    stride = tl.load(table + OPERAND_STRIDE) * element_size(format)
+    gradients = tl.load(place + PLACE_ADDRESS) + bags * tl.load(place + PLACE_STRIDE)
+    begin, lengths = bag_ranges(feature, operands, bags, live & (found != 0), status)
+    longest = tl.max(lengths)
+    step = 0 * longest
+    while step < longest:
+        ids, read = load_ids(feature, operands, begin + step, step < lengths, rows, status)
+        read &= ids != skipped_id(feature)
+        products = tl.zeros((BAGS, TILE), REAL)
+        first_column = 0 * width
+        while first_column < width:
+            columns = first_column + tl.arange(0, TILE)
+            values = load_rows(start + ids * stride, read, format, width, columns)
+            products += values * load_reals(gradients, read, width, columns)
+            first_column += TILE
+        tl.store(found.to(tl.pointer_type(REAL)) + begin + step, tl.sum(products, 1), read)
+        step += 1

@@ -1,0 +1,87 @@
+# mypy: ignore-errors
+# ruff: noqa: F821
+import triton
+import triton.language as tl
+
+from jagfuse.kernels.tables.triton.rows import element_size, load_as, load_rows, operand_of, store_rows
+
+# One optimizer step, with operands as in step.cpp. `check_rows` runs first, and its status stops `update_tables`.
+
+
+@triton.jit
+def touched_rows(updates, operands, blocks):
+    """Each table has `blocks` programs, of ROWS rows of its gradient each."""
+    update = updates + (tl.program_id(0) // blocks).to(tl.int64) * UPDATE_FIELDS
+    slots = (tl.program_id(0) % blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live = slots < tl.load(operand_of(update, UPDATE_VALUES, operands) + OPERAND_SIZE)
+    rows, previous = slots, slots - 1
+    if tl.load(update + UPDATE_ROWS) >= 0:
+        numbers = tl.load(operand_of(update, UPDATE_ROWS, operands) + OPERAND_ADDRESS) + 8 * slots
+        first_row = tl.load(update + UPDATE_FIRST_ROW)
+        rows = load_as(numbers, tl.int64, live) - first_row
+        previous = tl.where(slots > 0, load_as(numbers - 8, tl.int64, live & (slots > 0)) - first_row, -1)
+    return update, slots, live, rows, previous
+
+
+@triton.jit
+def check_rows(updates, operands, status, blocks):
+    update, slots, live, rows, previous = touched_rows(updates, operands, blocks)
+    sound = (rows > previous) & (rows < tl.load(operand_of(update, UPDATE_TABLE, operands) + OPERAND_SIZE))
+    tl.store(status + 0 * slots, 1, live & ~sound)
+
+
+@triton.jit
+def row_addresses(operand, rows):
+    format = tl.load(operand + OPERAND_DTYPE)
+    return tl.load(operand + OPERAND_ADDRESS) + rows * tl.load(operand + OPERAND_STRIDE) * element_size(format), format
+
+
+@triton.jit
+def update_tables(updates, operands, status, blocks, settings):
+    update, slots, live, rows, _ = touched_rows(updates, operands, blocks)
+    live &= tl.load(status) == 0
+    settings += (tl.program_id(0) // blocks) * 4
+    rate, eps = tl.load(settings + SETTING_RATE).to(REAL), tl.load(settings + SETTING_EPS).to(REAL)
+    pull1, pull2 = (1 - tl.load(settings + SETTING_BETA1)).to(REAL), (1 - tl.load(settings + SETTING_BETA2)).to(REAL)
+    table = operand_of(update, UPDATE_TABLE, operands)
+    width = tl.load(table + OPERAND_INNER)
+    weights, format = row_addresses(table, rows)
+    gradients, _gradient_format = row_addresses(operand_of(update, UPDATE_VALUES, operands), slots)
+    states1, state_format = row_addresses(operand_of(update, UPDATE_FIRST_STATE, operands), rows)
+    states2, _state_format = row_addresses(operand_of(update, UPDATE_SECOND_STATE, operands), rows)
+
+    rates, dense = tl.zeros((ROWS, 1), REAL) + rate, tl.load(update + UPDATE_ROWS) < 0
+    if dense | (RULE == RULE_ROW_WISE_ADAGRAD):
+        squares, changes, read = tl.zeros((ROWS,), REAL), tl.zeros((ROWS,), tl.int32), 0 * width
+        while read < width:
+            values = load_rows(gradients, live, format, width, read + tl.arange(0, TILE))
+            squares += tl.sum(values * values, 1)
+            changes += tl.sum((values != 0).to(tl.int32), 1)
+            read += TILE
+        live &= (changes > 0) | ~dense  # In a dense gradient, a row of zeros was not touched.
+        if RULE == RULE_ROW_WISE_ADAGRAD:
+            sums = load_rows(states1, live, state_format, 1, tl.arange(0, 1)) + (squares / width.to(REAL))[:, None]
+            tl.debug_barrier()  # Every thread of a row reads its sum before one of them replaces it.
+            store_rows(states1, live, state_format, 1, tl.arange(0, 1), sums)
+            rates /= tl.sqrt(sums) + eps
+
+    first_column = 0 * width
+    while first_column < width:
+        columns = first_column + tl.arange(0, TILE)
+        change = load_rows(gradients, live, format, width, columns)
+        if RULE == RULE_ADAGRAD:
+            total = load_rows(states1, live, state_format, width, columns) + change * change
+            store_rows(states1, live, state_format, width, columns, total)
+            change /= tl.sqrt(total) + eps
+        if RULE == RULE_ADAM:
+            mean = load_rows(states1, live, state_format, width, columns)
+            square = load_rows(states2, live, state_format, width, columns)
+            mean += (change - mean) * pull1
+            square += (change * change - square) * pull2
+            store_rows(states1, live, state_format, width, columns, mean)
+            store_rows(states2, live, state_format, width, columns, square)
+            change = mean / (tl.sqrt(square) + eps)
+        store_rows(
+            weights, live, format, width, columns, load_rows(weights, live, format, width, columns) - rates * change
+        )
+        first_column += TILE

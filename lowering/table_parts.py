@@ -1,0 +1,134 @@
+"""Cuts a graph into consecutive parts, compiles each, and joins them in a plain Python function."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from jagfuse.ir.symbols import SYMBOLIC, expression, fake
+from jagfuse.ir.table_effects import is_check, is_stock, name_of, storages, written
+
+CompileRest = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+class Parts:
+    """Takes the nodes of `module` in order: `add` puts one in the current part, `keep` ends the part before it."""
+
+    def __init__(self, module: fx.GraphModule, example_inputs: Sequence[Any], compile_rest: CompileRest) -> None:
+        self._module, self._compile = module, compile_rest
+        self._outer = fx.Graph()
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self._examples = dict(zip(placeholders, example_inputs, strict=True))
+        self._values = {node: self._outer.placeholder(node.name) for node in placeholders}
+        self._pending: dict[fx.Node, None] = {}
+        self._symbols: dict[Any, fx.Node] = {}
+        self._remade: set[fx.Node] = set()
+        for node in module.graph.nodes:
+            value = fake(node)
+            binds = isinstance(value, torch.SymInt) and (symbol := expression(value)).is_Symbol
+            if binds and self._symbols.setdefault(symbol, node) is node:
+                continue
+            if node.op == "get_attr" or _is_derived(node):
+                self._remade.add(node)
+
+    def add(self, node: fx.Node) -> None:
+        self._pending[node] = None
+
+    def keep(self, node: fx.Node, target: Callable[..., Any] | None = None, args: tuple[Any, ...] = ()) -> None:
+        """Copies `node` into the joining function, as a call of `target` on `args` if those are given."""
+        self._end_part()
+        if target is None:
+            self._values[node] = self._outer.node_copy(node, self._outside)
+        else:
+            self._values[node] = self._outer.call_function(_named(target), fx.node.map_arg(args, self._outside))
+
+    def finish(self) -> Callable[..., Any]:
+        return fx.GraphModule(self._module, self._outer).forward
+
+    def _outside(self, node: fx.Node) -> fx.Node:
+        if node not in self._values:
+            self._values[node] = self._outer.node_copy(node, self._outside)
+        return self._values[node]
+
+    def _end_part(self) -> None:
+        part, self._pending = self._pending, {}
+        nodes = [node for node in part if node not in self._remade]
+        work = [node for node in nodes if not _is_free(node)]
+        # One ordinary op has nothing to be fused with, and a compiled call costs more than a few views.
+        if len(work) > 1 or any(not is_stock(node) or isinstance(node.target, torch._ops.OpOverload) for node in work):
+            self._compile_part(nodes)
+            return
+        for node in nodes:
+            self._outside(node)
+
+    def _compile_part(self, nodes: Sequence[fx.Node]) -> None:
+        graph, inner, inputs = fx.Graph(), dict[fx.Node, fx.Node](), dict[fx.Node, fx.Node]()
+        start, own = graph.create_node("call_function", tuple), set(nodes)
+
+        def inside(node: fx.Node) -> fx.Node:
+            if node in inner:
+                return inner[node]
+            if node in own or node in self._remade:
+                inner[node] = graph.node_copy(node, inside)
+                return inner[node]
+            # A size such as `s0 - 1` means something only beside the input that gives `s0`.
+            for symbol in sorted(_free_symbols(node), key=str):
+                if (source := self._symbols.get(symbol, node)) is not node and source in self._values:
+                    inside(source)
+            with graph.inserting_before(start):
+                inner[node] = inputs[node] = graph.placeholder(node.name)
+            inner[node].meta = {key: value for key, value in node.meta.items() if key != "unbacked_bindings"}
+            inner[node]._dynamo_source = getattr(node, "_dynamo_source", None)  # type: ignore[attr-defined]
+            return inner[node]
+
+        for node in nodes:
+            inside(node)
+        outputs = [node for node in nodes if isinstance(fake(node), torch.SymInt) or self._is_needed_after(node, own)]
+        graph.output(tuple(inner[node] for node in outputs))
+        graph.erase_node(start)
+        part = fx.GraphModule(self._module, graph)
+        part.meta = dict(self._module.meta)
+        if hasattr(self._module, "_param_name_to_source"):
+            part._param_name_to_source = self._module._param_name_to_source
+        compiled = self._compile(part, [self._examples.get(node, fake(node)) for node in inputs])
+        call = self._outer.call_function(_named(compiled), tuple(self._outside(node) for node in inputs))
+        for position, node in enumerate(outputs):
+            self._values[node] = self._outer.call_function(operator.getitem, (call, position))
+
+    def _is_needed_after(self, node: fx.Node, own: set[fx.Node]) -> bool:
+        return any(self._is_needed_after(user, own) if user in self._remade else user not in own for user in node.users)
+
+
+def _is_derived(node: fx.Node) -> bool:
+    """A size or other scalar that costs nothing to work out again, in each part that uses it."""
+    value = fake(node)
+    if not node.op.startswith("call_") or not is_stock(node) or node.meta.get("unbacked_bindings"):
+        return False
+    if node.target is getattr and not isinstance(value, Tensor):
+        return True
+    return isinstance(value, (*SYMBOLIC, torch.Size, int, float)) or name_of(node) in ("size", "stride")
+
+
+def _is_free(node: fx.Node) -> bool:
+    """A view, or a cast to the type that a tensor has already."""
+    if not is_stock(node) or written(node):
+        return False
+    memory = storages(node)
+    return is_check(node) or (bool(memory) and any(memory <= storages(source) for source in node.all_input_nodes))
+
+
+def _free_symbols(node: fx.Node) -> Any:
+    value = fake(node)
+    return free_symbols(value) if isinstance(value, (Tensor, *SYMBOLIC)) else ()
+
+
+def _named(function: Callable[..., Any]) -> Callable[..., Any]:
+    """FX finds a call's target by its module and name, which a closure or a compiled graph does not have."""
+
+    def call(*args: Any) -> Any:
+        return function(*args)
+
+    return call

@@ -1,0 +1,1 @@
+"""Groups independent embedding lookups into one call."""

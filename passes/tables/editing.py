@@ -1,0 +1,89 @@
+"""Small tools for reading and editing a torch-level graph while keeping its fake values right."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from jagfuse.ir.symbols import Sizes, expression, fake
+from jagfuse.ir.table_effects import is_stock, name_of
+
+_READS_ONLY_SHAPE = {
+    *("size", "dim", "numel", "sym_size", "sym_numel", "empty_like", "zeros_like", "ones_like", "full_like"),
+    *("new_empty", "new_zeros", "new_ones", "new_full", "_assert_tensor_metadata"),
+}
+_ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack")
+
+
+def calls(node: Any, *names: str) -> bool:
+    return isinstance(node, fx.Node) and name_of(node) in names and is_stock(node) and "out" not in node.kwargs
+
+
+def argument(node: fx.Node, position: int, *names: str, default: Any = None) -> Any:
+    given = [node.kwargs[name] for name in names if name in node.kwargs]
+    return node.args[position] if position < len(node.args) else given[0] if given else default
+
+
+def same_sizes(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """Adds no guard: sizes that merely happen to agree in this call are not the same."""
+    return len(left) == len(right) and statically_known_true(sym_eq(tuple(left), tuple(right)))
+
+
+def reads_only_shape(user: fx.Node, node: fx.Node) -> bool:
+    if user.target is getattr:
+        return user.args[1] in ("shape", "dtype", "device", "ndim")
+    if calls(user, "expand_as", "view_as", "reshape_as", "type_as"):
+        return user.args[0] is not node
+    return calls(user, *_READS_ONLY_SHAPE) and user.args[:1] == (node,) and node not in user.args[1:]
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    """The one node that reads the values of `node`."""
+    users = [user for user in node.users if not reads_only_shape(user, node)]
+    return users[0] if len(users) == 1 else None
+
+
+def emit(like: fx.Node, target: Callable[..., Any], *args: Any, value: Any = None, **kwargs: Any) -> fx.Node:
+    """A call at the graph's insertion point, with the source line of `like`. Its value is computed unless given."""
+    node = like.graph.call_function(target, args, kwargs)
+    if value is None:
+        with fake(like).fake_mode, torch.enable_grad():
+            value = target(*fx.node.map_arg(args, fake), **kwargs)
+    node.meta = {key: like.meta[key] for key in _ORIGIN if key in like.meta}
+    node.meta[_value_key(like)] = value
+    return node
+
+
+def emit_items(node: fx.Node) -> list[fx.Node]:
+    return [emit(node, operator.getitem, node, k, value=value) for k, value in enumerate(fake(node))]
+
+
+def sizes_from(nodes: Iterable[fx.Node], like: fx.Node) -> Callable[[Sequence[Any]], list[Any]]:
+    """A function that emits the nodes for a shape, reading its symbols from `nodes`."""
+    sizes = Sizes(like.graph, _value_key(like))
+    for node in nodes:
+        sizes.learn(node)
+    return lambda shape: [sizes.node(expression(size)) for size in shape]
+
+
+def _value_key(node: fx.Node) -> str:
+    return "example_value" if "example_value" in node.meta else "val"
+
+
+def stand_in(like: Tensor, shape: Sequence[Any], dtype: torch.dtype, requires_grad: bool) -> Tensor:
+    """A contiguous fake tensor that, like any result, is not a leaf."""
+    with like.fake_mode, torch.enable_grad():  # type: ignore[attr-defined]
+        return torch.empty(shape, dtype=dtype, device=like.device, requires_grad=requires_grad).clone()
+
+
+def erase(nodes: Iterable[fx.Node]) -> None:
+    """Erases `nodes`, given in graph order, and the scalar settings that only they read."""
+    for node in reversed(list(nodes)):
+        inputs = node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in inputs:
+            if not source.users and isinstance(fake(source), torch.SymFloat) and calls(source, "item"):
+                node.graph.erase_node(source)
