@@ -1,1 +1,59 @@
-"""Gets each row loop into the graph once. The only home of private Dynamo APIs."""
+"""Gets each row loop into the graph once. The only home of private Dynamo APIs.
+
+Dynamo traces a frame by interpreting its bytecode. While it does so for this backend, the tracer here takes
+over the few instructions and calls that concern rows: a loop's body is traced once on a symbolic index, and
+both arms of a branch in it are traced. No source is needed, and the user's code is never replaced.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from jagfuse.capture import records
+from jagfuse.ir.diagnostics import Journal, warn_once
+from jagfuse.ir.options import Options
+
+Rewrite = Callable[[fx.GraphModule, Journal], None]
+
+_state: dict[str, Any] = {"hook": None, "problem": "jagfuse.capture.install was not called"}
+
+
+def install(options_of: Callable[[Any], Options | None], rewrite: Rewrite) -> None:
+    """Hooks into Dynamo for the compilers that `options_of` knows. It does nothing if Dynamo's internals have moved."""
+    try:
+        from jagfuse.capture import hook, session
+
+        hook.install(lambda compiler: (options := options_of(compiler)) and session.Client(options, rewrite))
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
+        _state["problem"] = f"{type(error).__name__}: {error}"
+    else:
+        _state.update(hook=hook, problem=None)
+
+
+def lifting_problem() -> str | None:
+    """Why loops cannot be lifted with this torch, if they cannot."""
+    return _state["problem"]
+
+
+def has_run_passes() -> bool:
+    return _state["hook"] is not None and _state["hook"].has_run_passes()
+
+
+def without_hook(module: fx.GraphModule, options: Options, rewrite: Rewrite, compile_it: Callable[[], Any]) -> Any:
+    """For a graph that came by another way: only what is unrolled in it can be batched."""
+    if options.lift and (problem := lifting_problem()):
+        warn_once(f"loops cannot be lifted on torch {torch.__version__} ({problem}), so only unrolled ones are batched")
+    journal = Journal()
+    rewrite(module, journal)
+    journal.raise_if_unbatched(options.strict)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = compile_it()
+
+    def run(*args: Any) -> Any:
+        return compiled(*args)
+
+    run.__code__ = run.__code__.replace()
+    records.keep(run.__code__, journal)
+    return run

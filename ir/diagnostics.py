@@ -17,6 +17,10 @@ _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+)')
 _TORCH = str(Path(torch.__file__).parent) + "/"
 
 
+def is_inside_torch(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
 class Location(NamedTuple):
     file: str = "<unknown>"
     line: int = 0
@@ -28,7 +32,7 @@ class Location(NamedTuple):
     def of(cls, node: fx.Node) -> "Location":
         """The innermost line outside torch itself that produced `node`."""
         frames = [cls(m["file"], int(m["line"])) for m in _FRAME.finditer(node.stack_trace or "")]
-        own = [frame for frame in frames if not frame.file.startswith(_TORCH)]
+        own = [frame for frame in frames if not is_inside_torch(frame.file)]
         return (own or frames or [cls()])[-1]
 
 
@@ -77,6 +81,11 @@ class Journal:
     def left(self, pass_name: str, where: Location, reason: str, hint: str = "") -> None:
         if all((known.file, known.line) != where for known in self.declined):
             self.declined.append(Finding(*where, reason, pass_name, hint))
+
+    def raise_if_unbatched(self, strict: bool) -> None:
+        loops = [str(finding) for finding in self.declined if finding.pass_name in ("capture", "reroll")]
+        if strict and loops:
+            raise UnbatchedLoopError("\n".join(["the option strict is on, and row loops were left unbatched:", *loops]))
 
     def snapshot(self, name: str, module: fx.GraphModule) -> None:
         graphs = [part for part in module.modules() if isinstance(part, fx.GraphModule)]

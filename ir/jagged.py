@@ -27,7 +27,9 @@ LENGTHS_OUT_OF_RANGE = "row lengths are negative or do not add up to the number 
 
 def is_ours(target: Any) -> bool:
     """Whether a node's target is a jagfuse operator, with or without its overload."""
-    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and str(target).startswith("jagfuse.")
+    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and str(target).startswith(
+        "jagfuse."
+    )
 
 
 def identity(kind: str, dtype: torch.dtype) -> float:
@@ -130,11 +132,13 @@ def put(tensor: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: b
 
 
 @custom_op("jagfuse::require", mutates_args=())
-def require(condition: Tensor, error: str, message: str) -> Tensor:
-    """Raises `ERRORS[error]` unless `condition` holds everywhere. The empty result only keeps the call alive."""
+def require(condition: Tensor, error: str, message: str) -> None:
+    """Raises `ERRORS[error]` unless `condition` holds everywhere."""
     if not condition.all():
         raise ERRORS[error](message)
-    return condition.new_empty(0)
+
+
+torch.fx.node.has_side_effect(ops.require.default)
 
 
 def _resized(tensor: Tensor, count: int) -> Tensor:
@@ -150,7 +154,7 @@ reduce.register_fake(lambda items, lengths, kind: _resized(items, lengths.shape[
 scan.register_fake(lambda items, lengths: items.new_empty(items.shape))
 take.register_fake(lambda tensor, indices: tensor.new_empty(*indices[0].shape, *tensor.shape[len(indices) :]))
 put.register_fake(lambda tensor, indices, values, accumulate: tensor.new_empty(tensor.shape))
-require.register_fake(lambda condition, error, message: condition.new_empty(0))
+require.register_fake(lambda condition, error, message: None)
 
 
 def attains(items: Tensor, extreme: Tensor, lengths: Tensor) -> Tensor:

@@ -162,7 +162,7 @@ def concatenate(item: Tensor, scope: torch.SymInt, dim: int, total: int | None) 
 
 
 @marker
-def partition(lengths: Tensor, total: int, message: str) -> None:
+def partition(lengths: Tensor, total: int, error: str, message: str) -> None:
     """Checks that `lengths` cuts `total` items into pieces."""
 
 

@@ -54,6 +54,11 @@ def fake(value: Any) -> Any:
     return value
 
 
+def memory(value: Any) -> int | None:
+    """Equal for fake tensors that share a storage, while one of them is alive."""
+    return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) and value.layout == torch.strided else None
+
+
 def expression(value: Any) -> sympy.Expr:
     if isinstance(value, SYMBOLIC):
         return value.node.expr

@@ -25,7 +25,14 @@ from jagfuse.kernels import cpp, triton_loader, watch
 # With fewer elements than this in its largest tensor, a kernel is done before a second thread wakes.
 PARALLEL_ELEMENTS = 32768
 TRITON_OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
-_TRITON_TYPES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64", "bool": "i1", "uint8": "u8"}
+_TRITON_TYPES = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
+    "bool": "i1",
+    "uint8": "u8",
+}
 _TRITON_TYPES |= {f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)}
 
 Size = int | str
@@ -160,6 +167,10 @@ def _launcher(description: str) -> _Launcher:
 
 
 _library = torch.library.Library("jagfuse", "FRAGMENT")
-_library.define("launch(str kernel, Tensor[] inputs, SymInt[] sizes) -> Tensor[]", tags=(torch.Tag.needs_fixed_stride_order,))
-_library.impl("launch", lambda kernel, inputs, sizes: _launcher(kernel)(inputs, sizes), "CompositeExplicitAutograd")
-torch.library.register_fake("jagfuse::launch", lambda kernel, inputs, sizes: _launcher(kernel).allocate(sizes))
+for _name in ("launch", "launch_checks"):
+    _schema = f"{_name}(str kernel, Tensor[] inputs, SymInt[] sizes) -> Tensor[]"
+    _library.define(_schema, tags=(torch.Tag.needs_fixed_stride_order,))
+    _library.impl(_name, lambda kernel, inputs, sizes: _launcher(kernel)(inputs, sizes), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"jagfuse::{_name}", lambda kernel, inputs, sizes: _launcher(kernel).allocate(sizes))
+# A kernel that holds a requirement must run even if nothing reads its results.
+torch.fx.node.has_side_effect(torch.ops.jagfuse.launch_checks.default)

@@ -20,8 +20,9 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import Sizes, expression, fake
 from jagfuse.kernels import row_kernel, targets
 from jagfuse.lowering.describe import describe
+from jagfuse.lowering.inline import RULES
 from jagfuse.lowering.program import Program
-from jagfuse.lowering.regions import Region, is_backward, lengths_of
+from jagfuse.lowering.regions import STATEMENTS, Region, is_backward, lengths_of
 from jagfuse.lowering.statements import ProgramBuilder
 
 aten = torch.ops.aten
@@ -36,11 +37,28 @@ class _Needs:
 
 
 def fuse_rows(graph: fx.Graph, options: Options) -> None:
-    jagged = [node for node in graph.nodes if is_ours(node.target)]
-    devices = {fake(node).device for node in jagged if isinstance(fake(node), torch.Tensor)}
+    devices = {_device(node) for node in graph.nodes if node.target in (*STATEMENTS, *RULES) and is_ours(node.target)}
     chosen = {device: targets.resolve(options.target, device) for device in devices}
+    _drop_idle_asserts(graph)
     if chosen and "aten" not in chosen.values():
         _Fuser(graph, chosen, options).run()
+    for target in (ops.require.default, ops.launch_checks.default):
+        for node in graph.find_nodes(op="call_function", target=target):
+            node.meta["partitioner_tag"] = "must_be_in_backward" if is_backward(node) else "must_be_in_forward"
+
+
+def _device(node: fx.Node) -> torch.device:
+    return next(value.device for value in map(fake, [node, *node.all_input_nodes]) if isinstance(value, torch.Tensor))
+
+
+def _drop_idle_asserts(graph: fx.Graph) -> None:
+    """An assert that a number of items is not negative would be the only reason to count them."""
+    totals = {expression(fake(node)) for node in graph.find_nodes(op="call_function", target=ops.total.default)}
+    for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        claim: Any = node.args[0]
+        if isinstance(claim, fx.Node) and claim.target is operator.ge and claim.args[1] == 0:
+            if expression(fake(claim.args[0])) in totals:
+                graph.erase_node(node)
 
 
 class _Fuser:
@@ -109,7 +127,7 @@ class _Fuser:
         return result
 
     def _builder(self, node: fx.Node, members: list[fx.Node]) -> ProgramBuilder:
-        return ProgramBuilder(self._region, self._starts, self._targets[fake(node).device] == "cpp", members)
+        return ProgramBuilder(self._region, self._starts, self._targets[_device(node)] == "cpp", members)
 
     def _find_needs(self) -> dict[fx.Node, _Needs]:
         """Works back from the outputs, since what a kernel inlines is never made."""
@@ -139,18 +157,23 @@ class _Fuser:
                     waits = source in needs and not (node in needs and source in needs[node].in_own_row)
                     stages[node] = max(stages[node], stages[source] + waits)
             if node in needs:
-                groups[is_backward(node), stages[node], needs[node].program.row, fake(node).device].append(node)
+                groups[is_backward(node), stages[node], needs[node].program.row, _device(node)].append(node)
         return groups
 
     def _launch(self, members: list[fx.Node], stored: list[fx.Node]) -> dict[fx.Node, fx.Node]:
-        last, device = members[-1], fake(members[-1]).device
+        last, device = members[-1], _device(members[-1])
         program = self._builder(last, members).build(stored)
         kernel = describe(program, self._targets[device], device, self._options.check)
         tensors = [buffer.key for buffer in program.inputs]
         sizes = [self._size(size.attr) for size in program.sizes]
         with self._graph.inserting_before(last.next):
-            launch = self._call(last, ops.launch.default, row_kernel.prepare(kernel), tensors, sizes)
-            return {node: self._call(node, operator.getitem, launch, place) for place, node in enumerate(stored)}
+            op = ops.launch_checks.default if program.requirements else ops.launch.default
+            launch = self._call(last, op, row_kernel.prepare(kernel), tensors, sizes)
+            outputs = [node for node in stored if node.target is not ops.require.default]
+            results = {node: self._call(node, operator.getitem, launch, place) for place, node in enumerate(outputs)}
+        for node in set(stored) - set(outputs):
+            self._graph.erase_node(node)
+        return results
 
     def _expand_leftovers(self) -> None:
         """These have no kernel of their own, and Inductor does better with them than their references do."""

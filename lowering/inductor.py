@@ -11,7 +11,7 @@ from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from jagfuse.ir.jagged import is_ours, ops
+from jagfuse.ir.jagged import is_ours
 from jagfuse.ir.options import Options
 from jagfuse.kernels import cache, cpp, triton_loader
 from jagfuse.lowering.fuse import fuse_rows
@@ -36,7 +36,13 @@ class _FuseRows(CustomGraphPass):
 @functools.cache
 def _source_digest() -> str:
     root = Path(__file__).parent.parent
-    return cache.digest(*(path.read_bytes() for folder in ("ir", "kernels", "lowering") for path in sorted((root / folder).glob("*.py"))))
+    return cache.digest(
+        *(
+            path.read_bytes()
+            for folder in ("ir", "kernels", "lowering")
+            for path in sorted((root / folder).glob("*.py"))
+        )
+    )
 
 
 def compile_with_inductor(
@@ -44,18 +50,6 @@ def compile_with_inductor(
 ) -> Callable[..., Any]:
     patches = dict(list_mode_options(mode)) if mode else {}
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
-    if not any(is_ours(node.target) for graph in graphs for node in graph.nodes):
-        return compile_fx(module, example_inputs, config_patches=patches)
-
-    patches["joint_custom_pre_pass"] = _FuseRows(options, torch._inductor.config.joint_custom_pre_pass)
-    output = module.graph.output_node()
-    results: Any = output.args[0]
-    requirements = module.graph.find_nodes(op="call_function", target=ops.require.default)
-    if not requirements:
-        return compile_fx(module, example_inputs, config_patches=patches)
-    # Nothing reads a requirement, so only being an output saves it from dead-code elimination.
-    output.args, count = ((*results, *requirements),), len(results)
-    module.recompile()
-    compiled = compile_fx(module, example_inputs, config_patches=patches)
-    return lambda *args: compiled(*args)[:count]
-
+    if any(is_ours(node.target) for graph in graphs for node in graph.nodes):
+        patches["joint_custom_pre_pass"] = _FuseRows(options, torch._inductor.config.joint_custom_pre_pass)
+    return compile_fx(module, example_inputs, config_patches=patches)

@@ -31,9 +31,9 @@ class ProgramBuilder:
         """Nodes that must be whole in memory before this program starts."""
 
     def build(self, nodes: Sequence[fx.Node]) -> Program:
-        """One output for each of `nodes`."""
+        """One output for each of `nodes` that is not a requirement."""
         for node in nodes:
-            self._add(node)
+            (self._require if node.target is ops.require.default else self._add)(node)
         name = "_".join(dict.fromkeys(node.target.__name__.split(".")[0].strip("_") for node in nodes))  # type: ignore[union-attr]
         return Program(f"rows_{name}"[:48], self._row(nodes[0]), self._requirements, self._stores, self._outputs)
 
@@ -64,15 +64,16 @@ class ProgramBuilder:
         lengths = self._region.layouts.get(node)
         return self._inliner.items(lengths, self._lead(lengths)) if lengths else self._row(node)
 
+    def _require(self, node: fx.Node) -> None:
+        condition, failure = self._region.driver(node), Failure(*node.args[1:])  # type: ignore[arg-type]
+        index = (self._lead(condition), *inline.lanes(fake(condition).shape[1:]))
+        self._requirements.append(Requirement(self._inliner.value(condition, index), _axes(index), failure))
+
     def _add(self, node: fx.Node) -> None:
         arguments: Any = node.args
         buffer, lead = _result_buffer(node), self._lead(self._region.driver(node))
         initial = None
-        if node.target is ops.require.default:
-            index = (lead, *inline.lanes(fake(arguments[0]).shape[1:]))
-            condition = self._inliner.value(arguments[0], index)
-            self._requirements.append(Requirement(condition, _axes(index), Failure(*arguments[1:])))
-        elif node.target is ops.put.default:
+        if node.target is ops.put.default:
             initial = self._put(buffer, lead, *arguments)
         elif node.target is aten.cat.default:
             self._cat(buffer, lead, *arguments)

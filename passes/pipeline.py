@@ -5,10 +5,17 @@ from collections.abc import Callable
 from torch import fx
 
 from jagfuse.ir.diagnostics import Journal
+from jagfuse.passes.batching import batch_loops
+from jagfuse.passes.exchanges.merge import merge_exchanges
+from jagfuse.passes.tables.group import group_lookups
 
 Pass = Callable[[fx.GraphModule, Journal], None]
 
-PASSES: dict[str, Pass] = {}
+PASSES: dict[str, Pass] = {
+    "batch": batch_loops,
+    "exchanges": merge_exchanges,
+    "tables": group_lookups,  # Last: a lookup in a row loop is better fused with the rest of that loop.
+}
 
 
 def run_passes(module: fx.GraphModule, journal: Journal) -> None:

@@ -1,0 +1,87 @@
+"""What the handlers of instructions and calls share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch._dynamo.variables import ListVariable, RangeVariable, TupleVariable, VariableTracker
+
+from jagfuse.capture import rows, values
+from jagfuse.capture.control import Control
+from jagfuse.capture.packing import request_packing
+from jagfuse.capture.rows import Range, Rows, Stacked
+from jagfuse.capture.session import Session
+from jagfuse.capture.values import Value, example, plain
+from jagfuse.capture.variables import RowsVariable, Site
+from jagfuse.ir.diagnostics import Location, is_inside_torch
+
+# A list that the trace has built item by item can join a row loop if it has no more items than this.
+MAX_JOINED_ITEMS = 256
+# A range with a larger step is taken to cut a job into chunks that fit in memory.
+MAX_STEP = 64
+
+
+class Context(Control):
+    def __init__(self, session: Session, output: Any) -> None:
+        super().__init__(session, output)
+        self.has_lifted = False
+        self.drained: dict[int, VariableTracker] = {}
+        """For each generator frame that is being run to its end, the list that takes what it yields."""
+
+    def site(self) -> Site:
+        tx = values.translator()
+        instruction = tx.current_instruction
+        line = instruction.positions.lineno if instruction.positions else None
+        return Site((tx.f_code, instruction.offset), Location(tx.f_code.co_filename, line or tx.lineno))
+
+    def may_lift(self) -> bool:
+        site, effects = self.site(), self.output.side_effects
+        unguarded = (
+            effects.should_allow_side_effects_in_hop()
+            or effects.should_allow_externally_visible_side_effects_in_subtracer()
+        )
+        return (
+            self.session.lifts
+            and site not in self.session.disabled
+            and not (unguarded or is_inside_torch(site.where.file))
+        )
+
+    def lifted(self, content: Rows, kind: type, sources: Iterable[Value] = ()) -> RowsVariable:
+        self.has_lifted = True
+        inherited = [site for source in sources if isinstance(source, RowsVariable) for site in source.sites]
+        return RowsVariable([content], kind, [self.site(), *inherited])
+
+    def is_rows(self, value: Value) -> bool:
+        """Whether iterating over `value` is, for certain, a loop over rows."""
+        if values.is_tensor(value):
+            return example(value).dim() > 0 and not values.is_parameter(value)
+        return isinstance(value, RowsVariable)
+
+    def as_rows(self, value: Value, beside_rows: bool = False) -> Rows | None:
+        """`value` as rows, if it can be. A list from the caller makes the trace start again, with it packed."""
+        if isinstance(value, RowsVariable):
+            return value.take()
+        if self.is_rows(value):
+            return Stacked(value)
+        if isinstance(value, RangeVariable):
+            span = value.as_python_constant()
+            return Range(span.start, len(span), span.step) if abs(span.step) <= MAX_STEP else None
+        if type(value) not in (ListVariable, TupleVariable):
+            return None
+        if value.source is not None:
+            request_packing(self.session, self.output, value, self.site(), beside_rows)
+        if beside_rows and 0 < len(value.items) <= MAX_JOINED_ITEMS:
+            items = [plain(item) for item in value.items]
+            if all(map(values.is_number, items)):
+                return rows.from_items(items)
+            if all(values.is_tensor(item) and not values.is_parameter(item) for item in items):
+                joined = rows.from_items(items)
+                for item in items:
+                    self.body.copies.note(self.site(), example(item), example(joined.tensor), [example(item)])  # type: ignore[attr-defined]
+                return joined
+        return None
+
+    def mark_row_loops(self, index: Value) -> None:
+        """`index` picks rows, so the loops that it depends on are loops over rows."""
+        symbols = values.symbols_in(index)
+        for loop in self.loops:
+            loop.is_row_loop |= bool(symbols - loop.symbols)

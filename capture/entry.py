@@ -1,0 +1,179 @@
+"""The code that runs in place of a frame, around its compiled code: it packs lists, or runs the original.
+
+Batched code checks what it assumes about the data. If a check fails, nothing has happened yet that the
+caller could see, and the frame's own code runs instead. So errors, too, are exactly those of eager.
+"""
+
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo.bytecode_transformation import transform_code_object
+from torch._dynamo.eval_frame import skip_code
+
+from jagfuse.capture import records
+from jagfuse.capture.packing import HIDDEN, Packing
+from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log, warn_once
+from jagfuse.ir.jagged import ERRORS, AssumptionFailed
+
+_TEMPLATE = """
+def outer():
+    {cells} = None
+    def entry({parameters}):
+        {body}
+        {padding} = None
+    return entry
+"""
+
+
+class Retry(Exception):
+    """The compiled graph has given up, and has left its inputs as they were."""
+
+
+def _entry(code: types.CodeType, body: str, **constants: Any) -> types.CodeType:
+    """Code with the parameters and free variables of `code`.
+
+    `body` may use `{arguments}`, `{locals}`, `{closure}`, and the names of `constants` in braces.
+    """
+    names = code.co_varnames[: _parameter_count(code)]
+    slots = [f"a{place}" for place in range(len(names))]
+    positional, rest = slots[: code.co_argcount], slots[code.co_argcount :]
+    keywords, rest = rest[: code.co_kwonlyargcount], rest[code.co_kwonlyargcount :]
+    star = [f"*{rest.pop(0)}"] if code.co_flags & inspect.CO_VARARGS else []
+    stars = [f"**{name}" for name in rest]
+    passed = [f"**{{{names[slots.index(slot)]!r}: {slot}}}" for slot in keywords]
+    cells = [f"c{place:04}" for place in range(len(code.co_freevars))]
+    fields = {
+        "arguments": ", ".join([*positional, *star, *passed, *stars, ""]),
+        "locals": "{" + ", ".join(f"{name!r}: {slot}" for name, slot in zip(names, slots, strict=True)) + "}",
+        "closure": f"(lambda: ({', '.join(cells)},)).__closure__" if cells else "None",
+    }
+    source = _TEMPLATE.format(
+        cells=" = ".join(["_", *cells]),
+        parameters=", ".join([*positional, *(star or ["*"] * bool(keywords)), *keywords, *stars]),
+        body=body.format(
+            **fields, **{name: f"({'<' + name + '>'!r} if 1 else 0).__call__" for name in constants}
+        ).replace("\n", "\n        "),
+        # Dynamo copies the frame's cell slots into the last locals of the code that replaces it.
+        padding=" = ".join(f"p{place}" for place in range(len(code.co_cellvars) + 1)),
+    )
+    outer = compile(source, code.co_filename, "exec").co_consts[0]
+    entry = next(each for each in outer.co_consts if isinstance(each, types.CodeType))
+    values = {f"<{name}>": value for name, value in constants.items()}
+    return entry.replace(
+        co_name=code.co_name,
+        co_qualname=code.co_qualname,
+        co_firstlineno=code.co_firstlineno,
+        co_linetable=_same_line(entry),
+        co_consts=tuple(values.get(each, each) if isinstance(each, str) else each for each in entry.co_consts),
+    )
+
+
+def _same_line(code: types.CodeType) -> bytes:
+    """A line table that puts every instruction on the first line: an entry for each, with no columns."""
+    return bytes([0b1_1101_000, 0]) * (len(code.co_code) // 2)
+
+
+def _parameter_count(code: types.CodeType) -> int:
+    return (
+        code.co_argcount
+        + code.co_kwonlyargcount
+        + (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
+    )
+
+
+def _untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    skip_code(function.__code__)
+    return function
+
+
+@_untraced
+def _without_dynamo(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    callback = set_eval_frame(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        set_eval_frame(callback)
+
+
+def with_retry(
+    original: types.CodeType, compiled: types.CodeType, namespace: dict[str, Any], journal: Journal
+) -> types.CodeType:
+    skip_code(compiled)
+
+    @_untraced
+    def run(closure: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return types.FunctionType(compiled, namespace, None, None, closure)(*args, **kwargs)
+        except Retry as retry:
+            cause = retry.args[0].with_traceback(None)
+        return _without_dynamo(
+            _run_as_written, types.FunctionType(original, namespace, None, None, closure), args, kwargs, cause, journal
+        )
+
+    return _entry(original, "return {run}({closure}, {arguments})", run=run)
+
+
+def _run_as_written(function: Callable[..., Any], args: Any, kwargs: Any, cause: Exception, journal: Journal) -> Any:
+    log.info("%s runs as written on this call: %s", function.__qualname__, cause)
+    records.retried(journal, str(cause))
+    try:
+        result = function(*args, **kwargs)
+    except Exception as error:
+        if "jagfuse.ops" in str(cause) and len(error.args) == 1:
+            error.args = (f"{error.args[0]}\n{cause}",)
+        raise
+    if type(cause) not in ERRORS.values():
+        warn_once(f"the compiled {function.__qualname__} failed, so it ran as written: {type(cause).__name__}: {cause}")
+    return result
+
+
+def with_packing(original: types.CodeType, namespace: dict[str, Any], packing: Packing) -> types.CodeType:
+    def add_parameter(instructions: Any, options: dict[str, Any]) -> None:
+        place, names = options["co_argcount"] + options["co_kwonlyargcount"], options["co_varnames"]
+        options["co_varnames"] = (*names[:place], HIDDEN, *names[place:])
+        options["co_kwonlyargcount"] += 1
+
+    if packing.code is None:
+        packing.code = transform_code_object(original, add_parameter)[0]
+
+    @_untraced
+    def run(closure: Any, arguments: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        kwargs[HIDDEN] = _without_dynamo(packing.pack, arguments)
+        return types.FunctionType(packing.code, namespace, None, None, closure)(*args, **kwargs)
+
+    return _entry(original, "return {run}({closure}, {locals}, {arguments})", run=run)
+
+
+def giving_up(graph: Callable[..., Any], changed: Sequence[int], strict: bool) -> Callable[..., Any]:
+    """Makes any failure of `graph` a `Retry`. `changed` are the positions of the inputs that it writes."""
+
+    def run(*args: Any) -> Any:
+        saved = [args[place].detach().clone() for place in changed]
+        try:
+            if changed:
+                _require_no_aliases(args, changed)
+            return graph(*args)
+        except Exception as error:
+            for place, contents in zip(changed, saved, strict=True):
+                args[place].data.copy_(contents)
+            if strict and isinstance(error, AssumptionFailed):
+                raise UnbatchedLoopError(f"a row loop cannot be batched for this input: {error}") from error
+            raise Retry(error) from None
+
+    return run
+
+
+def _require_no_aliases(args: Sequence[Any], changed: Sequence[int]) -> None:
+    """Dynamo does not guard against an input that comes to share memory with one that is written."""
+    memory = [
+        arg.untyped_storage().data_ptr()
+        if type(arg) in (torch.Tensor, torch.nn.Parameter) and arg.layout == torch.strided
+        else 0
+        for arg in args
+    ]
+    if any(memory[place] and memory.count(memory[place]) > 1 for place in changed):
+        raise AssumptionFailed("an argument that is written shares memory with another")

@@ -1,0 +1,169 @@
+"""The one place that patches Dynamo.
+
+`convert_frame._compile` stays wrapped, and does nothing for other backends. The other patches are in place
+only while a frame is compiled for this backend, and act only on the thread that compiles it.
+"""
+
+import contextlib
+import inspect
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import fx
+from torch._dynamo import convert_frame
+from torch._dynamo.bytecode_transformation import create_instruction
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase, ReturnValueOp
+from torch._dynamo.utils import orig_code_map
+from torch._dynamo.variables.builder import VariableBuilder
+
+from jagfuse.capture import entry, finish, packing, records, values
+from jagfuse.capture.packing import Packing
+from jagfuse.capture.session import Client, Session
+from jagfuse.capture.tracer import Tracer
+
+_thread = threading.local()
+
+
+class _Frame:
+    """The hooks for one frame. Each gets Dynamo's own function first."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._tracer: Tracer | None = None
+
+    def tracer(self, output: Any) -> Tracer:
+        if self._tracer is None or self._tracer.output is not output:
+            self.close()
+            self._tracer = Tracer(self.session, output)
+            self.session.begin_attempt(output)
+        return self._tracer
+
+    def close(self) -> None:
+        if self._tracer is not None:
+            self._tracer.abandon()
+
+    def step(self, original: Callable[..., bool], tx: Any) -> bool:
+        tracer = self.tracer(tx.output)
+        if self.session.wants_packing:
+            return _return_at_once(tx)
+        return tracer.step(tx, original) if self.session.lifts else original(tx)
+
+    def call_function(self, original: Callable[..., None], tx: Any, function: Any, args: Any, kwargs: Any) -> None:
+        tracer = self.tracer(tx.output)
+        if self.session.lifts and (result := tracer.call(tx, function, args, kwargs)) is not None:
+            return tx.push(result)
+        if not (self.session.reads_scalars and tracer.reads_a_float(function)):
+            return original(tx, function, args, kwargs)
+        self.session.allow_data_dependence(tx.output, False)
+        try:
+            original(tx, function, args, kwargs)
+        finally:
+            self.session.allow_data_dependence(tx.output, True)
+
+    def _wrap(self, original: Callable[..., Any], builder: Any, value: Any) -> Any:
+        if type(value) in (list, tuple) and self.session.packing.lists:
+            tracer = self.tracer(builder.tx.output)
+            if packed := packing.packed_variable(self.session, builder.tx, builder.source, tracer.body.copies):
+                tracer.has_lifted = True
+                return packed
+        return original(builder, value)
+
+    def call_user_compiler(self, original: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:
+        return finish.compile_graph(self.tracer(output), module, lambda: original(output, module, inputs))
+
+
+_PATCHES = (
+    (InstructionTranslatorBase, "step"),
+    (InstructionTranslatorBase, "call_function"),
+    (VariableBuilder, "_wrap"),
+    (OutputGraph, "call_user_compiler"),
+)
+
+
+def _return_at_once(tx: Any) -> bool:
+    """Leaves Dynamo with guards for an empty function. They serve for the entry that packs lists."""
+    tx.current_instruction = tx.instructions[0]
+    tx.push(values.variable(None))
+    tx.inconsistent_side_effects = True  # or Dynamo would skip the frame
+    with contextlib.suppress(ReturnValueOp):
+        tx.RETURN_VALUE(create_instruction("RETURN_VALUE"))
+    return False
+
+
+@contextlib.contextmanager
+def _patched(frame: _Frame) -> Iterator[None]:
+    def hook(original: Callable[..., Any], name: str) -> Callable[..., Any]:
+        handler = getattr(frame, name)
+        return lambda *args: handler(original, *args) if getattr(_thread, "frame", None) is frame else original(*args)
+
+    originals = [(owner, name, vars(owner)[name]) for owner, name in _PATCHES]
+    outer, _thread.frame = getattr(_thread, "frame", None), frame
+    for owner, name, original in originals:
+        setattr(owner, name, hook(original, name))
+    try:
+        yield
+    finally:
+        for owner, name, original in originals:
+            setattr(owner, name, original)
+        _thread.frame = outer
+        frame.close()
+        frame.session.allow_data_dependence(None, False)
+
+
+def has_run_passes() -> bool:
+    """Whether the graph that the backend is being given has been through the passes."""
+    return getattr(_thread, "frame", None) is not None
+
+
+def install(recognise: Callable[[Any], Client | None]) -> None:
+    """`recognise` is given each compiler that Dynamo is about to use, and picks out ours."""
+    for owner, name in _PATCHES:
+        getattr(owner, name)
+    compile_frame = convert_frame._compile
+    signature = inspect.signature(compile_frame)
+    signature.bind_partial(code=None, globals=None, compiler_fn=None)
+    packings: dict[int, Packing] = {}
+
+    def packing_for(code: types.CodeType) -> Packing:
+        if id(code) not in packings:
+            packings[id(code)] = Packing()
+            weakref.finalize(code, packings.pop, id(code), None)
+        return packings[id(code)]
+
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        arguments = signature.bind(*args, **kwargs).arguments
+        if (client := _client(arguments["compiler_fn"], recognise)) is None or arguments.get("export"):
+            return compile_frame(*args, **kwargs)
+        code, namespace = arguments["code"], arguments["globals"]
+        session = Session(client, packing_for(code))
+        with records.paused(), _patched(_Frame(session)), finish.reporting(session, code):
+            result = compile_frame(*args, **kwargs)
+        guarded = result.guarded_code
+        if guarded is None:
+            records.keep(code, session.journal)
+        elif session.wants_packing:
+            guarded.code = entry.with_packing(code, namespace, session.packing)
+            packings[id(session.packing.code)] = packings.pop(id(code))
+        else:
+            records.keep(guarded.code, session.journal)
+            if session.may_retry:
+                guarded.code = entry.with_retry(code, guarded.code, namespace, session.journal)
+        if guarded is not None:
+            orig_code_map[guarded.code] = code
+        return result
+
+    convert_frame._compile = hooked
+
+
+def _client(compiler: Any, recognise: Callable[[Any], Client | None]) -> Client | None:
+    """Dynamo wraps a backend several times, and once more under DDP."""
+    while compiler is not None:
+        if client := recognise(compiler):
+            return client
+        owner = getattr(compiler, "__self__", None)
+        compiler = getattr(owner, "backend_compile_fn", None) or getattr(compiler, "_torchdynamo_orig_backend", None)
+    return None

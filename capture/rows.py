@@ -1,0 +1,250 @@
+"""Sequences with one item for each row, of a length that need not be known while tracing."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch._dynamo.variables import ConstDictVariable, ListVariable, TupleVariable
+from torch._dynamo.variables.base import ValueMutationNew
+
+from jagfuse.capture import values
+from jagfuse.capture.values import Value, call, example, method, size
+from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.symbols import same
+
+
+class Rows:
+    def count(self) -> Value:
+        raise NotImplementedError
+
+    def item(self, index: Value) -> "Value | Rows":
+        """Inside a loop body. An item that is itself a list is given as rows."""
+        raise NotImplementedError
+
+    def item_at(self, index: int) -> "Value | Rows":
+        """Outside any loop body, for an index that is known to be in range."""
+        raise Declined("an item of the list is used outside a loop")
+
+    def part(self, start: Value, count: Value, step: int) -> "Rows":
+        return Strided(self, start, count, step)
+
+
+@dataclass(frozen=True)
+class Range(Rows):
+    start: Value
+    length: Value
+    step: int = 1
+
+    def count(self) -> Value:
+        return self.length
+
+    def item(self, index: Value) -> Value:
+        return values.add(self.start, values.multiply(index, self.step))
+
+    item_at = item
+
+    def part(self, start: Value, count: Value, step: int) -> Rows:
+        return Range(self.item(start), count, self.step * step)
+
+
+@dataclass(frozen=True)
+class Strided(Rows):
+    rows: Rows
+    start: Value
+    length: Value
+    step: int
+
+    def count(self) -> Value:
+        return self.length
+
+    def item(self, index: Value) -> Any:
+        return self.rows.item(Range(self.start, self.length, self.step).item(index))
+
+
+@dataclass(frozen=True)
+class Stacked(Rows):
+    """The slices of a tensor along its first dimension; or, if `listed`, what `tolist()` gives."""
+
+    tensor: Value
+    listed: bool = False
+
+    def count(self) -> Value:
+        return size(self.tensor)
+
+    def item(self, index: Value) -> Any:
+        return self._as_item(call(body_ops.subscript, self.tensor, index), lambda row: call(body_ops.item, row))
+
+    def item_at(self, index: int) -> Any:
+        return self._as_item(method(self.tensor, "select", 0, index), lambda row: method(row, "item"))
+
+    def _as_item(self, row: Value, number: Callable[[Value], Value]) -> Any:
+        if not self.listed:
+            return row
+        return Stacked(row, True) if example(row).dim() else number(row)
+
+    def part(self, start: Value, count: Value, step: int) -> Rows:
+        if step != 1:
+            return super().part(start, count, step)
+        return replace(self, tensor=call(torch.ops.aten.slice.Tensor, self.tensor, 0, start, values.add(start, count)))
+
+
+@dataclass(frozen=True)
+class Pieces(Rows):
+    """`tensor.split(lengths.tolist(), dim)`; or, if `listed`, each piece's `tolist()`."""
+
+    tensor: Value
+    dim: int
+    lengths: Value
+    listed: bool = False
+
+    def count(self) -> Value:
+        return size(self.lengths)
+
+    def item(self, index: Value) -> Any:
+        length = Stacked(self.lengths, True).item(index)
+        piece = call(row_loop.piece, self.tensor, self.dim, self.lengths, index, length)
+        return Stacked(piece, True) if self.listed else piece
+
+    def item_at(self, index: int) -> Any:
+        start = 0 if index == 0 else method(method(call(operator.getitem, self.lengths, slice(index)), "sum"), "item")
+        stop = values.add(start, Stacked(self.lengths, True).item_at(index))
+        piece = call(torch.ops.aten.slice.Tensor, self.tensor, self.dim, start, stop)
+        return Stacked(piece, True) if self.listed else piece
+
+
+@dataclass(frozen=True)
+class Splits(Rows):
+    """Each item is itself a `Pieces`, along `dim`."""
+
+    tensors: Rows
+    dim: int
+    lengths: Rows
+
+    def count(self) -> Value:
+        return self.lengths.count()
+
+    def item(self, index: Value) -> Rows:
+        return Pieces(self.tensors.item(index), self.dim, self.lengths.item(index))
+
+
+@dataclass(frozen=True)
+class Repeated(Rows):
+    value: Value
+    length: Value
+
+    def count(self) -> Value:
+        return self.length
+
+    def item(self, index: Value) -> Value:
+        return self.value
+
+    item_at = item
+
+    def part(self, start: Value, count: Value, step: int) -> Rows:
+        return Repeated(self.value, count)
+
+
+@dataclass(frozen=True)
+class Records(Rows):
+    """Each item is a tuple, a list, or a dict with the given `keys`, of one item from each of `fields`."""
+
+    kind: type
+    fields: tuple[Rows, ...]
+    wrap: Callable[[Any], Value]
+    """Makes a variable of a field's item."""
+    keys: tuple[Any, ...] = ()
+    length: Value = None
+
+    def count(self) -> Value:
+        return self.fields[0].count() if self.length is None else self.length
+
+    def item(self, index: Value) -> Value:
+        return self._record([field.item(index) for field in self.fields])
+
+    def item_at(self, index: int) -> Value:
+        index = values.add(self.count(), index) if index < 0 and self.length is not None else index
+        return self._record([field.item_at(index) for field in self.fields])
+
+    def _record(self, items: Sequence[Any]) -> Value:
+        items = [self.wrap(item) for item in items]
+        if self.kind is dict:
+            return ConstDictVariable(
+                dict(zip(map(values.variable, self.keys), items, strict=True)), mutation_type=ValueMutationNew()
+            )
+        return TupleVariable(items) if self.kind is tuple else ListVariable(items, mutation_type=ValueMutationNew())
+
+
+def as_tensor(rows: Rows) -> Value:
+    """The numbers in `rows`."""
+    if isinstance(rows, Range):
+        return values.add(values.multiply(call(torch.arange, rows.length), rows.step), rows.start)
+    if isinstance(rows, Repeated) and values.is_number(rows.value):
+        return call(
+            torch.full, [rows.length], rows.value, dtype=row_loop.SCALAR_DTYPES[row_loop.kind_of(example(rows.value))]
+        )
+    if isinstance(rows, Stacked) and (rows.listed or example(rows.tensor).dim() == 1):
+        return rows.tensor
+    raise Declined("the list does not hold numbers")
+
+
+def from_items(items: Sequence[Value]) -> Rows:
+    """The rows that hold copies of a few numbers or tensors."""
+    if all(map(values.is_number, items)):
+        dtypes = [row_loop.SCALAR_DTYPES[row_loop.kind_of(example(item))] for item in items]
+        numbers = [call(torch.full, [1], item, dtype=dtype) for item, dtype in zip(items, dtypes, strict=True)]
+        return join([Stacked(number, True) for number in numbers])
+    if not all(map(values.is_tensor, items)):
+        raise Declined("a list mixes kinds of items", "keep tensors and numbers in lists of their own")
+    return join([Stacked(method(item, "unsqueeze", 0)) for item in items])
+
+
+def join(parts: Sequence[Rows]) -> Rows:
+    """`parts`, one after another."""
+    if len(parts) == 1:
+        return parts[0]
+    parts = [Stacked(as_tensor(part), True) if isinstance(part, Range | Repeated) else part for part in parts]
+    usable = [part for part in parts if isinstance(part, Stacked | Pieces)]
+    if (
+        len(usable) < len(parts)
+        or len({(part.listed, example(part.tensor).dtype, len(_item_shape(part))) for part in usable}) > 1
+    ):
+        raise Declined("a list mixes kinds of items", "give all of its items one type and one number of dimensions")
+    shapes = [_item_shape(part) for part in usable]
+    ragged = [
+        dim
+        for dim, sizes in enumerate(zip(*shapes, strict=True))
+        if any(n is None or not same(n, sizes[0]) for n in sizes)
+    ]
+    if not ragged:
+        return replace(usable[0], tensor=call(torch.cat, [part.tensor for part in usable]))
+    if len(ragged) > 1:
+        raise Declined("the items of a list differ in more than one dimension")
+    pieces = [as_pieces(part, ragged[0]) for part in usable]
+    device = example(pieces[0].lengths).device
+    lengths = call(torch.cat, [method(each.lengths, "to", device) for each in pieces])
+    return replace(pieces[0], tensor=call(torch.cat, [each.tensor for each in pieces], ragged[0]), lengths=lengths)
+
+
+def _item_shape(rows: "Stacked | Pieces") -> list[Any]:
+    shape = example(rows.tensor).shape
+    return (
+        list(shape[1:])
+        if isinstance(rows, Stacked)
+        else [None if dim == rows.dim else n for dim, n in enumerate(shape)]
+    )
+
+
+def as_pieces(rows: "Stacked | Pieces", dim: int) -> Pieces:
+    if isinstance(rows, Pieces):
+        return rows
+    lengths = call(
+        torch.full, [rows.count()], size(rows.tensor, dim + 1), dtype=torch.long, device=example(rows.tensor).device
+    )
+    return Pieces(method(method(rows.tensor, "movedim", 0, dim), "flatten", dim, dim + 1), dim, lengths, rows.listed)
+
+
+def item_rank(rows: Stacked | Pieces) -> int:
+    return len(_item_shape(rows))

@@ -1,0 +1,172 @@
+"""Computing with Dynamo's variables. A `Value` is one of those, or a Python constant."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import (
+    ConstantVariable,
+    ListVariable,
+    SymNodeVariable,
+    TensorVariable,
+    TupleVariable,
+    VariableTracker,
+)
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils._python_dispatch import _disable_current_modes
+
+from jagfuse.ir import body_ops
+from jagfuse.ir.row_loop import is_data_dependent
+from jagfuse.ir.symbols import SYMBOLIC, expression, fake, same
+
+Value = Any
+
+
+def translator() -> Any:
+    return InstructionTranslator.current_tx().output.current_tx
+
+
+def variable(value: Value) -> VariableTracker:
+    if isinstance(value, VariableTracker):
+        return value
+    if isinstance(value, tuple | list):
+        return (TupleVariable if isinstance(value, tuple) else ListVariable)([variable(each) for each in value])
+    return VariableTracker.build(translator(), value)
+
+
+def plain(value: Value) -> Value:
+    """A constant as itself, and anything else as a realised variable."""
+    if not isinstance(value, VariableTracker):
+        return value
+    value = value.realize()
+    return value.value if isinstance(value, ConstantVariable) else value
+
+
+def example(value: Value) -> Any:
+    """The fake tensor, symbolic number or constant behind `value`."""
+    value = plain(value)
+    return fake(value.as_proxy().node) if isinstance(value, TensorVariable | SymNodeVariable) else value
+
+
+def is_tensor(value: Value) -> bool:
+    """Whether it is an ordinary strided tensor: no subclass, and no NumPy array."""
+    return (
+        type(plain(value)) is TensorVariable
+        and type(example(value)) is FakeTensor
+        and example(value).layout == torch.strided
+    )
+
+
+def is_number(value: Value) -> bool:
+    return isinstance(example(value), (bool, int, float, *SYMBOLIC))
+
+
+def is_integer(value: Value) -> bool:
+    found = example(value)
+    return type(found) in (int, torch.SymInt) or (is_tensor(value) and body_ops.is_integer_scalar(found))
+
+
+def _proxy(value: Value) -> Any:
+    if isinstance(value, slice):
+        return slice(*map(_proxy, (value.start, value.stop, value.step)))
+    if isinstance(value, tuple | list):
+        return type(value)(map(_proxy, value))
+    return value.as_proxy() if isinstance(value, VariableTracker) else value
+
+
+def call(function: Callable[..., Any], *args: Value, **kwargs: Value) -> Value:
+    """Puts a call into the graph. Arithmetic on constants is done at once."""
+    args = tuple(map(plain, args))
+    is_arithmetic = getattr(function, "__module__", "") == "_operator" or function in (torch.sym_max, torch.sym_min)
+    if is_arithmetic and not any(isinstance(arg, VariableTracker) for arg in args):
+        return function(*args)
+    tx = translator()
+    in_body = getattr(function, "__module__", "").startswith("jagfuse")
+    target = _leaving_no_symbols(function, tx.output.shape_env) if in_body else function
+    proxy = tx.output.create_proxy("call_function", target, _proxy(args), {k: _proxy(v) for k, v in kwargs.items()})
+    result = wrap_fx_proxy(tx, proxy)
+    proxy.node.target = function
+    return plain(result)
+
+
+def _leaving_no_symbols(function: Callable[..., Any], shape_env: Any) -> Callable[..., Any]:
+    """Dynamo wants to find each new symbol in the call's result. Those of a loop body never leave it."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        shape_env.pending_fresh_unbacked_symbols.clear()
+        return result
+
+    run.__name__ = function.__name__
+    return run
+
+
+def method(owner: Value, name: str, *args: Value, **kwargs: Value) -> Value:
+    return plain(
+        owner.call_method(translator(), name, [*map(variable, args)], {k: variable(v) for k, v in kwargs.items()})
+    )
+
+
+def size(tensor: Value, dim: int = 0) -> Value:
+    return method(tensor, "size", dim)
+
+
+def add(left: Value, right: Value) -> Value:
+    return left if plain(right) == 0 else right if plain(left) == 0 else call(operator.add, left, right)
+
+
+def subtract(left: Value, right: Value) -> Value:
+    return left if plain(right) == 0 else call(operator.sub, left, right)
+
+
+def multiply(left: Value, right: Value) -> Value:
+    return left if plain(right) == 1 else call(operator.mul, left, right)
+
+
+def holds(test: Callable[..., Any], *values: Value) -> bool:
+    """Whether `test` is known to hold. It may add a guard on shapes."""
+    return guard_or_false(test(*map(example, values)))
+
+
+def smaller(left: Value, right: Value) -> Value:
+    if same(example(left), example(right)) or holds(operator.eq, left, right):
+        return left
+    if is_data_dependent(example(left)) or is_data_dependent(example(right)):
+        return call(torch.sym_min, left, right)
+    return left if holds(operator.lt, left, right) else right
+
+
+def at_least_zero(value: Value) -> Value:
+    return value if holds(operator.ge, value, 0) else call(torch.sym_max, value, 0)
+
+
+@contextlib.contextmanager
+def outside_trace() -> Iterator[None]:
+    """For work on the frame's real tensors."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def is_parameter(value: Value) -> bool:
+    return plain(value).class_type is torch.nn.Parameter
+
+
+def symbols_in(value: Value) -> set[Any]:
+    """Those of a number, or of the place in memory of a 0-d tensor."""
+    if is_tensor(value):
+        return expression(example(value).storage_offset()).free_symbols
+    return expression(example(value)).free_symbols if is_number(value) else set()
+
+
+def holds_data(sequence: Value) -> bool:
+    """Whether a list begins with a number, a tensor or a container, and not with a module or a name."""
+    if not sequence.items:
+        return False
+    first = sequence.items[0]
+    kind = first.python_type() if first.is_realized() else first.peek_type()
+    return kind in (bool, int, float, torch.Tensor, list, tuple, dict)

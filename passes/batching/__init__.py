@@ -1,0 +1,14 @@
+"""Replaces each row loop by operators on all of its rows at once.
+
+    before:  out = row_loop(body, values, offsets, count)        # values[offsets[i] : offsets[i + 1]].sum(0)
+    after:   starts, lengths = <offsets, clamped as a slice clamps them>
+             items = take(values, [broadcast(starts, lengths) + positions(lengths)])
+             out = reduce(items, lengths, "sum")
+
+It is legal when every operator has a rule, every carried variable is a fold, and no row touches what another
+writes. What depends on data is checked by `jagfuse.require`.
+"""
+
+from jagfuse.passes.batching.loops import batch_loop, batch_loops
+
+__all__ = ["batch_loop", "batch_loops"]

@@ -1,0 +1,199 @@
+"""What batching rules are written in: making, broadcasting, mapping and reducing views."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.jagged import accumulator
+from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
+from jagfuse.ir.symbols import SYMBOLIC, Sizes
+from jagfuse.passes.batching.levels import Level, deepest
+from jagfuse.passes.batching.memory import Memory
+from jagfuse.passes.batching.views import ONE, Frame, Shape, View
+
+
+class Batch(Memory):
+    def __init__(self, device: torch.device, sizes: Sizes) -> None:
+        super().__init__(Level(device), sizes)
+        self.accesses = []
+        self.scopes: dict[sympy.Basic, Level] = {}
+        """The level of each loop and branch on the tape."""
+        self.opened: list[int] = []
+        """For each that is open, the number of accesses made before it."""
+        self._pinned = False
+        self.counts: set[sympy.Basic] = set()
+        """Sizes that are known not to be negative."""
+
+    @contextlib.contextmanager
+    def inside(self, level: Level) -> Iterator[None]:
+        before = self.level, self.floor
+        self.enter(level)
+        try:
+            yield
+        finally:
+            self.level, self.floor = before
+
+    def enter(self, level: Level) -> None:
+        self.level = level
+        self.floor = deepest([self.root, *(each for each in level.below(self.root) if not each.is_uniform)])
+
+    @contextlib.contextmanager
+    def unlogged(self) -> Iterator[None]:
+        count = len(self.accesses)
+        yield
+        del self.accesses[count:]
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Keeps even work on shared tensors inside the current branch."""
+        self._pinned = True
+        yield
+        self._pinned = False
+
+    def frame_for(self, views: Sequence[View], shape: Shape, last: Sequence[int] = ()) -> Frame:
+        """Work moves out of loops that it does not depend on. Only work on shared tensors leaves a branch."""
+        scope = deepest([self.scope_of(views), self.scope(shape)])
+        return self.frame(
+            shape, scope if scope is self.root and not self._pinned else deepest([scope, self.floor]), last
+        )
+
+    def shared(self, tensor: Tensor) -> View:
+        return self.wrap(tensor.unsqueeze(0), Frame(self.root, (), {}))
+
+    def scalar(self, expr: sympy.Basic) -> View:
+        scope = self.scope([expr])
+        return self.wrap(self.on(expr, scope), Frame(scope, (), {}))
+
+    def formula(self, view: View) -> sympy.Expr:
+        """A name for the one element of `view`."""
+        frame = self.frame_for([view], ())
+        return self.name(frame.scope, self.read(view.without(range(view.rank)), frame).to(self.root.device))
+
+    def full(self, shape: Shape, value: Any, dtype: torch.dtype, device: torch.device | None = None) -> View:
+        expr, device = self.expr(value), device or self.root.device
+        if self.varies(expr):
+            return self.map(lambda data: data.to(device, dtype), self.expand(self.scalar(expr), shape))
+        frame = self.frame(shape, self.scope(shape))
+        value = self.number(expr) if isinstance(value, SYMBOLIC) else value
+        return self.wrap(torch.full(self.dense_shape(frame), value, dtype=dtype, device=device), frame)
+
+    def arange(self, count: sympy.Expr) -> View:
+        frame = self.frame((count,), self.scope([count]))
+        return self.wrap(self.position(frame, frame.shape, 0, frame.bottom), frame)
+
+    def expand(self, view: View, shape: Shape) -> View:
+        """Broadcasts `view`. Sizes that are only assumed to match are checked."""
+        new = len(shape) - view.rank
+        for own, wanted in zip(view.shape, shape[new:], strict=True):
+            if own != 1:
+                self.require_equal(own, wanted)
+        sources = [
+            None if own == 1 and wanted != 1 else dim
+            for dim, (own, wanted) in enumerate(zip(view.shape, shape[new:], strict=True))
+        ]
+        return view.rearranged([*[None] * new, *sources], shape)
+
+    def common_shape(self, views: Sequence[View]) -> Shape:
+        """A dense size is preferred to a ragged one, which must then equal it."""
+        shape = []
+        for dim in range(-max(view.rank for view in views), 0):
+            sizes = [view.shape[dim] for view in views if view.rank >= -dim and view.shape[dim] != 1]
+            shape.append(min(sizes, key=self.varies, default=ONE))
+        return tuple(shape)
+
+    def map(self, function: Callable[..., Tensor], *views: View) -> View:
+        """Applies `function` to the data of `views`, broadcast together."""
+        shape = self.common_shape(views)
+        frame = self.frame_for(views, shape)
+        return self.wrap(function(*(self.read(self.expand(view, shape), frame) for view in views)), frame)
+
+    def copy(self, view: View, dtype: torch.dtype | None = None) -> View:
+        return self.map(lambda data: data.to(dtype or view.dtype), view)
+
+    def borrow(self, copy: View, *sources: View) -> View:
+        """Marks `copy` as what, in eager, may share memory with `sources`."""
+        for source in sources:
+            copy.storage.borrowed += [*source.storage.borrowed, (source.storage, source.storage.version)]
+        return copy
+
+    def reduce(self, view: View, dims: Sequence[int], kind: str) -> View:
+        """Keeps `dims`, with size 1. An empty row gives the identity."""
+        frame = self.frame_for([view], view.shape, last=dims)
+        data = self.read(view, frame)
+        wide = data.to(accumulator(data.dtype)) if kind == "sum" else data
+        if dense := [dim + 1 for dim in dims if dim not in frame.levels]:
+            if kind in ("max", "min"):
+                (dim,) = dense
+                wide = getattr(wide, kind)(dim, keepdim=True).values
+            else:
+                wide = getattr(wide, kind)(dense, keepdim=True)
+        rest = Frame(frame.scope, view.shape, {dim: level for dim, level in frame.levels.items() if dim not in dims})
+        return self.wrap(frame.bottom.reduce(wide, rest.bottom, kind).to(data.dtype), rest)
+
+    def add(self, target: View, term: View) -> None:
+        """`target += term`. Rows that all add to the same place are summed first."""
+        scope = deepest([self.scope_of([target]), target.storage.owner])
+        if scope is self.level or any(map(self.varies, target.shape)):
+            return self.write(target, term, accumulate=True)
+        data = self.read(term, Frame(self.level, term.shape, {}))
+        total = self.level.reduce(data.to(accumulator(data.dtype)), scope, "sum").to(data.dtype)
+        with self.inside(scope):
+            self.write(target, self.wrap(total, Frame(scope, term.shape, {})), accumulate=True)
+
+    def require_all(self, condition: View, error: str, message: str) -> None:
+        frame = self.frame(condition.shape, deepest([self.scope_of([condition]), self.floor]))
+        self.require(self.read(condition, frame), error, message)
+
+    def require_that(self, test: Callable[..., Tensor], exprs: Sequence[sympy.Expr], error: str, message: str) -> None:
+        level = self.checking_level(*exprs)
+        self.require(test(*(self.on(expr, level) for expr in exprs)), error, message)
+
+    def derive(self, function: Callable[..., Tensor], *exprs: sympy.Expr) -> sympy.Expr:
+        """A name for a tensor function of integers."""
+        level = self.scope(exprs)
+        return self.name(level, function(*(self.on(expr, level) for expr in exprs)))
+
+    def count(self, expr: sympy.Expr) -> sympy.Expr:
+        """A size that the body asks for. Kernels must never see a negative one."""
+        if not self.varies(expr) or expr in self.counts:
+            return expr
+        self.require_that(lambda size: size >= 0, [expr], "RuntimeError", "a size in a batched loop is negative")
+        return self.counted(self.derive(lambda size: size.clamp(min=0), expr))
+
+    def counted(self, expr: sympy.Expr) -> sympy.Expr:
+        self.counts.add(expr)
+        return expr
+
+    def gather_levels(self, data: Tensor, level: Level, scope: Level, shape: Shape, dim: int) -> View:
+        """Joins all that `level` has under each element of `scope` along `dim`, which has size 1 in `data`."""
+        levels = level.below(scope)
+        if scope is self.root or all(each.is_uniform for each in levels):
+            count = level.size if scope is self.root else math.prod(each.counts for each in levels)
+            grouped = data.unsqueeze(0) if scope is self.root else data.reshape(scope.size, count, *data.shape[1:])
+            return self.wrap(grouped.squeeze(dim + 2).movedim(1, dim + 1), Frame(scope, shape, {}))
+        assert level.parent is not None
+        lengths = level.parent.reduce(level.lengths, scope, "sum")
+        size = self.counted(self.name(scope, lengths))
+        shape = (*shape[:dim], size, *shape[dim + 1 :])
+        return self.wrap(data, Frame(scope, shape, {dim: scope.child(lengths, level.size)}))
+
+    def dim_as_level(self, view: View, dim: int, scope: Level) -> tuple[Tensor, Level]:
+        """The data of `view` with `dim`, its only ragged dimension if it has one, as a level under `scope`."""
+        frame = self.frame(view.shape, scope)
+        if frame.levels.keys() - {dim}:
+            raise Declined("a result is ragged in more than one dimension", "pad or flatten it inside the loop")
+        data = self.read(view, frame)
+        if frame.levels:
+            return data, frame.bottom
+        level = scope.child(self.number(view.shape[dim]))
+        moved = data.unsqueeze(dim + 2).movedim(dim + 1, 1)
+        return moved.reshape(level.size, *moved.shape[2:]), level
+
+    def as_view(self, value: Any) -> View:
+        return value if isinstance(value, View) else self.full((), value, SCALAR_DTYPES[kind_of(value)])

@@ -1,0 +1,119 @@
+"""Applies a batching rule to each step of a loop body."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from jagfuse.ir import row_loop
+from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.jagged import accumulator, identity
+from jagfuse.passes.batching import control
+from jagfuse.passes.batching.batch import Batch
+from jagfuse.passes.batching.carries import Carry, Dataflow
+from jagfuse.passes.batching.rules import rule_for
+from jagfuse.passes.batching.tape import Step
+from jagfuse.passes.batching.views import Frame, View
+
+
+class Batcher:
+    def __init__(self, batch: Batch, steps: Sequence[Step]) -> None:
+        self._batch, self._steps = batch, steps
+        self._dataflow = Dataflow(steps)
+        self._views: dict[int, View] = {}
+        self._carries: dict[int, tuple[Carry, View, View | None]] = {}
+        self._looking_ahead: set[Step] = set()
+
+    def bind(self, tensor: Tensor, view: View) -> None:
+        self._views[id(tensor)] = view
+
+    def view(self, value: Any) -> Any:
+        return tree_map_only(Tensor, self._view, value)
+
+    def _view(self, tensor: Tensor) -> View:
+        if id(tensor) not in self._views:
+            raise Declined("the loop uses a constant tensor that it did not build from numbers")
+        return self._views[id(tensor)]
+
+    def run(self, steps: Sequence[Step] | None = None) -> None:
+        for step in self._steps if steps is None else steps:
+            try:
+                if step.op is row_loop.carried:
+                    result = self._carry_in(step)
+                elif step.op is row_loop.carry_out:
+                    result = self._carry_out(step)
+                else:
+                    result = rule_for(step.op)(self._batch, step, *self.view(step.args), **self.view(step.kwargs))
+                self._define(step.result, result)
+            except Declined as declined:
+                declined.where = declined.where or step.where
+                raise
+
+    def _define(self, traced: Any, result: Any) -> None:
+        if isinstance(result, View):
+            assert traced.dim() == result.rank, f"a rule gave rank {result.rank} for {traced}"
+            shape = [self._batch.define(size, own) for size, own in zip(traced.shape, result.shape, strict=True)]
+            self.bind(traced, result.rearranged(range(result.rank), shape))
+        elif isinstance(result, sympy.Expr):
+            self._batch.define(traced, result)
+        elif isinstance(result, list | tuple):
+            for pair in zip(traced, result, strict=True):
+                self._define(*pair)
+
+    def _carry_in(self, step: Step) -> Any:
+        batch, carry = self._batch, self._dataflow.analyse(step)
+        initial = batch.as_view(self.view(step.args[1]))
+        with batch.inside(batch.level.parent or batch.root):
+            initial = batch.copy(initial)
+        # A fold that starts from its identity leaves just the row's own share.
+        empty = batch.full(initial.shape, identity(carry.fold or "sum", initial.dtype), initial.dtype)
+        share = self._look_ahead(step, carry, empty) if carry.is_read else None
+        self._carries[id(step.result)] = (carry, initial, share)
+        value = empty if share is None else self._before(step, carry, initial, share)
+        return control.result_like(batch, step, batch.borrow(value, initial))
+
+    def _look_ahead(self, step: Step, carry: Carry, empty: View) -> View:
+        if step in self._looking_ahead:
+            raise Declined(f"`{step.args[2]}` and another carried variable depend on each other")
+        batch, views, meanings = self._batch, dict(self._views), dict(self._batch.meanings)
+        self._looking_ahead.add(step)
+        self._define(step.result, control.result_like(batch, step, empty))
+        self.run(carry.prelude)
+        share = batch.as_view(self.view(carry.end))
+        self._looking_ahead.remove(step)
+        self._views, batch.meanings = views, meanings
+        return share
+
+    def _before(self, step: Step, carry: Carry, initial: View, share: View) -> View:
+        """The value that each iteration finds."""
+        batch, level = self._batch, self._batch.level
+        changes_kind = initial.dtype.is_floating_point != share.dtype.is_floating_point
+        if changes_kind or share.shape != initial.shape or any(map(batch.varies, share.shape)):
+            raise Declined(f"`{step.args[2]}` changes its type or shape from one row to the next")
+        frame = Frame(level, share.shape, {})
+        first, own = batch.read(initial, frame), batch.read(share, frame)
+        if carry.fold is not None and not own.is_floating_point():
+            return batch.wrap(first + level.prefix(own.long()), frame)
+        values = batch.wrap(own if carry.fold is None else first + level.scan(own), frame)
+        index = batch.name(level, level.positions)
+        previous = control.stacked(batch, values, level).selected(
+            0, batch.derive(lambda at: (at - 1).clamp(min=0), index)
+        )
+        return batch.map(lambda at, old, new: torch.where(at == 0, old, new), batch.scalar(index), initial, previous)
+
+    def _carry_out(self, step: Step) -> Any:
+        batch, level = self._batch, control.level_of(self._batch, step.args[0])
+        carry, initial, share = self._carries[id(step.args[1])]
+        share = share or batch.as_view(self.view(carry.end))
+        if carry.fold is None:
+            return control.result_like(batch, step, batch.borrow(batch.copy(control.final(batch, share, level)), share))
+        if any(map(batch.varies, share.shape)):
+            raise Declined("the loop accumulates tensors whose size differs from row to row")
+        data = batch.read(share, Frame(level, share.shape, {}))
+        data = data.to(accumulator(data.dtype))
+        total = batch.wrap(level.reduce(data, batch.level, carry.fold), Frame(batch.level, share.shape, {}))
+        combine = {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}[carry.fold]
+        return control.result_like(batch, step, batch.map(lambda old, new: combine(old.to(new), new), initial, total))

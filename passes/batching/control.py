@@ -1,0 +1,193 @@
+"""The rules for a row loop's markers: loops, branches, checks, pieces and results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from jagfuse.ir import row_loop
+from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.jagged import ops
+from jagfuse.ir.symbols import expression
+from jagfuse.passes.batching.batch import Batch
+from jagfuse.passes.batching.hazards import separate_rows
+from jagfuse.passes.batching.levels import Level
+from jagfuse.passes.batching.rules.pointwise import prepared
+from jagfuse.passes.batching.rules.reductions import running_sum
+from jagfuse.passes.batching.rules.shapes import position
+from jagfuse.passes.batching.rules.table import rule
+from jagfuse.passes.batching.tape import Step
+from jagfuse.passes.batching.views import ONE, Frame, View
+
+
+def _open(batch: Batch, step: Step, level: Level) -> None:
+    batch.scopes[expression(step.result)] = level
+    batch.opened.append(len(batch.accesses))
+    batch.enter(level)
+
+
+def level_of(batch: Batch, scope: Any) -> Level:
+    return batch.scopes[expression(scope)]
+
+
+@rule(row_loop.each)
+def _each(batch: Batch, step: Step, count: Any) -> None:
+    size = batch.expr(count)
+    level = batch.level.child(batch.on(batch.count(size), batch.level) if batch.varies(size) else batch.number(size))
+    _open(batch, step, level)
+    index = batch.meanings[expression(step.result)] = batch.name(level, level.positions)
+    batch.loops[index], batch.loop_counts[index] = level, size
+
+
+def _truth(batch: Batch, condition: Any, expected: bool) -> Tensor:
+    view = batch.as_view(condition)
+    data = batch.read(view.without(range(view.rank)), batch.frame((), batch.level)).to(batch.root.device)
+    return data != 0 if expected else data == 0
+
+
+@rule(row_loop.when)
+def _when(batch: Batch, step: Step, condition: Any, expected: bool) -> None:
+    _open(batch, step, batch.level.child(_truth(batch, condition, expected).long()))
+
+
+@rule(row_loop.close)
+def _close(batch: Batch, step: Step, scope: Any) -> None:
+    accesses, level = batch.accesses[batch.opened.pop() :], level_of(batch, scope)
+    if (index := batch.meanings.get(expression(scope))) is not None:
+        separate_rows(batch, index, accesses)
+    assert level.parent is not None
+    batch.enter(level.parent)
+    # A formula such as min(n, 8) that was a size in there means only itself out here.
+    batch.meanings = {traced: meaning for traced, meaning in batch.meanings.items() if traced.is_Symbol}
+
+
+@rule(row_loop.assume)
+def _assume(batch: Batch, step: Step, condition: Any, expected: bool, error: str, message: str) -> None:
+    if isinstance(condition, View) or batch.expr(condition) != sympy.sympify(expected):
+        batch.require(_truth(batch, condition, expected), error, message)
+
+
+def result_like(batch: Batch, step: Step, view: View) -> View | sympy.Expr | None:
+    """`view` as the tensor or the number that the marker gives."""
+    if isinstance(step.result, Tensor):
+        return view if view.dtype == step.result.dtype else batch.copy(view, step.result.dtype)
+    kind = row_loop.kind_of(step.result)
+    number = batch.formula(batch.copy(view, row_loop.SCALAR_DTYPES[int if kind is bool else kind]))
+    batch.meanings |= dict.fromkeys(expression(step.result).free_symbols, number)
+    return None if kind is bool else number
+
+
+@rule(row_loop.either)
+def _either(batch: Batch, step: Step, first: Any, chosen: Any, second: Any, other: Any) -> Any:
+    arms, views = (level_of(batch, first), level_of(batch, second)), (batch.as_view(chosen), batch.as_view(other))
+    dtype = step.result.dtype if isinstance(step.result, Tensor) else torch.promote_types(*(v.dtype for v in views))
+    here = batch.level
+
+    def merge(values: Sequence[View]) -> View:
+        parts = []
+        for arm, view in zip(arms, values, strict=True):
+            scope = arm if batch.scope_of([view]).is_within(arm) else here
+            data = batch.read(view, batch.frame(view.shape, scope)).to(dtype if values is views else view.dtype)
+            parts.append(scope.reduce(data, here, "amax" if data.dtype == torch.bool else "sum"))
+        taken = (arms[0].lengths != 0).reshape(-1, *[1] * values[0].rank).to(parts[0].device)
+        return batch.wrap(torch.where(taken, parts[0], parts[1].to(parts[0].device)), Frame(here, (), {}))
+
+    pairs = list(zip(views[0].shape, views[1].shape, strict=True))
+    if all(left == right and not batch.varies(left) for left, right in pairs):
+        return result_like(batch, step, batch.borrow(merge(views), *views))
+    shape = tuple(
+        left
+        if left == right and here.is_within(batch.scope([left]))
+        else batch.counted(batch.formula(merge([*map(batch.scalar, (left, right))])))
+        for left, right in pairs
+    )
+    result = batch.full(shape, 0, dtype, step.result.device)
+    for arm, view in zip(arms, views, strict=True):
+        with batch.inside(arm):
+            part = result.rearranged(range(result.rank), view.shape)
+            batch.write(part, prepared(batch, view, part))
+    return batch.borrow(result, *views)
+
+
+def stacked(batch: Batch, item: View, level: Level) -> View:
+    """The values of `item` on `level`, along a new first dimension, for each element of its parent."""
+    assert level.parent is not None
+    data, _ = batch.dim_as_level(item.unsqueezed(0), 0, level)
+    return batch.gather_levels(data, level, level.parent, (ONE, *item.shape), 0)
+
+
+@rule(row_loop.collect)
+def _collect(batch: Batch, step: Step, item: Any, scope: Any, count: Any) -> View:
+    view, level = batch.as_view(item), level_of(batch, scope)
+    if not any(map(batch.varies, view.shape)):
+        return stacked(batch, view, level)
+    # It is ragged only from one outer row to the next, so the loop's own level comes first in its frame.
+    frame = batch.frame(view.shape, level)
+    levels = {0: level} | {dim + 1: each for dim, each in frame.levels.items()}
+    shape = (batch.counted(batch.name(batch.level, level.lengths)), *view.shape)
+    return batch.wrap(batch.read(view, frame).unsqueeze(1), Frame(batch.level, shape, levels))
+
+
+def _joined(batch: Batch, item: View, level: Level, dim: int) -> View:
+    data, items = batch.dim_as_level(item, dim, level)
+    return batch.gather_levels(data, items, batch.level, item.shape, dim)
+
+
+@rule(row_loop.concatenate)
+def _concatenate(batch: Batch, step: Step, item: View, scope: Any, dim: int, total: Any) -> View:
+    return _joined(batch, item, level_of(batch, scope), dim)
+
+
+def final(batch: Batch, view: View, level: Level) -> View:
+    """The value of `view` in the last iteration of the loop on `level`."""
+    ragged = [dim for dim, size in enumerate(view.shape) if batch.scope([size]).is_within(level)]
+    if len(ragged) > 1:
+        raise Declined("a variable that is ragged in two dimensions is used after the loop")
+    if not level.is_uniform:
+        batch.require(level.lengths > 0, "AssumptionFailed", "a variable is used after a loop that did not run")
+    every = _joined(batch, view, level, ragged[0]) if ragged else stacked(batch, view, level)
+    if not ragged:
+        return every.selected(0, every.shape[0] - 1)
+    length = batch.counted(batch.formula(final(batch, batch.scalar(view.shape[ragged[0]]), level)))
+    return every.narrowed(ragged[0], every.shape[ragged[0]] - length, length)
+
+
+@rule(row_loop.last)
+def _last(batch: Batch, step: Step, loop: Any, value: Any, ragged: Sequence[int]) -> Any:
+    view = batch.as_view(value)
+    return result_like(batch, step, batch.borrow(batch.copy(final(batch, view, level_of(batch, loop))), view))
+
+
+@rule(row_loop.partition)
+def _partition(batch: Batch, step: Step, lengths: View, total: Any, error: str, message: str) -> None:
+    size = batch.scalar(batch.expr(total))
+    if batch.level is batch.root and not batch.varies(lengths.shape[0]):
+        # In this form the check is part of the kernel that reads the pieces.
+        rows = batch.root.child(batch.number(lengths.shape[0]))
+        counts, limit = batch.dim_as_level(lengths, 0, batch.root)[0].squeeze(1), batch.on(batch.expr(total), rows)
+        counts = ops.rows(counts).to(rows.device)
+        ends = ops.starts(counts) + counts
+        fits = (counts >= 0) & (ends <= limit) & ((rows.numbers < rows.size - 1) | (ends == limit))
+        return batch.require(fits, error, message)
+    batch.require_all(batch.map(lambda n, most: (n >= 0) & (n <= most), lengths, size), error, message)
+    batch.require_all(batch.map(torch.eq, batch.reduce(lengths, [0], "sum"), size), error, message)
+
+
+@rule(row_loop.piece)
+def _piece(batch: Batch, step: Step, values: View, dim: int, lengths: View, index: Any, length: Any) -> View:
+    at, count = batch.expr(index), batch.counted(batch.expr(length))
+    loop = batch.loops.get(at)
+    if (
+        loop is not None
+        and loop.is_uniform
+        and batch.loop_counts[at] == lengths.shape[0]
+        and batch.scope([count]) is loop
+    ):
+        if loop.parent is batch.root and not batch.varies(values.shape[dim]):
+            # The pieces of the whole loop are the tensor itself.
+            items = loop.child(batch.on(count, loop), batch.number(values.shape[dim]))
+            return values.narrowed(dim, batch.name(loop, items.starts), count)
+    starts = batch.map(torch.sub, running_sum(batch, lengths, 0), lengths)
+    return values.narrowed(dim, batch.formula(starts.selected(0, position(batch, at, lengths.shape[0]))), count)

@@ -1,0 +1,96 @@
+"""Makes sure that running all rows at once is the same as running them in turn.
+
+It is, if no place that one row writes is read or written by another. Where the indices do not prove that,
+each row claims the places that it touches at run time, and the batched code gives up if a claim is lost.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import sympy
+import torch
+
+from jagfuse.ir.diagnostics import Declined
+from jagfuse.passes.batching.batch import Batch
+from jagfuse.passes.batching.levels import Level
+from jagfuse.passes.batching.memory import Access
+from jagfuse.passes.batching.views import Storage, Term, View
+
+
+def separate_rows(batch: Batch, index: sympy.Symbol, accesses: Sequence[Access]) -> None:
+    """For the loop over `index`, which made `accesses`."""
+    loop = batch.loops[index]
+    by_storage: dict[Storage, list[Access]] = defaultdict(list)
+    for access in accesses:
+        if not access.view.storage.owner.is_within(loop):
+            by_storage[access.view.storage].append(access)
+    for storage, uses in by_storage.items():
+        if {use.kind for use in uses} in ({"read"}, {"add"}):
+            continue
+        columns = list(zip(*(use.view.terms for use in uses), strict=True))
+        if any(
+            is_own_row(batch, index, terms[0])
+            and len({term.start for term in terms}) == 1
+            and all(term.dim is None for term in terms)
+            for terms in columns
+        ):
+            continue
+        if any(_is_own_piece(batch, loop, uses, axis) for axis in range(len(columns))):
+            continue
+        axes = [axis for axis, terms in enumerate(columns) if all(_varies(batch, loop, term) for term in terms)]
+        if not axes:
+            raise Declined(
+                "rows of the loop read or write a part of a tensor that other rows write",
+                "write into a new tensor, at a place that depends on the row",
+            )
+        if (
+            len({column for column in columns[axes[0]] if column.index is None and _is_affine(batch, index, column)})
+            > 1
+        ):
+            raise Declined("a row reads or writes what a neighbouring row writes", "write into a new tensor")
+        _check_claims(batch, loop, storage, uses, axes)
+
+
+def is_own_row(batch: Batch, index: sympy.Symbol, term: Term) -> bool:
+    """Whether `term` is a single place, and another for each value of `index`."""
+    return term.index is None and term.dim is None and _is_affine(batch, index, term)
+
+
+def _is_affine(batch: Batch, index: sympy.Symbol, term: Term) -> bool:
+    slope = term.start.coeff(index)
+    return bool(slope.is_Integer and slope) and not batch.scope([term.start - slope * index]).is_within(
+        batch.loops[index]
+    )
+
+
+def _is_own_piece(batch: Batch, loop: Level, uses: Sequence[Access], axis: int) -> bool:
+    """Whether every use is of one and the same piece of a split."""
+    spans = {(use.view.terms[axis], use.view.shape[use.view.terms[axis].dim or 0]) for use in uses if use.view.rank}
+    (term, length), *others = spans or [(Term(), sympy.Integer(0))]
+    if others or term.dim is None or term.index or term.step != 1 or not all(use.view.rank for use in uses):
+        return False
+    if batch.scope([term.start]) is not loop or batch.scope([length]) is not loop:
+        return False
+    return batch.on(term.start, loop) is loop.child(batch.on(length, loop)).starts
+
+
+def _varies(batch: Batch, loop: Level, term: Term) -> bool:
+    return batch.scope([term.start]).is_within(loop) or batch.scope_of(filter(None, [term.index])).is_within(loop)
+
+
+def _check_claims(batch: Batch, loop: Level, storage: Storage, uses: Sequence[Access], axes: list[int]) -> None:
+    with batch.inside(storage.owner):
+        claims = batch.full(tuple(storage.frame.shape[axis] for axis in axes), -1, torch.long).storage
+    row = batch.scalar(batch.name(loop, loop.numbers))
+    places = []
+    for use in uses:
+        view = View(claims, tuple(use.view.terms[axis] for axis in axes), use.view.shape)
+        places.append((view.without(dim for dim in range(view.rank) if not view.moves_along(dim)), use.level))
+    with batch.unlogged():
+        for view, level in places:
+            with batch.inside(level):
+                batch.write(view, batch.expand(row, view.shape))
+        for view, level in places:
+            with batch.inside(level):
+                kept = batch.map(torch.eq, view, row)
+                batch.require_all(kept, "AssumptionFailed", "two rows of a loop use the same place, and one writes it")

@@ -1,0 +1,16 @@
+"""The batching rules, one module for each family of operators. Importing this fills the tables."""
+
+from jagfuse.passes.batching.rules import composites, creation, indexing, pointwise, products, reductions, shapes
+from jagfuse.passes.batching.rules.table import decompose, rule_for
+
+__all__ = [
+    "composites",
+    "creation",
+    "decompose",
+    "indexing",
+    "pointwise",
+    "products",
+    "reductions",
+    "rule_for",
+    "shapes",
+]

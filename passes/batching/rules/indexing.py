@@ -1,0 +1,197 @@
+"""Indexing by tensors: lookups, scatters, masks and repeats."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.symbols import is_one
+from jagfuse.passes.batching.batch import Batch
+from jagfuse.passes.batching.levels import deepest
+from jagfuse.passes.batching.rules.pointwise import prepared
+from jagfuse.passes.batching.rules.table import composite, rule
+from jagfuse.passes.batching.tape import Step
+from jagfuse.passes.batching.views import View
+
+aten = torch.ops.aten
+
+Indices = Sequence[Tensor | None]
+
+
+@row_loop.marker
+def _lookup(tensor: Tensor, indices: Indices, wraps: bool) -> Tensor:
+    """`tensor[*indices]` for integer indices. Negative ones count from the end if it `wraps`, or else raise."""
+    return aten.index.Tensor(tensor, indices)
+
+
+@row_loop.marker
+def _scatter(tensor: Tensor, indices: Indices, wraps: bool, values: Tensor, accumulate: bool) -> Tensor:
+    """Writes, or adds, where `_lookup` reads."""
+    return tensor
+
+
+def _indexed(batch: Batch, view: View, indices: Sequence[View | None], wraps: bool) -> View:
+    chosen = {dim: index for dim, index in enumerate(indices) if index is not None}
+    block = batch.common_shape(list(chosen.values()))
+    for dim, index in chosen.items():
+        size = batch.scalar(view.shape[dim])
+        # The copy is also what keeps a lookup inside the branch that makes it valid.
+        with batch.pinned():
+            index = batch.map(lambda at, n: torch.where(at < 0, at + n, at) if wraps else at.long(), index, size)
+        if not view.is_whole_axis(dim):
+            inside = batch.map(lambda at, n: (at >= 0) & (at < n), index, size)
+            batch.require_all(inside, "IndexError", "index out of range in a batched loop")
+        chosen[dim] = batch.expand(index, block)
+    adjacent = max(chosen) - min(chosen) + 1 == len(chosen)
+    return view.indexed(chosen, min(chosen) if adjacent else 0, block)
+
+
+@rule(_lookup)
+def _read(batch: Batch, step: Step, view: View, indices: Sequence[View | None], wraps: bool) -> View:
+    return batch.copy(_indexed(batch, view, indices, wraps))
+
+
+@rule(_scatter)
+def _write(
+    batch: Batch, step: Step, view: View, indices: Sequence[View | None], wraps: bool, values: View, accumulate: bool
+) -> View:
+    target = _indexed(batch, view, indices, wraps)
+    (batch.add if accumulate else batch.write)(target, prepared(batch, values, target))
+    return view
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _without_masks(tensor: Tensor, indices: Indices) -> list[Tensor | None]:
+    result: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and _is_mask(index):
+            _match_mask(tensor, index, len(result))
+        result += index.nonzero().unbind(1) if index is not None and _is_mask(index) else [index]
+    return result
+
+
+def _match_mask(tensor: Tensor, mask: Tensor, first: int) -> None:
+    for own, size in zip(mask.shape, tensor.shape[first:], strict=False):
+        row_loop.assume(own == size, True, "IndexError", "a mask does not have the shape of what it indexes")
+
+
+@composite(aten.index.Tensor)
+def _index(tensor: Tensor, indices: Indices) -> Tensor:
+    return _lookup(tensor, _without_masks(tensor, indices), True)
+
+
+@composite(aten.index_put_)
+def _index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
+    *skipped, mask = indices
+    if (
+        mask is not None
+        and _is_mask(mask)
+        and all(each is None for each in skipped)
+        and not (values.dim() or accumulate)
+    ):
+        _match_mask(tensor, mask, len(skipped))
+        return tensor.masked_fill_(mask.bool()[(..., *[None] * (tensor.dim() - len(skipped) - mask.dim()))], values)
+    return _scatter(tensor, _without_masks(tensor, indices), True, values, accumulate)
+
+
+@composite(aten.masked_fill)
+def _masked_fill(tensor: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return torch.where(
+        mask, value.to(tensor.dtype) if isinstance(value, Tensor) else tensor.new_full((), value), tensor
+    )
+
+
+@composite(aten.masked_select)
+def _masked_select(tensor: Tensor, mask: Tensor) -> Tensor:
+    tensor, mask = torch.broadcast_tensors(tensor, mask)
+    return _index(tensor, [mask])
+
+
+@composite(aten.embedding)
+def _embedding(
+    weight: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Tensor:
+    if sparse or by_frequency:
+        raise Declined(
+            "the loop looks up a table with sparse=True or scale_grad_by_freq", "look up all ids before the loop"
+        )
+    rows = _lookup(weight, [ids], False)
+    return rows if padding < 0 else torch.where((ids == padding)[..., None], rows.detach(), rows)
+
+
+def _along(dim: int, tensor: Tensor, index: Tensor) -> Indices:
+    return [*[None] * (dim % tensor.dim()), index.reshape(1) if index.dim() == 0 else index]
+
+
+def _everywhere(dim: int, index: Tensor) -> Indices:
+    """The indices that `gather` and `scatter` imply."""
+    counts = [torch.arange(size, device=index.device) for size in index.shape]
+    grid = [count[(slice(None), *[None] * (index.dim() - 1 - at))] for at, count in enumerate(counts)]
+    return [index if at == dim % index.dim() else count for at, count in enumerate(grid)]
+
+
+def _scattered(tensor: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool) -> Tensor:
+    for at, size in enumerate(index.shape if isinstance(source, Tensor) else ()):
+        source = body_ops.narrow(source, at, 0, size)
+    source = source if isinstance(source, Tensor) else tensor.new_full((), source)
+    return _scatter(tensor, _everywhere(dim, index), False, source, accumulate)
+
+
+composite(aten.index_select)(lambda tensor, dim, index: _lookup(tensor, _along(dim, tensor, index), False))
+composite(aten.gather)(lambda tensor, dim, index, **_: _lookup(tensor, _everywhere(dim, index), False))
+composite(aten.scatter_.src, aten.scatter_.value)(lambda *args: _scattered(*args, False))
+composite(aten.scatter_add_)(lambda *args: _scattered(*args, True))
+composite(aten.index_add_)(
+    lambda tensor, dim, index, source, alpha=1: _scatter(
+        tensor, _along(dim, tensor, index), False, source * alpha, True
+    )
+)
+composite(aten.index_copy_)(
+    lambda tensor, dim, index, source: _scatter(tensor, _along(dim, tensor, index), False, source, False)
+)
+composite(aten.index_fill_.int_Scalar)(
+    lambda tensor, dim, index, value: _scatter(
+        tensor, _along(dim, tensor, index), True, tensor.new_full((), value), False
+    )
+)
+
+for _name in ("index_put", "scatter_add", "index_add", "index_copy"):
+    composite(getattr(aten, _name))(
+        lambda tensor, *args, _name=_name, **kwargs: getattr(aten, _name + "_")(tensor.clone(), *args, **kwargs)
+    )
+composite(aten.scatter.src, aten.scatter.value)(lambda tensor, *args: _scattered(tensor.clone(), *args, False))
+composite(aten.index_fill.int_Scalar)(lambda tensor, *args: tensor.clone().index_fill_(*args))
+
+
+@composite(aten.flip)
+def _flip(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    for dim in dims if tensor.dim() else ():
+        size = tensor.shape[dim]
+        tensor = tensor.index_select(dim, size - 1 - torch.arange(size, device=tensor.device))
+    return tensor.clone()
+
+
+@composite(aten.nonzero)
+def _nonzero(tensor: Tensor) -> Tensor:
+    flat, columns = aten.repeat_interleave.Tensor((tensor != 0).reshape(-1).long()), []
+    for size in reversed(tensor.shape[1:]):
+        columns.insert(0, flat % size)
+        flat = flat if is_one(size) else flat // size
+    return torch.stack([flat, *columns], 1)
+
+
+@rule(aten.repeat_interleave.Tensor)
+def _repeat_positions(batch: Batch, step: Step, repeats: View, output_size: Any = None) -> View:
+    """Each position, as many times as `repeats` says."""
+    batch.require_all(batch.map(lambda n: n >= 0, repeats), "RuntimeError", "repeats can not be negative")
+    scope = deepest([batch.scope_of([repeats]), batch.floor, batch.level])
+    counts, places = batch.dim_as_level(repeats, 0, scope)
+    copies = places.child(counts.squeeze(1).long().clamp(min=0))
+    data = copies.lift(places.positions, places).to(step.result.dtype).unsqueeze(1)
+    return batch.gather_levels(data, copies, scope, repeats.shape, 0)

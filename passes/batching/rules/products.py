@@ -1,0 +1,69 @@
+"""Matrix products.
+
+With a shared matrix, all rows make one large product for BLAS. Otherwise a product is a multiplication and
+a sum, which the fuser turns into a loop that stores nothing.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from jagfuse.ir.jagged import accumulator
+from jagfuse.passes.batching.batch import Batch
+from jagfuse.passes.batching.rules.table import composite, rule
+from jagfuse.passes.batching.tape import Step
+from jagfuse.passes.batching.views import View
+
+aten = torch.ops.aten
+
+
+@rule(aten.mm.default, aten.bmm.default)
+def _product(batch: Batch, step: Step, left: View, right: View) -> View:
+    batch.require_equal(left.shape[-1], right.shape[-2])
+    inner = min(left.shape[-1], right.shape[-2], key=batch.varies)
+    left, right = left.resized(left.rank - 1, inner), right.resized(right.rank - 2, inner)
+    if _is_weight(batch, right) and right.shape[-1] != 1:
+        return _with_weight(batch, left, right)
+    if _is_weight(batch, left) and left.shape[-2] != 1:
+        return _transposed(_with_weight(batch, _transposed(right), _transposed(left)))
+    if not any(map(batch.varies, (*left.shape, *right.shape))) and 1 not in (left.shape[-2], right.shape[-1]):
+        frame = batch.frame_for([left, right], ())
+        return batch.wrap(batch.read(left, frame) @ batch.read(right, frame), frame)
+    wide, dim = accumulator(left.dtype), left.rank - 1
+    terms = batch.map(
+        lambda a, b: a.to(wide) * b.to(wide), left.unsqueezed(left.rank), right.unsqueezed(right.rank - 2)
+    )
+    return batch.copy(batch.reduce(terms, [dim], "sum").without([dim]), left.dtype)
+
+
+def _is_weight(batch: Batch, view: View) -> bool:
+    one_matrix = view.rank == 2 or not view.moves_along(0) or view.shape[0] == 1
+    return (
+        one_matrix
+        and batch.scope_of([view.without(range(view.rank - 2))]) is batch.root
+        and not any(map(batch.varies, view.shape[-2:]))
+    )
+
+
+def _transposed(view: View) -> View:
+    return view.rearranged([*range(view.rank - 2), view.rank - 1, view.rank - 2])
+
+
+def _with_weight(batch: Batch, rows: View, weight: View) -> View:
+    weight = weight.without(range(weight.rank - 2))
+    frame = batch.frame_for([rows], rows.shape)
+    data, matrix = batch.read(rows, frame), batch.read(weight, batch.frame(weight.shape, batch.root)).squeeze(0)
+    return batch.wrap(data.flatten(0, -2).mm(matrix).reshape(*data.shape[:-1], matrix.shape[1]), frame)
+
+
+def _with_bias(product: Tensor, bias: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    product = product if alpha == 1 else product * alpha
+    return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
+
+
+composite(aten.mv)(lambda matrix, vector: matrix.mm(vector.unsqueeze(1)).squeeze(1))
+composite(aten.dot)(lambda left, right: left.unsqueeze(0).mv(right).squeeze(0))
+composite(aten.addmm.default)(lambda bias, left, right, **scales: _with_bias(left.mm(right), bias, **scales))
+composite(aten.addmv)(lambda bias, left, right, **scales: _with_bias(left.mv(right), bias, **scales))
+composite(aten.baddbmm.default)(lambda bias, left, right, **scales: _with_bias(left.bmm(right), bias, **scales))
