@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from jagfuse.capture import records
+from jagfuse.capture import records, retry
 from jagfuse.ir.diagnostics import Journal, warn_once
 from jagfuse.ir.options import Options
 
@@ -45,14 +45,21 @@ def without_hook(module: fx.GraphModule, options: Options, rewrite: Rewrite, com
     """For a graph that came by another way: only what is unrolled in it can be batched."""
     if options.lift and (problem := lifting_problem()):
         warn_once(f"loops cannot be lifted on torch {torch.__version__} ({problem}), so only unrolled ones are batched")
-    journal = Journal()
+    journal, changed = Journal(), retry.written_inputs(module)
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
     rewrite(module, journal)
     journal.raise_if_unbatched(options.strict)
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        compiled = compile_it()
+    as_written = fx.GraphModule(module, graph) if retry.may_retry(module, False) else None
+    compiled = compile_it() if as_written is None else retry.giving_up(compile_it(), changed, options.strict)
 
     def run(*args: Any) -> Any:
-        return compiled(*args)
+        try:
+            return compiled(*args)
+        except retry.Retry as signal:
+            cause = signal.args[0]
+        assert as_written is not None
+        return retry.run_as_written(as_written.forward, args, {}, cause, journal)
 
     run.__code__ = run.__code__.replace()
     records.keep(run.__code__, journal)

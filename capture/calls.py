@@ -33,7 +33,7 @@ def handles(*keys: Any) -> Callable[[Handler], Handler]:
 
 def _is_unpacked_at_once() -> bool:
     tx = values.translator()
-    return tx.instructions[tx.instruction_pointer].opname in ("UNPACK_SEQUENCE", "UNPACK_EX")
+    return tx.instructions[tx.instruction_pointer].opname == "UNPACK_SEQUENCE"
 
 
 @handles("tolist")

@@ -6,18 +6,16 @@ caller could see, and the frame's own code runs instead. So errors, too, are exa
 
 import inspect
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.bytecode_transformation import transform_code_object
 from torch._dynamo.eval_frame import skip_code
 
-from jagfuse.capture import records
 from jagfuse.capture.packing import HIDDEN, Packing
-from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log, warn_once
-from jagfuse.ir.jagged import ERRORS, AssumptionFailed
+from jagfuse.capture.retry import Retry, run_as_written
+from jagfuse.ir.diagnostics import Journal
 
 _TEMPLATE = """
 def outer():
@@ -27,10 +25,6 @@ def outer():
         {padding} = None
     return entry
 """
-
-
-class Retry(Exception):
-    """The compiled graph has given up, and has left its inputs as they were."""
 
 
 def _entry(code: types.CodeType, body: str, **constants: Any) -> types.CodeType:
@@ -111,24 +105,10 @@ def with_retry(
         except Retry as retry:
             cause = retry.args[0].with_traceback(None)
         return _without_dynamo(
-            _run_as_written, types.FunctionType(original, namespace, None, None, closure), args, kwargs, cause, journal
+            run_as_written, types.FunctionType(original, namespace, None, None, closure), args, kwargs, cause, journal
         )
 
     return _entry(original, "return {run}({closure}, {arguments})", run=run)
-
-
-def _run_as_written(function: Callable[..., Any], args: Any, kwargs: Any, cause: Exception, journal: Journal) -> Any:
-    log.info("%s runs as written on this call: %s", function.__qualname__, cause)
-    records.retried(journal, str(cause))
-    try:
-        result = function(*args, **kwargs)
-    except Exception as error:
-        if "jagfuse.ops" in str(cause) and len(error.args) == 1:
-            error.args = (f"{error.args[0]}\n{cause}",)
-        raise
-    if type(cause) not in ERRORS.values():
-        warn_once(f"the compiled {function.__qualname__} failed, so it ran as written: {type(cause).__name__}: {cause}")
-    return result
 
 
 def with_packing(original: types.CodeType, namespace: dict[str, Any], packing: Packing) -> types.CodeType:
@@ -146,34 +126,3 @@ def with_packing(original: types.CodeType, namespace: dict[str, Any], packing: P
         return types.FunctionType(packing.code, namespace, None, None, closure)(*args, **kwargs)
 
     return _entry(original, "return {run}({closure}, {locals}, {arguments})", run=run)
-
-
-def giving_up(graph: Callable[..., Any], changed: Sequence[int], strict: bool) -> Callable[..., Any]:
-    """Makes any failure of `graph` a `Retry`. `changed` are the positions of the inputs that it writes."""
-
-    def run(*args: Any) -> Any:
-        saved = [args[place].detach().clone() for place in changed]
-        try:
-            if changed:
-                _require_no_aliases(args, changed)
-            return graph(*args)
-        except Exception as error:
-            for place, contents in zip(changed, saved, strict=True):
-                args[place].data.copy_(contents)
-            if strict and isinstance(error, AssumptionFailed):
-                raise UnbatchedLoopError(f"a row loop cannot be batched for this input: {error}") from error
-            raise Retry(error) from None
-
-    return run
-
-
-def _require_no_aliases(args: Sequence[Any], changed: Sequence[int]) -> None:
-    """Dynamo does not guard against an input that comes to share memory with one that is written."""
-    memory = [
-        arg.untyped_storage().data_ptr()
-        if type(arg) in (torch.Tensor, torch.nn.Parameter) and arg.layout == torch.strided
-        else 0
-        for arg in args
-    ]
-    if any(memory[place] and memory.count(memory[place]) > 1 for place in changed):
-        raise AssumptionFailed("an argument that is written shares memory with another")

@@ -7,17 +7,13 @@ from typing import Any
 
 from torch import fx
 from torch._dynamo import exc
+from torch._functorch import config as functorch_config
 
-from jagfuse.capture import entry, records
-from jagfuse.capture.copies import is_plain
+from jagfuse.capture import records, retry
 from jagfuse.capture.session import Session
 from jagfuse.capture.tracer import Tracer
 from jagfuse.ir.diagnostics import Declined, warn_once
-from jagfuse.ir.jagged import ops
 from jagfuse.ir.row_loop import LoopDeclined
-from jagfuse.ir.symbols import fake
-
-_FALLIBLE = (ops.require.default, ops.take.default, ops.put.default, ops.broadcast.default, ops.reduce.default)
 
 
 def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Callable[[], Any]) -> Callable[..., Any]:
@@ -28,7 +24,7 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
             reason = "the loop collects views of a tensor, and the code after it could tell them from copies"
             session.leave_loop(site, Declined(reason, "append `.clone()` of each view"))
         session.restart(output, [site])
-    changed = [place for place, node in enumerate(module.graph.find_nodes(op="placeholder")) if _is_written(node)]
+    changed = retry.written_inputs(module)
     session.allow_data_dependence(output, True)
     try:
         session.client.rewrite(module, journal)
@@ -42,12 +38,17 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
         session.restart(output)
     _raise_if_strict(session)
 
-    nodes = [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
-    is_fallible = any(node.target in _FALLIBLE for node in nodes) or bool(tracer.finished and changed)
+    can_retry = bool(journal.rewrites) and retry.may_retry(module, bool(tracer.finished and changed))
+    reads_data = _reads_data(module, session, output)
     session.allow_data_dependence(output, bool(journal.rewrites or tracer.finished))
     try:
-        compiled = compile_rewritten()
+        # Inductor may refuse a size that depends on data. That must show now, and not in the first backward.
+        with functorch_config.patch(force_non_lazy_backward_lowering=True) if reads_data else contextlib.nullcontext():
+            compiled = compile_rewritten()
     except exc.BackendCompilerFailed as error:
+        if reads_data:
+            session.reads_scalars = False
+            session.restart(output)
         if not tracer.finished or session.client.options.strict or isinstance(error.inner_exception, ValueError):
             raise
         reason = f"the batched code could not be compiled: {str(error.inner_exception).partition(chr(10))[0]}"
@@ -56,24 +57,14 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
             session.leave_loop(site, Declined(reason))
         session.restart(output)
     session.is_compiled = True
-    session.may_retry = is_fallible and not any(map(_cannot_be_repeated, nodes))
-    return entry.giving_up(compiled, changed, session.client.options.strict) if session.may_retry else compiled
+    session.may_retry = can_retry
+    return retry.giving_up(compiled, changed, session.client.options.strict) if session.may_retry else compiled
 
 
 def _reads_data(module: fx.GraphModule, session: Session, output: Any) -> bool:
     """Whether the graph holds something that stock Dynamo would have broken it at."""
     is_stock = not session.reads_scalars or output.root_tx.one_graph
     return not is_stock and any("unbacked_bindings" in node.meta for node in module.graph.nodes)
-
-
-def _is_written(placeholder: fx.Node) -> bool:
-    tensor = fake(placeholder)
-    return is_plain(tensor) and (tensor.is_inference() or tensor._version > placeholder.meta.get("version", 0))
-
-
-def _cannot_be_repeated(node: fx.Node) -> bool:
-    """Another process has seen a collective, whatever happens here afterwards."""
-    return "c10d" in str(node.target) or "distributed" in getattr(node.target, "__module__", "")
 
 
 def _raise_if_strict(session: Session) -> None:

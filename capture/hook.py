@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import fx
 from torch._dynamo import convert_frame
 from torch._dynamo.bytecode_transformation import create_instruction
@@ -20,7 +21,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase, ReturnValu
 from torch._dynamo.utils import orig_code_map
 from torch._dynamo.variables.builder import VariableBuilder
 
-from jagfuse.capture import entry, finish, packing, records, values
+from jagfuse.capture import entry, finish, packing, records, retry, values
 from jagfuse.capture.packing import Packing
 from jagfuse.capture.session import Client, Session
 from jagfuse.capture.tracer import Tracer
@@ -70,7 +71,10 @@ class _Frame:
             if packed := packing.packed_variable(self.session, builder.tx, builder.source, tracer.body.copies):
                 tracer.has_lifted = True
                 return packed
-        return original(builder, value)
+        result = original(builder, value)
+        if isinstance(value, torch.Tensor) and values.is_tensor(result):
+            result.as_proxy().node.meta.setdefault(retry.FIRST_VERSION, values.example(result)._version)
+        return result
 
     def call_user_compiler(self, original: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:
         return finish.compile_graph(self.tracer(output), module, lambda: original(output, module, inputs))

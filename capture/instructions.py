@@ -210,10 +210,22 @@ def _not(context: Context, tx: Any, place: int) -> bool | None:
 
 @_handles("BUILD_SLICE")
 def _build_slice(context: Context, tx: Any, place: int) -> None:
-    for depth in range(1, tx.instructions[place].arg + 1) if context.scopes else ():
-        if values.is_tensor(bound := _top(tx, depth)):
+    for depth in range(1, tx.instructions[place].arg + 1):
+        bound = _top(tx, depth)
+        if context.scopes and values.is_tensor(bound):
             context.mark_row_loops(bound)
             tx.stack[-depth] = variable(call(body_ops.item, bound))
+        elif not context.scopes and context.session.reads_scalars and values.is_integer(bound):
+            tx.stack[-depth] = variable(_with_known_sign(bound))
+
+
+def _with_known_sign(bound: Value) -> Value:
+    """Inductor cannot slice by a number of unknown sign. If the guess is wrong, the frame runs as written."""
+    bound = values.method(bound, "item") if values.is_tensor(bound) else bound
+    if row_loop.is_data_dependent(example(bound)):
+        is_negated = expression(example(bound)).could_extract_minus_sign()
+        call(torch._check, call(operator.lt if is_negated else operator.ge, bound, 0))
+    return bound
 
 
 def _key(context: Context, tensor: Value, key: Value) -> Value:
@@ -315,6 +327,21 @@ def _unpack(context: Context, tx: Any, place: int) -> bool | None:
     if not values.holds(operator.eq, (content := sequence.take()).count(), wanted):
         sequence.refuse()
     return _replace(tx, 1, *reversed([wrap(content.item(index), sequence.sites) for index in range(wanted)]))
+
+
+@_handles("UNPACK_EX")
+def _unpack_with_rest(context: Context, tx: Any, place: int) -> bool | None:
+    """`first, *rest, last = rows`"""
+    if not _is_rows(tx.stack[-1]):
+        return None
+    sequence, (after, before) = _top(tx), divmod(tx.instructions[place].arg, 256)
+    if not values.holds(operator.ge, sequence.rows.count(), before + after):
+        sequence.refuse()
+    first, last = (
+        [_from_rows(context, sequence, index) for index in span] for span in (range(before), range(-after, 0))
+    )
+    rest = sequence.derived(_part(sequence.take(), before, -after or None, None), list)
+    return _replace(tx, 1, *reversed([*first, rest, *last]))
 
 
 @_handles("STORE_DEREF")

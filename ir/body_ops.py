@@ -1,6 +1,6 @@
 """Stand-ins for what torch cannot trace with a data-dependent integer. A loop body calls these instead."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -55,7 +55,9 @@ def _basic_part(tensor: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
         if isinstance(each, int | torch.SymInt) or is_integer_scalar(each):
             view = aten.select.int(view, dim, _integer(each))
         elif isinstance(each, Tensor | Sequence):
-            indices.append(each if isinstance(each, Tensor) else tensor_of(each, None if each else torch.long, view.device))
+            indices.append(
+                each if isinstance(each, Tensor) else tensor_of(each, None if each else torch.long, view.device)
+            )
             dim += _dims_used(indices[-1])
         else:
             if each is None:
@@ -120,3 +122,9 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
 def largest(tensor: Tensor, dim: int | Sequence[int]) -> Tensor:
     """`tensor.amax(dim, keepdim=True)`, but minus infinity for an empty row."""
     return tensor.sum(dim, keepdim=True)
+
+
+def stand_in(name: str, first_argument: Any) -> Callable[..., Any] | None:
+    """What a body calls in place of the function, method or operator called `name`."""
+    table = {"item": item, "getitem": subscript, "setitem": assign, "narrow": narrow, "logsumexp": logsumexp}
+    return table.get(name) if isinstance(first_argument, Tensor) else None  # type: ignore[return-value]

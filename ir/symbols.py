@@ -98,9 +98,11 @@ class Sizes:
         self._graph, self._key = graph, key
         self._sources: dict[sympy.Basic, tuple[fx.Node, int | None, Any]] = {}
 
-    def learn(self, node: fx.Node) -> None:
+    def learn(self, node: fx.Node, formulas: bool = True) -> None:
+        """Without `formulas`, only the sizes that are bare symbols count."""
         for dim, size in _sizes(fake(node)):
-            self._sources.setdefault(expression(size), (node, dim, size))
+            if formulas or expression(size).is_Symbol:
+                self._sources.setdefault(expression(size), (node, dim, size))
 
     def has(self, symbol: sympy.Basic) -> bool:
         return symbol in self._sources

@@ -109,9 +109,8 @@ class _Fuser:
         """Each symbol comes from where it first appears. Gradients do not count: forward cannot see them."""
         sizes = Sizes(self._graph, "val")
         for node in self._graph.nodes:
-            is_input = node.op == "placeholder" and not node.name.startswith("tangent")
-            if is_input or node.meta.get("unbacked_bindings"):
-                sizes.learn(node)
+            if not node.name.startswith("tangent"):
+                sizes.learn(node, formulas=node.op == "placeholder")
         return sizes
 
     def _size(self, expr: Any) -> Any:

@@ -6,7 +6,7 @@ share one node, so two tensors that were computed alike are the same object.
 
 import contextlib
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -97,12 +97,12 @@ class Emitter(TorchDispatchMode):
         new.meta[self._key] = fake(old)
         old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
 
-    def sweep(self) -> None:
+    def sweep(self, keep: Collection[fx.Node] = ()) -> None:
         """Removes the new nodes that came to nothing."""
         node = self._place.prev
         while node is not self._before:
             node, current = node.prev, node
-            if not current.users and not current.is_impure():
+            if not current.users and current not in keep and not current.is_impure():
                 self._graph.erase_node(current)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

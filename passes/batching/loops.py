@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined, Journal, log
+from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import fake, memory
 from jagfuse.passes.batching import tape
 from jagfuse.passes.batching.batch import Batch
@@ -36,8 +37,8 @@ def batch_loops(module: fx.GraphModule, journal: Journal) -> None:
             owner.recompile()
 
 
-def batch_loop(node: fx.Node) -> None:
-    """Replaces the `row_loop` call `node`, or raises `Declined` and changes nothing."""
+def batch_loop(node: fx.Node) -> list[fx.Node]:
+    """Replaces the `row_loop` call `node` and gives its results, or raises `Declined` and changes nothing."""
     body: fx.GraphModule = node.meta["body"]
     operands = [fake(operand) for operand in node.args]
     try:
@@ -46,17 +47,18 @@ def batch_loop(node: fx.Node) -> None:
             with _autocast_at(node) as autocast:
                 steps, results = tape.record(body, tensors, decompose)
             with Emitter(node) as emitter, _no_autocast(emitter, autocast):
-                _emit(node, emitter, tensors, steps, results)
+                outputs = _emit(node, emitter, tensors, steps, results)
     except GuardOnDataDependentSymNode as error:
         raise Declined("an operator needs to know a size that differs from row to row", _first_line(error)) from error
     except (RuntimeError, IndexError, TypeError, ValueError, NotImplementedError) as error:
         log.debug("a loop could not be batched", exc_info=error)
         raise Declined(f"the loop could not be traced for all rows at once: {_first_line(error)}") from error
-    emitter.sweep()
+    emitter.sweep(keep=outputs)
     _erase(node)
+    return outputs
 
 
-def _emit(node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.Step], results: Any) -> None:
+def _emit(node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.Step], results: Any) -> list[fx.Node]:
     devices = [tensor.device for tensor in tensors if isinstance(tensor, Tensor)]
     batch = Batch(max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu")), emitter.sizes)
     batcher, inputs = Batcher(batch, steps), {}
@@ -72,25 +74,32 @@ def _emit(node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.
             batcher.bind(tensor, inputs[operand])
     batcher.run()
 
-    def whole(view: View) -> Tensor:
-        data, _ = (
-            batch.dim_as_level(view.unsqueezed(0), 0, batch.root)
-            if not any(map(batch.varies, view.shape))
-            else (None, None)
-        )
-        if data is not None:
-            return data.squeeze((0, 1))
-        (dim,) = [dim for dim, size in enumerate(view.shape) if batch.varies(size)]
-        return batch.dim_as_level(view, dim, batch.root)[0].squeeze(dim + 1).movedim(0, dim)
-
-    outputs = [
-        whole(batch.as_view(batcher.view(result))).clone(memory_format=torch.contiguous_format) for result in results
-    ]
+    outputs = [_result(batch, batch.as_view(batcher.view(result)), result) for result in results]
     for operand, view in inputs.items():
         if view.storage.version:
-            emitter.tensor(operand).copy_(whole(view))
+            emitter.tensor(operand).copy_(_whole(batch, view))
     for user in list(node.users):
         emitter.replace(user, outputs[user.args[1]])  # type: ignore[index]
+    return [emitter.node(output) for output in outputs]
+
+
+def _whole(batch: Batch, view: View) -> Tensor:
+    """The tensor that a view outside every loop shows."""
+    if not (ragged := [dim for dim, size in enumerate(view.shape) if batch.varies(size)]):
+        return batch.read(view, batch.frame(view.shape, batch.root)).squeeze(0)
+    return batch.dim_as_level(view, ragged[0], batch.root)[0].squeeze(ragged[0] + 1).movedim(0, ragged[0])
+
+
+def _result(batch: Batch, view: View, traced: Any) -> Tensor:
+    tensor = _whole(batch, view)
+    for dim, size in enumerate(traced.shape if isinstance(traced, Tensor) else ()):
+        if row_loop.is_data_dependent(tensor.shape[dim]) and not row_loop.is_data_dependent(size):
+            # The code after the loop was traced with a known size, and may rely on that.
+            ops.require(
+                torch.full((1,), tensor.shape[dim]) == size, "AssumptionFailed", "a loop's result has another size"
+            )
+            tensor = ops.take(tensor.movedim(dim, 0), [torch.arange(size, device=tensor.device)]).movedim(0, dim)
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

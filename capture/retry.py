@@ -1,0 +1,89 @@
+"""Lets a batched graph give up at run time, so that the code as written can run instead."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from jagfuse.capture import records
+from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log, warn_once
+from jagfuse.ir.jagged import ERRORS, AssumptionFailed, ops
+from jagfuse.ir.symbols import fake
+
+_FALLIBLE = (ops.require.default, ops.take.default, ops.put.default, ops.broadcast.default, ops.reduce.default)
+_FALLIBLE += (torch.ops.aten._assert_scalar.default,)
+
+
+FIRST_VERSION = "jagfuse_first_version"
+"""The key, in an input's `meta`, of its fake tensor's version before the graph ran."""
+
+
+class Retry(Exception):
+    """The compiled graph has given up, and has left its inputs as they were."""
+
+
+def written_inputs(module: fx.GraphModule) -> list[int]:
+    """The positions of the inputs that the graph may change."""
+    return [at for at, node in enumerate(module.graph.find_nodes(op="placeholder")) if _is_written(node)]
+
+
+def _is_written(node: fx.Node) -> bool:
+    tensor = fake(node)
+    return isinstance(tensor, torch.Tensor) and (
+        tensor.is_inference() or tensor._version > node.meta.get(FIRST_VERSION, 0)
+    )
+
+
+def may_retry(module: fx.GraphModule, writes_in_a_loop: bool) -> bool:
+    """Whether the graph can fail, and can then be run again. Another process has seen a collective, whatever follows."""
+    nodes = [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
+    communicates = any(
+        "c10d" in str(node.target) or "distributed" in (getattr(node.target, "__module__", "") or "") for node in nodes
+    )
+    return not communicates and (writes_in_a_loop or any(node.target in _FALLIBLE for node in nodes))
+
+
+def run_as_written(function: Callable[..., Any], args: Any, kwargs: Any, cause: Exception, journal: Journal) -> Any:
+    log.info("%s runs as written on this call: %s", function.__qualname__, cause)
+    records.retried(journal, str(cause))
+    try:
+        result = function(*args, **kwargs)
+    except Exception as error:
+        if "jagfuse.ops" in str(cause) and len(error.args) == 1:
+            error.args = (f"{error.args[0]}\n{cause}",)
+        raise
+    if type(cause) not in ERRORS.values():
+        warn_once(f"the compiled {function.__qualname__} failed, so it ran as written: {type(cause).__name__}: {cause}")
+    return result
+
+
+def giving_up(graph: Callable[..., Any], changed: Sequence[int], strict: bool) -> Callable[..., Any]:
+    """Makes any failure of `graph` a `Retry`. `changed` are the positions of the inputs that it writes."""
+
+    def run(*args: Any) -> Any:
+        saved = [args[place].detach().clone() for place in changed]
+        try:
+            if changed:
+                _require_no_aliases(args, changed)
+            return graph(*args)
+        except Exception as error:
+            for place, contents in zip(changed, saved, strict=True):
+                args[place].data.copy_(contents)
+            if strict and isinstance(error, AssumptionFailed):
+                raise UnbatchedLoopError(f"a row loop cannot be batched for this input: {error}") from error
+            raise Retry(error) from None
+
+    return run
+
+
+def _require_no_aliases(args: Sequence[Any], changed: Sequence[int]) -> None:
+    """Dynamo does not guard against an input that comes to share memory with one that is written."""
+    memory = [
+        arg.untyped_storage().data_ptr()
+        if type(arg) in (torch.Tensor, torch.nn.Parameter) and arg.layout == torch.strided
+        else 0
+        for arg in args
+    ]
+    if any(memory[place] and memory.count(memory[place]) > 1 for place in changed):
+        raise AssumptionFailed("an argument that is written shares memory with another")

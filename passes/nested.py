@@ -1,0 +1,136 @@
+"""Does pointwise work on a jagged nested tensor on its values, so that a dense operand is never padded.
+
+    before:  out = nested * scale + shift                    # [B, *, D] with [B, 1, D]
+    after:   values = nested.values() * broadcast(scale[:, 0], lengths) + broadcast(shift[:, 0], lengths)
+             out = <a nested view of values, on the offsets of nested>
+
+It is legal when the nested tensor is ragged in dimension 1 and has no holes, and each dense operand has size 1
+there. The offsets are the same tensor, so the result has the same ragged size.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+from jagfuse.ir.diagnostics import Declined, Journal, Location
+from jagfuse.ir.jagged import ops
+from jagfuse.ir.symbols import fake, is_one, same
+from jagfuse.passes.emit import Emitter, faking
+from jagfuse.passes.nodes import insert, is_pointwise
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class _Unwrapped:
+    values: fx.Node
+    offsets: fx.Node
+    model: fx.Node
+    """A nested tensor of the same structure."""
+
+
+def broadcast_nested(module: fx.GraphModule, journal: Journal) -> None:
+    unwrapped: dict[fx.Node, _Unwrapped] = {}
+    for node in list(module.graph.nodes):
+        if node.target == "values" and node.args[0] in unwrapped:
+            node.replace_all_uses_with(unwrapped[node.args[0]].values)  # type: ignore[index]
+            module.graph.erase_node(node)
+        elif _is_jagged(node) and is_pointwise(node):
+            has_dense_rows = any(_has_rows(operand, node) for operand in node.all_input_nodes)
+            if not (has_dense_rows or any(operand in unwrapped for operand in node.all_input_nodes)):
+                continue
+            try:
+                _check_operands(node)
+            except Declined as declined:
+                journal.left("nested", Location.of(node), declined.reason, declined.hint)
+                continue
+            _rewrite(node, unwrapped)
+            if has_dense_rows:
+                journal.rewrote(
+                    "nested", Location.of(node), "a dense operand is broadcast over nested rows without padding"
+                )
+    for node in reversed(unwrapped):
+        _erase_if_unused(node)
+
+
+def _is_jagged(node: Any) -> bool:
+    return getattr(fake(node), "layout", None) == torch.jagged
+
+
+def _has_rows(operand: fx.Node, node: fx.Node) -> bool:
+    return isinstance(fake(operand), Tensor) and not _is_jagged(operand) and fake(operand).dim() == fake(node).dim()
+
+
+def _check_operands(node: fx.Node) -> None:
+    result = fake(node)
+    for operand in node.all_input_nodes:
+        tensor = fake(operand)
+        if _is_jagged(operand):
+            if tensor.lengths() is not None or tensor._ragged_idx != 1 or tensor.dim() != result.dim():
+                raise Declined(
+                    "the nested tensor has holes, or is not ragged in dimension 1", "call .contiguous() on it"
+                )
+        elif _has_rows(operand, node):
+            if not (is_one(tensor.shape[1]) and (is_one(tensor.shape[0]) or same(tensor.shape[0], result.shape[0]))):
+                raise Declined(
+                    "the dense operand does not have one entry for each row", "give it the shape [B, 1, ...]"
+                )
+        elif isinstance(tensor, Tensor) and tensor.dim() == result.dim() - 1 and not is_one(tensor.shape[0]):
+            raise Declined("the dense operand reaches into the ragged dimension")
+
+
+def _rewrite(node: fx.Node, unwrapped: dict[fx.Node, _Unwrapped]) -> None:
+    parts = {
+        operand: unwrapped.get(operand) or _unwrap(operand, node)
+        for operand in node.all_input_nodes
+        if _is_jagged(operand)
+    }
+    first = next(iter(parts.values()))
+    with faking(node.graph), Emitter(node) as emitter:
+        offsets, total = emitter.tensor(first.offsets).long(), fake(first.values).shape[0]
+        spread = {}
+        for operand in filter(lambda each: _has_rows(each, node), node.all_input_nodes):
+            starts, stops = ops.rows(offsets[:-1]), ops.rows(offsets[1:])
+            covered = (stops >= starts) & (ops.starts(stops - starts) == starts)
+            is_last = torch.arange(starts.shape[0], device=starts.device) == starts.shape[0] - 1
+            ops.require(
+                covered & (~is_last | (stops == total)),
+                "RuntimeError",
+                "a nested tensor's offsets do not cover its values",
+            )
+            per_row = emitter.tensor(operand).squeeze(1)
+            spread[operand] = emitter.node(
+                ops.broadcast(per_row.expand(starts.shape[0], *per_row.shape[1:]), stops - starts, total)
+            )
+    spread |= {operand: part.values for operand, part in parts.items()}
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda operand: spread.get(operand, operand))
+    values = insert(node, node.op, node.target, args, kwargs, fake(node)._values)
+
+    def ask(query: Any) -> fx.Node:
+        return insert(node, "call_function", query, (first.model,), {}, None)
+
+    lengths = (ask(aten._nested_get_min_seqlen.default), ask(aten._nested_get_max_seqlen.default))
+    arguments = (values, first.offsets, ask(aten._nested_get_jagged_dummy.default), None, 1, *lengths)
+    result = insert(node, "call_function", aten._nested_view_from_jagged.default, arguments, {}, fake(node))
+    node.replace_all_uses_with(result)
+    node.graph.erase_node(node)
+    unwrapped[result] = _Unwrapped(values, first.offsets, first.model)
+
+
+def _unwrap(nested: fx.Node, place: fx.Node) -> _Unwrapped:
+    if nested.target is nested_view_from_values_offsets_lengths:
+        return _Unwrapped(*nested.args[:2], nested)  # type: ignore[arg-type, call-arg]
+    values, offsets = (
+        insert(place, "call_method", name, (nested,), {}, getattr(fake(nested), f"_{name}"))
+        for name in ("values", "offsets")
+    )
+    return _Unwrapped(values, offsets, nested)
+
+
+def _erase_if_unused(view: fx.Node) -> None:
+    queries = [node for node in view.all_input_nodes if "_nested_get_" in str(node.target)]
+    for node in [view, *queries] if not view.users else ():
+        node.graph.erase_node(node)

@@ -1,0 +1,5 @@
+"""Placeholder."""
+
+
+def remove_padding(module, journal):
+    pass
