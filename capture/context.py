@@ -35,6 +35,8 @@ class Context(Control):
 
     def may_lift(self) -> bool:
         site, effects = self.site(), self.output.side_effects
+        if values.translator().f_globals.get("__name__", "").startswith("jagfuse."):
+            return False
         unguarded = (
             effects.should_allow_side_effects_in_hop()
             or effects.should_allow_externally_visible_side_effects_in_subtracer()

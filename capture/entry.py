@@ -113,7 +113,8 @@ def with_retry(
 
 def with_packing(original: types.CodeType, namespace: dict[str, Any], packing: Packing) -> types.CodeType:
     def add_parameter(instructions: Any, options: dict[str, Any]) -> None:
-        place, names = options["co_argcount"] + options["co_kwonlyargcount"], options["co_varnames"]
+        place = options["co_argcount"] + options["co_kwonlyargcount"]
+        names = [name for name in options["co_varnames"] if name != HIDDEN]
         options["co_varnames"] = (*names[:place], HIDDEN, *names[place:])
         options["co_kwonlyargcount"] += 1
 

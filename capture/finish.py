@@ -38,8 +38,8 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
         session.restart(output)
     _raise_if_strict(session)
 
-    can_retry = bool(journal.rewrites) and retry.may_retry(module, bool(tracer.finished and changed))
     reads_data = _reads_data(module, session, output)
+    can_retry = retry.may_retry(module, bool(tracer.finished and changed) or (reads_data and bool(journal.rewrites)))
     session.allow_data_dependence(output, bool(journal.rewrites or tracer.finished))
     try:
         # Inductor may refuse a size that depends on data. That must show now, and not in the first backward.

@@ -12,7 +12,6 @@ from jagfuse.ir.jagged import ERRORS, AssumptionFailed, ops
 from jagfuse.ir.symbols import fake
 
 _FALLIBLE = (ops.require.default, ops.take.default, ops.put.default, ops.broadcast.default, ops.reduce.default)
-_FALLIBLE += (torch.ops.aten._assert_scalar.default,)
 
 
 FIRST_VERSION = "jagfuse_first_version"
@@ -35,13 +34,13 @@ def _is_written(node: fx.Node) -> bool:
     )
 
 
-def may_retry(module: fx.GraphModule, writes_in_a_loop: bool) -> bool:
+def may_retry(module: fx.GraphModule, has_other_checks: bool) -> bool:
     """Whether the graph can fail, and can then be run again. Another process has seen a collective, whatever follows."""
     nodes = [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
     communicates = any(
         "c10d" in str(node.target) or "distributed" in (getattr(node.target, "__module__", "") or "") for node in nodes
     )
-    return not communicates and (writes_in_a_loop or any(node.target in _FALLIBLE for node in nodes))
+    return not communicates and (has_other_checks or any(node.target in _FALLIBLE for node in nodes))
 
 
 def run_as_written(function: Callable[..., Any], args: Any, kwargs: Any, cause: Exception, journal: Journal) -> Any:

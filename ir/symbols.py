@@ -94,8 +94,8 @@ def _sizes(value: Any) -> Iterator[tuple[int | None, Any]]:
 class Sizes:
     """Builds, at the graph's insertion point, the node for a symbolic expression over the nodes it was shown."""
 
-    def __init__(self, graph: fx.Graph, key: str) -> None:
-        self._graph, self._key = graph, key
+    def __init__(self, graph: fx.Graph, key: str, on_new_node: Callable[[fx.Node], None] = lambda node: None) -> None:
+        self._graph, self._key, self._on_new_node = graph, key, on_new_node
         self._sources: dict[sympy.Basic, tuple[fx.Node, int | None, Any]] = {}
 
     def learn(self, node: fx.Node, formulas: bool = True) -> None:
@@ -106,6 +106,9 @@ class Sizes:
 
     def has(self, symbol: sympy.Basic) -> bool:
         return symbol in self._sources
+
+    def source(self, expr: sympy.Basic) -> fx.Node | None:
+        return self._sources[expr][0] if expr in self._sources else None
 
     def value(self, expr: sympy.Basic) -> Any:
         """`expr` as a Python or symbolic number."""
@@ -125,12 +128,14 @@ class Sizes:
         if dim is not None:
             node = self._graph.call_function(torch.ops.aten.sym_size.int, (node, dim))
             node.meta[self._key] = size
+            self._on_new_node(node)
             self._sources[expr] = (node, None, size)
         return node
 
     def _call(self, function: Callable[..., Any], *operands: Any) -> fx.Node:
         node = self._graph.call_function(function, operands)
         node.meta[self._key] = function(*map(fake, operands))
+        self._on_new_node(node)
         return node
 
     @staticmethod

@@ -12,27 +12,33 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map
 
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.symbols import SYMBOLIC, Sizes, expression, fake
+from jagfuse.ir.jagged import ops
+from jagfuse.ir.symbols import SYMBOLIC, Sizes, expression, fake, is_one
+from jagfuse.passes.nodes import name_of
 
 aten = torch.ops.aten
+
+_VIEWS = (aten.unsqueeze, aten.squeeze, aten.view, aten._unsafe_view, aten.expand, aten.permute, aten.alias)
 
 
 def is_query(op: Any) -> bool:
     """Whether `op` only asks about metadata."""
-    return op.namespace == "prim" or op.__name__.startswith(("sym_", "is_contiguous", "is_non_over", "is_strides"))
+    names = ("sym_", "dim.", "is_contiguous", "is_non_over", "is_strides")
+    return op.namespace == "prim" or op.__name__.startswith(names)
 
 
 @contextlib.contextmanager
 def faking(graph: fx.Graph) -> Iterator[Any]:
     """Runs torch on the fake values of `graph`, with no gradients and no trace left in the shape environment."""
-    mode = (
-        next(value.fake_mode for value in map(fake, graph.nodes) if hasattr(value, "fake_mode")) or detect_fake_mode()
+    values = (
+        getattr(fake(node), "_values", None) if getattr(fake(node), "is_nested", False) else fake(node)
+        for node in graph.nodes
     )
+    mode = next(value.fake_mode for value in values if hasattr(value, "fake_mode"))
     with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher(), mode:
         pending = mode.shape_env.pending_fresh_unbacked_symbols
         before = list(pending)
@@ -42,35 +48,57 @@ def faking(graph: fx.Graph) -> Iterator[Any]:
             pending[:] = before
 
 
-class Emitter(TorchDispatchMode):
-    """Inserts before `place`. Use it inside `faking`. If the block raises, its nodes are removed again."""
+@contextlib.contextmanager
+def autocast_at(place: fx.Node) -> Iterator[None]:
+    """Enters the autocast regions that are open at `place`."""
+    entries = place.graph.find_nodes(op="call_function", target=torch.amp._enter_autocast)
+    with contextlib.ExitStack() as stack:
+        for entry in entries:
+            if entry < place and all(place < end for end in entry.users):
+                stack.enter_context(torch.autocast(*entry.args))  # type: ignore[arg-type]
+        yield
 
-    def __init__(self, place: fx.Node) -> None:
+
+class Emitter(TorchDispatchMode):
+    """Use it inside `faking`."""
+
+    def __init__(self, graph: fx.Graph) -> None:
         super().__init__()
-        self._graph, self._place, self._before = place.graph, place, place.prev
-        self._key = "example_value" if any("example_value" in node.meta for node in place.graph.nodes) else "val"
+        self._graph, self._place = graph, next(iter(graph.nodes))
+        self._key = "example_value" if any("example_value" in node.meta for node in graph.nodes) else "val"
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
         self._results: dict[Hashable, Any] = {}
-        self.sizes = Sizes(self._graph, self._key)
-        for node in self._graph.nodes:
-            if node is place:
-                break
-            self.sizes.learn(node)
+        self._origins: dict[int, Tensor] = {}
+        self._created: list[fx.Node] = []
+        self.sizes = Sizes(graph, self._key, self._created.append)
 
-    def __enter__(self) -> "Emitter":
+    @contextlib.contextmanager
+    def before(self, place: fx.Node) -> Iterator[None]:
+        """Inserts before `place`, which must not be earlier than the last. If the block raises, its nodes go again."""
+        while self._place is not place:
+            self.sizes.learn(self._place)
+            self._place = self._place.next
+        with autocast_at(place):
+            casting = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
         # Autograd's record of views does not allow two calls to return one tensor.
-        self._no_views = torch._C._ExcludeDispatchKeyGuard(
-            torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
-        )
-        self._no_views.__enter__()
-        return super().__enter__()
+        no_views = torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView))
+        with contextlib.ExitStack() as stack:
+            for device in casting:  # What is emitted has its casts spelled out, and must get no more.
+                stack.enter_context(torch.autocast(device, enabled=False))
+                region = self._add(torch.amp._enter_autocast, (device, None, False, None), {}, None)
+                stack.callback(self._add, torch.amp._exit_autocast, (region,), {}, None)
+            with no_views, self:
+                yield
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)
-        self._no_views.__exit__(kind, error, traceback)
-        # Nothing uses the new nodes yet, so after a failure they can all go.
-        while kind is not None and self._place.prev is not self._before:
-            self._graph.erase_node(self._place.prev)
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block raises, every node that was made is removed again. Nothing may be using them yet."""
+        try:
+            yield
+        except BaseException:
+            while self._created:
+                self._graph.erase_node(self._created.pop())
+            raise
 
     def tensor(self, node: fx.Node) -> Tensor:
         """The value of an existing node, to compute with."""
@@ -78,6 +106,14 @@ class Emitter(TorchDispatchMode):
             with _disable_current_modes(), fake(node).fake_mode:
                 self._results[node] = self._track(fake(node).detach(), node)
         return self._results[node]
+
+    def read_from(self, size: Any) -> Tensor | None:
+        """The tensor whose `item()` the symbol `size` is. Computing with that needs no synchronisation."""
+        node = self.sizes.source(size)
+        is_read = node is not None and name_of(node) == "item" and not fake(node.args[0])._version
+        return (
+            self.tensor(node.all_input_nodes[0]) if node and is_read and isinstance(fake(node), torch.SymInt) else None
+        )
 
     def node(self, value: Any) -> Any:
         if isinstance(value, SYMBOLIC):
@@ -87,28 +123,40 @@ class Emitter(TorchDispatchMode):
             raise Declined("the code makes a constant tensor that the graph cannot hold")
         return self._nodes[id(value)][1] if isinstance(value, Tensor) else value
 
-    def call(self, target: Any, *args: Any) -> fx.Node:
-        """A call that is not an operator."""
-        return self._add(target, args, {}, None)
-
     def replace(self, old: fx.Node, value: Tensor) -> None:
         """Makes the users of `old` use `value`. The fake value that they were traced with stays."""
         new = self.node(value)
         new.meta[self._key] = fake(old)
-        old.replace_all_uses_with(new, delete_user_cb=lambda user: user is not new)
+        old.replace_all_uses_with(new)
 
     def sweep(self, keep: Collection[fx.Node] = ()) -> None:
         """Removes the new nodes that came to nothing."""
-        node = self._place.prev
-        while node is not self._before:
-            node, current = node.prev, node
-            if not current.users and current not in keep and not current.is_impure():
-                self._graph.erase_node(current)
+        for node in reversed(self._created):
+            if not (node.users or node in keep or node.is_impure() or node.target is torch.amp._exit_autocast):
+                self._graph.erase_node(node)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_query(op):
             return op(*args, **kwargs)
+        if op is aten.detach.default and not args[0].is_floating_point():
+            return args[0]
+        if op.overloadpacket in _VIEWS and _only_moves_ones(op, args, result := op(*args, **kwargs)):
+            return self._with_ones(self._origins.get(id(args[0]), args[0]), [is_one(size) for size in result.shape])
+        return self._call(op, args, kwargs)
+
+    def _with_ones(self, origin: Tensor, ones: list[bool]) -> Tensor:
+        """Dimensions of size 1 come and go all the time. Always starting from the origin leaves no long chains."""
+        own, result = [is_one(size) for size in origin.shape], origin
+        if own != ones:
+            if any(own):
+                result = self._call(aten.squeeze.dims, (origin, [dim for dim, one in enumerate(own) if one]), {})
+            for dim in (dim for dim, one in enumerate(ones) if one):
+                result = self._call(aten.unsqueeze.default, (result, dim), {})
+            self._origins[id(result)] = origin
+        return result
+
+    def _call(self, op: Any, args: Any, kwargs: Any) -> Any:
         node_args, node_kwargs = tree_map(self.node, (args, kwargs))
         key = (op, repr(node_args), repr(node_kwargs))
         if key in self._results and not op._schema.is_mutable and op is not aten.clone.default:
@@ -124,6 +172,9 @@ class Emitter(TorchDispatchMode):
         with self._graph.inserting_before(self._place):
             node = self._graph.call_function(target, tuple(args), kwargs)
         node.meta[self._key], node.stack_trace = result, self._place.stack_trace
+        if target is ops.total.default:  # AOTAutograd traces twice, and must call the result the same both times.
+            node.meta["unbacked_bindings"] = {expression(result): ()}
+        self._created.append(node)
         self.sizes.learn(node)
         if isinstance(result, Tensor):
             self._track(result, node)
@@ -132,3 +183,11 @@ class Emitter(TorchDispatchMode):
     def _track(self, tensor: Tensor, node: fx.Node) -> Tensor:
         self._nodes[id(tensor)] = (tensor, node)
         return tensor
+
+
+def _only_moves_ones(op: Any, args: Any, result: Tensor) -> bool:
+    if op.overloadpacket is aten.permute:
+        order = [dim % result.dim() for dim in args[1] if not is_one(args[0].shape[dim])]
+        return order == sorted(order)
+    before, after = ([expression(size) for size in each.shape if not is_one(size)] for each in (args[0], result))
+    return before == after and result.dtype == args[0].dtype

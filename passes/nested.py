@@ -89,7 +89,8 @@ def _rewrite(node: fx.Node, unwrapped: dict[fx.Node, _Unwrapped]) -> None:
         if _is_jagged(operand)
     }
     first = next(iter(parts.values()))
-    with faking(node.graph), Emitter(node) as emitter:
+    emitter = Emitter(node.graph)
+    with faking(node.graph), emitter.before(node):
         offsets, total = emitter.tensor(first.offsets).long(), fake(first.values).shape[0]
         spread = {}
         for operand in filter(lambda each: _has_rows(each, node), node.all_input_nodes):

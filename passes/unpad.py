@@ -30,10 +30,10 @@ def read_padding_in_place(module: fx.GraphModule, journal: Journal) -> None:
         if _trim_length(node) is not None and _move_ahead(node):
             journal.rewrote("unpad", Location.of(node), "the trim moved ahead of the row-wise work before it")
     loops = graph.find_nodes(op="call_function", target=row_loop.row_loop)
-    movable = _sized_by_scalars(graph) if loops else {}
+    movable = sized_by_scalars(graph) if loops else {}
     for loop in loops:
         _absorb(loop, movable)
-    for node in reversed(_unneeded(movable)):
+    for node in reversed(unneeded(movable)):
         if _trim_length(node) is not None:
             journal.rewrote("unpad", Location.of(node), "the padded tensor is read in place, with no trim")
         graph.erase_node(node)
@@ -118,7 +118,7 @@ def _is_interrupted(first: fx.Node, last: fx.Node, tensors: list[Any]) -> bool:
     return False
 
 
-def _sized_by_scalars(graph: fx.Graph) -> dict[fx.Node, None]:
+def sized_by_scalars(graph: fx.Graph) -> dict[fx.Node, None]:
     """The integers read from tensors, and the numbers, views and integer tensors that come of them."""
     found: dict[fx.Node, None] = {}
     for node in graph.nodes:
@@ -164,7 +164,7 @@ def _absorb(loop: fx.Node, movable: dict[fx.Node, None]) -> None:
     loop.args = tuple(operands)
 
 
-def _unneeded(movable: dict[fx.Node, None]) -> list[fx.Node]:
+def unneeded(movable: dict[fx.Node, None]) -> list[fx.Node]:
     """Those that only Dynamo's own asserts use. An assert stays while the number it is about is needed."""
     needed: set[fx.Node] = set()
     for node in reversed(movable):

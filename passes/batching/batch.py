@@ -12,15 +12,16 @@ from torch import Tensor
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import accumulator
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
-from jagfuse.ir.symbols import SYMBOLIC, Sizes
+from jagfuse.ir.symbols import SYMBOLIC
 from jagfuse.passes.batching.levels import Level, deepest
 from jagfuse.passes.batching.memory import Memory
 from jagfuse.passes.batching.views import ONE, Frame, Shape, View
+from jagfuse.passes.emit import Emitter
 
 
 class Batch(Memory):
-    def __init__(self, device: torch.device, sizes: Sizes) -> None:
-        super().__init__(Level(device), sizes)
+    def __init__(self, device: torch.device, emitter: Emitter) -> None:
+        super().__init__(Level(device), emitter)
         self.accesses = []
         self.scopes: dict[sympy.Basic, Level] = {}
         """The level of each loop and branch on the tape."""

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,10 +17,19 @@ from jagfuse.passes.batching import tape
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.batcher import Batcher
 from jagfuse.passes.batching.rules import decompose
-from jagfuse.passes.batching.views import View
-from jagfuse.passes.emit import Emitter, faking
+from jagfuse.passes.batching.views import Term, View
+from jagfuse.passes.emit import Emitter, autocast_at, faking
 
-aten = torch.ops.aten
+PADDING = "jagfuse_padding"
+
+
+@dataclass(frozen=True)
+class Padding:
+    """In the `meta` of the `copy_` that fills a padded tensor: the items that each of its rows begins with."""
+
+    items: fx.Node
+    lengths: fx.Node
+    row_dim: int
 
 
 def batch_loops(module: fx.GraphModule, journal: Journal) -> None:
@@ -41,26 +51,37 @@ def batch_loop(node: fx.Node) -> list[fx.Node]:
     """Replaces the `row_loop` call `node` and gives its results, or raises `Declined` and changes nothing."""
     body: fx.GraphModule = node.meta["body"]
     operands = [fake(operand) for operand in node.args]
-    try:
-        with faking(node.graph):
-            tensors = [_stand_in(value) if isinstance(value, Tensor) else value for value in operands]
-            with _autocast_at(node) as autocast:
-                steps, results = tape.record(body, tensors, decompose)
-            with Emitter(node) as emitter, _no_autocast(emitter, autocast):
-                outputs = _emit(node, emitter, tensors, steps, results)
-    except GuardOnDataDependentSymNode as error:
-        raise Declined("an operator needs to know a size that differs from row to row", _first_line(error)) from error
-    except (RuntimeError, IndexError, TypeError, ValueError, NotImplementedError) as error:
-        log.debug("a loop could not be batched", exc_info=error)
-        raise Declined(f"the loop could not be traced for all rows at once: {_first_line(error)}") from error
-    emitter.sweep(keep=outputs)
+    emitter = Emitter(node.graph)
+    with declining(), emitter.all_or_nothing(), faking(node.graph):
+        tensors = [stand_in(value) for value in operands]
+        with autocast_at(node):
+            steps, results = tape.record(body, tensors, decompose)
+        with emitter.before(node):
+            outputs = _emit(node, emitter, tensors, steps, results)
+    paddings = [each.meta[PADDING] for each in node.graph.nodes if PADDING in each.meta]
+    emitter.sweep(keep=[*outputs, *(part for each in paddings for part in (each.items, each.lengths))])
     _erase(node)
     return outputs
 
 
+@contextlib.contextmanager
+def declining() -> Iterator[None]:
+    """What torch cannot do with a symbolic size is a reason to leave the code alone."""
+    try:
+        yield
+    except GuardOnDataDependentSymNode as error:
+        log.debug("a loop could not be batched", exc_info=error)
+        raise Declined(
+            "an operator needs to know a size that differs from row to row", "use a mask in its place"
+        ) from error
+    except (RuntimeError, IndexError, TypeError, ValueError, NotImplementedError) as error:
+        log.debug("a loop could not be batched", exc_info=error)
+        raise Declined(f"the loop could not be traced for all rows at once: {_first_line(error)}") from error
+
+
 def _emit(node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.Step], results: Any) -> list[fx.Node]:
     devices = [tensor.device for tensor in tensors if isinstance(tensor, Tensor)]
-    batch = Batch(max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu")), emitter.sizes)
+    batch = Batch(max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu")), emitter)
     batcher, inputs = Batcher(batch, steps), {}
     written = {memory(step.result) for step in steps if step.args and step.result is step.args[0]}
     for operand, tensor in zip(node.all_input_nodes, tensors, strict=True):
@@ -77,10 +98,37 @@ def _emit(node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.
     outputs = [_result(batch, batch.as_view(batcher.view(result)), result) for result in results]
     for operand, view in inputs.items():
         if view.storage.version:
-            emitter.tensor(operand).copy_(_whole(batch, view))
+            padding = _as_padding(batch, view, emitter)
+            emitter.node(emitter.tensor(operand).copy_(_whole(batch, view))).meta |= (
+                {PADDING: padding} if padding else {}
+            )
     for user in list(node.users):
         emitter.replace(user, outputs[user.args[1]])  # type: ignore[index]
     return [emitter.node(output) for output in outputs]
+
+
+def _as_padding(batch: Batch, whole: View, emitter: Emitter) -> Padding | None:
+    """If all that the loop did to the tensor `whole` was to write the start of each row once."""
+    uses = [access for access in batch.accesses if access.view.storage is whole.storage]
+    if len(uses) != 1 or uses[0].kind != "write" or uses[0].value is None or whole.rank < 2:
+        return None
+    view, levels = uses[0].view, uses[0].level.below(batch.root)
+    row_dim = int(view.terms[0].dim is not None)
+    row, run, rest = view.terms[row_dim], view.terms[1 - row_dim], view.terms[2:]
+    if (
+        batch.loops.get(row.start) is not levels[0]
+        or row.dim is not None
+        or batch.loop_counts[row.start] != whole.shape[row_dim]
+    ):
+        return None
+    is_whole = all(term == Term(dim=dim) for dim, term in enumerate(rest, 1)) and view.shape[1:] == whole.shape[2:]
+    if not (is_whole and run == Term(dim=0) and batch.varies(view.shape[0])) or any(
+        each in batch.loops.values() for each in levels[1:]
+    ):
+        return None
+    items, level = batch.dim_as_level(uses[0].value, 0, uses[0].level)
+    lengths = uses[0].level.reduce(level.lengths, levels[0], "sum")
+    return Padding(emitter.node(items.squeeze(1)), emitter.node(lengths), row_dim)
 
 
 def _whole(batch: Batch, view: View) -> Tensor:
@@ -102,7 +150,10 @@ def _result(batch: Batch, view: View, traced: Any) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def stand_in(tensor: Any) -> Any:
+    """A fake that shares nothing with `tensor`, to record a tape on."""
+    if not isinstance(tensor, Tensor):
+        return tensor
     if tensor.layout != torch.strided or tensor.is_nested or not hasattr(tensor, "fake_mode"):
         raise Declined(f"the loop uses a {type(tensor).__name__} that is not a plain strided tensor")
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
@@ -120,34 +171,6 @@ def _erase(node: fx.Node) -> None:
     for user in list(node.users):
         node.graph.erase_node(user)
     node.graph.erase_node(node)
-
-
-@contextlib.contextmanager
-def _autocast_at(node: fx.Node) -> Iterator[list[str]]:
-    """Enters the autocast regions that are open at `node`, and gives the device types that it is on for."""
-    regions: list[fx.Node] = []
-    for other in node.graph.nodes:
-        if other is node:
-            break
-        if other.target is torch.amp._enter_autocast:
-            regions.append(other)
-        elif other.target is torch.amp._exit_autocast:
-            regions.pop()
-    with contextlib.ExitStack() as stack:
-        for region in regions:
-            stack.enter_context(torch.autocast(*region.args))  # type: ignore[arg-type]
-        yield [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
-
-
-@contextlib.contextmanager
-def _no_autocast(emitter: Emitter, devices: list[str]) -> Iterator[None]:
-    """The tape already holds autocast's casts, so the new nodes must not get more."""
-    with contextlib.ExitStack() as stack:
-        for device in devices:
-            stack.enter_context(torch.autocast(device, enabled=False))
-            region = emitter.call(torch.amp._enter_autocast, device, None, False, None)
-            stack.callback(emitter.call, torch.amp._exit_autocast, region)
-        yield
 
 
 def _first_line(error: Exception) -> str:

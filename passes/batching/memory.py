@@ -26,7 +26,8 @@ class Access:
     view: View
     level: Level
     kind: str
-    """"read", "write" or "add"."""
+    """One of "read", "write" and "add"."""
+    value: View | None = None
 
 
 @dataclass
@@ -123,7 +124,7 @@ class Memory(Scalars):
             storage.data, storage.frame = self.read(storage.whole(), private), private
         frame = self.frame(view.shape, self.level)
         values = self.read(value, frame)
-        self.accesses.append(Access(view, self.level, "add" if accumulate else "write"))
+        self.accesses.append(Access(view, self.level, "add" if accumulate else "write", value))
         place = self._peel(view, frame)
         if place.terms or place.level is not frame.bottom:
             indices, order, labels = self._indices(view, frame, place, frame.bottom)

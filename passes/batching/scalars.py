@@ -13,8 +13,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_o
 
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
-from jagfuse.ir.symbols import SYMBOLIC, Sizes, expression, operator_of
+from jagfuse.ir.symbols import SYMBOLIC, expression, operator_of
 from jagfuse.passes.batching.levels import Level, deepest
+from jagfuse.passes.emit import Emitter
 
 _ON_TENSORS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     torch.sym_max: torch.maximum,
@@ -35,8 +36,8 @@ class Binding:
 
 
 class Scalars:
-    def __init__(self, root: Level, sizes: Sizes) -> None:
-        self.root, self._sizes = root, sizes
+    def __init__(self, root: Level, emitter: Emitter) -> None:
+        self.root, self._emitter, self._sizes = root, emitter, emitter.sizes
         self.level = root
         """That of the innermost open loop or branch."""
         self.floor = root
@@ -93,6 +94,8 @@ class Scalars:
         own = self.scope([expr])
         if expr in self._bindings:
             tensor = self._bindings[expr].tensor
+        elif (held := self._emitter.read_from(expr)) is not None:
+            tensor = held.reshape(1).to(level.device, torch.long)
         elif not self.varies(expr):
             value = self.number(expr)
             return torch.full((level.size,), value, dtype=SCALAR_DTYPES[kind_of(value)], device=level.device)

@@ -102,9 +102,10 @@ def _index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: boo
 
 @composite(aten.masked_fill)
 def _masked_fill(tensor: Tensor, mask: Tensor, value: Any) -> Tensor:
-    return torch.where(
-        mask, value.to(tensor.dtype) if isinstance(value, Tensor) else tensor.new_full((), value), tensor
+    fill = (
+        value.to(tensor.dtype) if isinstance(value, Tensor) else body_ops.tensor_of(value, tensor.dtype, tensor.device)
     )
+    return torch.where(mask, fill, tensor)
 
 
 @composite(aten.masked_select)

@@ -1,5 +1,6 @@
 """Views, reshapes and concatenation."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,9 +13,9 @@ from torch.utils._sympy.functions import FloorDiv, Max
 
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import expression, is_one
 from jagfuse.passes.batching.batch import Batch
-from jagfuse.passes.batching.rules.pointwise import prepared
 from jagfuse.passes.batching.rules.table import composite, rule
 from jagfuse.passes.batching.tape import Step
 from jagfuse.passes.batching.views import ONE, ZERO, Frame, Shape, View
@@ -122,7 +123,7 @@ def _narrow(batch: Batch, step: Step, view: View, dim: int, start: Any, length: 
         message = "start + length exceeds the size of the dimension in a batched loop"
         batch.require_that(lambda at, k, n: (at >= 0) & (at <= n - k), [first, count, size], "RuntimeError", message)
         level = batch.checking_level(first, count, size)
-        first = batch.name(level, batch.on(first, level))
+        first = first if first == 0 else batch.name(level, batch.on(first, level))
     return view.narrowed(dim, first, count)
 
 
@@ -205,13 +206,17 @@ def cat(batch: Batch, step: Step, views: Sequence[View], dim: int = 0) -> View:
     if not any(batch.varies(view.shape[dim]) for view in views):
         frame = batch.frame_for(views, rest)
         return batch.wrap(torch.cat([batch.read(view, frame).to(result.dtype) for view in views], dim + 1), frame)
-    total = batch.counted(batch.derive(lambda size: size, sum(view.shape[dim] for view in views)))
-    joined, start = batch.full((*rest[:dim], total, *rest[dim + 1 :]), 0, result.dtype, result.device), ZERO
-    for view in views:
-        part = joined.narrowed(dim, start, view.shape[dim])
-        batch.write(part, prepared(batch, view, part))
-        start += view.shape[dim]
-    return joined
+    # All the pieces of all rows are laid end to end, and one gather puts each row's together.
+    scope = batch.frame_for(views, rest).scope
+    parts = [batch.dim_as_level(view, dim, scope) for view in views]
+    bases = itertools.accumulate((level.size for _, level in parts), initial=0)
+    starts = torch.stack([level.starts + base for (_, level), base in zip(parts, bases, strict=False)], 1)
+    lengths = torch.stack([level.lengths for _, level in parts], 1)
+    pieces = scope.child(len(parts))
+    items = pieces.child(lengths.reshape(pieces.size), sum(level.size for _, level in parts))
+    places = items.lift(starts.reshape(pieces.size), pieces) + items.positions
+    data = ops.take(torch.cat([data.to(result.dtype) for data, _ in parts]), [places.to(result.device)])
+    return batch.gather_levels(data, items, scope, rest, dim)
 
 
 @composite(aten.stack)

@@ -1,0 +1,365 @@
+"""Operators on a padded tensor that is held as its items and its fill. The padding pass drives this."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from jagfuse.ir import body_ops
+from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.jagged import identity
+from jagfuse.ir.symbols import expression, fake, is_one, same
+from jagfuse.passes.batching import control
+from jagfuse.passes.batching.batch import Batch
+from jagfuse.passes.batching.loops import Padding, declining, stand_in
+from jagfuse.passes.batching.rules import decompose, rule_for
+from jagfuse.passes.batching.rules.reductions import dims_of
+from jagfuse.passes.batching.tape import Step, Tape
+from jagfuse.passes.batching.views import ONE, ZERO, Frame, View
+from jagfuse.passes.emit import Emitter, autocast_at
+from jagfuse.passes.nodes import is_write, name_of
+
+aten = torch.ops.aten
+
+_KINDS = {
+    aten.sum: "sum",
+    aten.amax: "amax",
+    aten.amin: "amin",
+    aten.max: "max",
+    aten.min: "min",
+    body_ops.largest: "amax",
+}
+_COPIES = ("to", "long", "clone", "rows", "unsqueeze", "squeeze", "view", "getitem")
+_RESHAPES = (aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze)
+
+
+@dataclass(frozen=True)
+class Padded:
+    """One row of it, with size 1 in `row_dim`. In `item_dim`, `items` has the row's length and `fill` has size 1."""
+
+    items: View
+    fill: View
+    row_dim: int
+    item_dim: int
+
+    def map(self, function: Callable[[View], View]) -> "Padded":
+        return replace(self, items=function(self.items), fill=function(self.fill))
+
+
+class Evaluator:
+    def __init__(self, emitter: Emitter, device: torch.device, masks: dict[fx.Node, Any]) -> None:
+        self._emitter, self._masks = emitter, masks
+        self._batch = Batch(device, emitter)
+        self.padded: dict[fx.Node, Padded] = {}
+        self.results: dict[fx.Node, Tensor] = {}
+        """For each node that reduces the padding away, what it is instead."""
+        self.refused: list[fx.Node] = []
+        self._pairs: dict[fx.Node, Sequence[Any]] = {}
+
+    def add_source(self, write: fx.Node, padding: Padding, fill: float) -> None:
+        batch, grid, item_dim = self._batch, fake(write), 1 - padding.row_dim
+        with self._emitter.before(write):
+            items, lengths = (self._emitter.tensor(node) for node in (padding.items, padding.lengths))
+            rows = batch.root.child(lengths.shape[0])
+            batch.enter(rows)
+            self._index = batch.name(rows, rows.positions)
+            batch.loops[self._index], batch.loop_counts[self._index] = rows, expression(rows.size)
+            self._count = batch.counted(batch.name(rows, lengths))
+            length = batch.scalar(expression(grid.shape[item_dim]))
+            self._spare = batch.map(torch.sub, length, batch.scalar(self._count))
+            frame = Frame(rows, (self._count,) * 2, {item_dim: rows.child(lengths, items.shape[0])})
+            view = batch.wrap(items[:, None, None], frame)
+            fills = batch.full(view.resized(item_dim, ONE).shape, fill, grid.dtype, grid.device)
+        self.padded[write.all_input_nodes[0]] = Padded(view, fills, padding.row_dim, item_dim)
+
+    def evaluate(self, node: fx.Node, place: fx.Node) -> None:
+        """New nodes go before `place`, which is later than `node` only for a mask made before the items were."""
+        if name_of(node) == "getitem" and node.args[0] in self._pairs:
+            return self._define(node, self._pairs[node.args[0]][node.args[1]])  # type: ignore[index]
+        if node not in self._masks and not any(source in self.padded for source in node.all_input_nodes):
+            return None
+        try:
+            with declining():
+                if is_write(node) or node.op == "call_module":
+                    _refuse(name_of(node))
+                value = self._mask(node, place, *self._masks[node]) if node in self._masks else self._run(node, place)
+                if place is node or isinstance(value, Padded):
+                    self._define(node, value)
+        except Declined:
+            self.refused.append(node)
+
+    def _mask(self, node: fx.Node, place: fx.Node, limits: fx.Node, row_dim: int, item_dim: int, sense: bool) -> Padded:
+        batch, mask = self._batch, fake(node)
+        if fake(limits)._version:
+            _refuse("a mask whose lengths change")
+
+        def agrees(limit: Tensor, count: Tensor, spare: Tensor) -> Tensor:
+            return (limit == count) | ((spare == 0) & (limit > count))
+
+        with self._emitter.before(place):
+            if _original(limits) is not _original(self._emitter.node(batch.on(self._count, batch.level))):
+                limit = self._row_of(batch.shared(self._emitter.tensor(limits)), mask.dim(), row_dim, item_dim)
+                same_items = batch.map(agrees, limit, batch.scalar(self._count), self._spare)
+                batch.require_all(same_items, "AssumptionFailed", "a mask does not mark the items that were padded")
+            shape = tuple(
+                ONE if dim in (row_dim, item_dim) else expression(size) for dim, size in enumerate(mask.shape)
+            )
+            items, fill = (batch.full(shape, truth, torch.bool, mask.device) for truth in (sense, not sense))
+            items = batch.expand(items, (*shape[:item_dim], self._count, *shape[item_dim + 1 :]))
+        return Padded(items, fill, row_dim, item_dim)
+
+    def _define(self, node: fx.Node, value: Any) -> None:
+        if isinstance(value, Padded):
+            if any(is_write(user) for user in node.users):
+                _refuse("a change in place")
+            self.padded[node] = value
+        elif isinstance(value, Tensor):
+            self.results[node] = value
+        else:
+            self._pairs[node] = value
+
+    def _run(self, node: fx.Node, place: fx.Node) -> Any:
+        traced = {source: stand_in(fake(source)) for source in node.all_input_nodes}
+        args, kwargs = fx.map_arg((node.args, node.kwargs), traced.__getitem__)
+        with autocast_at(node), Tape(decompose) as tape:
+            result = (
+                getattr(args[0], node.target)(*args[1:], **kwargs)
+                if node.op == "call_method"
+                else node.target(*args, **kwargs)
+            )  # type: ignore[arg-type, operator]
+        with self._emitter.before(place):
+            values: dict[int, Any] = {
+                id(tensor): self.padded.get(source) or self._batch.shared(self._emitter.tensor(source))
+                for source, tensor in traced.items()
+                if isinstance(tensor, Tensor)
+            }
+            for step in tape.steps:
+                args, kwargs = tree_map_only(Tensor, lambda tensor: values[id(tensor)], (step.args, step.kwargs))
+                outputs = self._step(step, args, kwargs)
+                values |= {
+                    id(old): new for old, new in zip(tree_leaves(step.result), tree_leaves(outputs), strict=True)
+                }
+            return tree_map_only(Tensor, lambda tensor: self._finished(values[id(tensor)]), result)
+
+    def _finished(self, value: Any) -> Any:
+        if isinstance(value, Padded | _Folded):
+            return value if isinstance(value, Padded) else _refuse("a reshape")
+        data = self._batch.read(value, self._batch.frame(value.shape, self._batch.root))
+        return data.squeeze(0).clone(memory_format=torch.contiguous_format)
+
+    def _step(self, step: Step, args: Any, kwargs: Any) -> Any:
+        operands = [each for each in tree_leaves(args) if isinstance(each, Padded | _Folded)]
+        family = getattr(step.op, "overloadpacket", step.op)
+        if not operands:
+            return rule_for(step.op)(self._batch, step, *args, **kwargs)
+        if family in _RESHAPES:
+            return self._reshape(step, args[0])
+        if isinstance(operands[0], _Folded) or family is aten.mm:
+            return self._on_folded(step, args, kwargs)
+        if family in _KINDS and step.op not in (aten.max.other, aten.min.other):
+            return self._reduce(step, _KINDS[family], *args)
+        if family is aten.permute:
+            order = [dim % len(args[1]) for dim in args[1]]
+            moved = args[0].map(lambda view: view.rearranged(order))
+            return replace(moved, row_dim=order.index(moved.row_dim), item_dim=order.index(moved.item_dim))
+        if family is aten.expand:
+            return self._spread(args[0], step.result)
+        if family is aten.bmm:
+            return self._product(step, *args)
+        is_copy = family in (aten._to_copy, aten.clone, aten.alias, aten.detach) or step.op is aten.where.self
+        if not (is_copy or torch.Tag.pointwise in getattr(step.op, "tags", ())):
+            _refuse(step.op)
+        return self._on_both(
+            lambda *views: rule_for(step.op)(self._batch, step, *views, **kwargs), args, step.result.dim()
+        )
+
+    def _on_both(self, function: Callable[..., View], args: Sequence[Any], rank: int) -> Padded:
+        dims = {
+            (each.row_dim + rank - each.items.rank, each.item_dim + rank - each.items.rank)
+            for each in args
+            if isinstance(each, Padded)
+        }
+        if len(dims) > 1:
+            _refuse("two layouts")
+        ((row_dim, item_dim),) = dims
+        args = [self._row_of(each, rank, row_dim, item_dim) if isinstance(each, View) else each for each in args]
+        items, fill = (
+            function(*(getattr(each, part) if isinstance(each, Padded) else each for each in args))
+            for part in ("items", "fill")
+        )
+        return Padded(items, fill, row_dim, item_dim)
+
+    def _row_of(self, view: View, rank: int, row_dim: int, item_dim: int) -> View:
+        """The current row of a dense operand, which must be the same at every position."""
+        view = view.rearranged([*[None] * (rank - view.rank), *range(view.rank)])
+        if view.shape[item_dim] != 1 and view.moves_along(item_dim) and not _is_expanded(view, item_dim):
+            _refuse("a tensor that has its own values in the padding")
+        view = view.selected(item_dim, ZERO).unsqueezed(item_dim)
+        return view if view.shape[row_dim] == 1 else view.selected(row_dim, self._index).unsqueezed(row_dim)
+
+    def _spread(self, value: Padded, result: Tensor) -> Padded:
+        row_dim, item_dim = (dim + result.dim() - value.items.rank for dim in (value.row_dim, value.item_dim))
+
+        def spread(view: View) -> View:
+            own = {row_dim: ONE, item_dim: view.shape[value.item_dim]}
+            return self._batch.expand(
+                view, tuple(own.get(dim, expression(size)) for dim, size in enumerate(result.shape))
+            )
+
+        return replace(value.map(spread), row_dim=row_dim, item_dim=item_dim)
+
+    def _reshape(self, step: Step, value: Any) -> Any:
+        before, after = step.args[0].shape, step.result.shape
+        if isinstance(value, _Folded):
+            return (
+                value.padded if len(after) == 3 and all(map(same, after[:2], value.leading)) else _refuse("a reshape")
+            )
+        old, new = (
+            [
+                dim
+                for dim, size in enumerate(shape)
+                if not is_one(size) or shape is before and dim in (value.row_dim, value.item_dim)
+            ]
+            for shape in (before, after)
+        )
+        if len(old) == len(new) and all(same(before[left], after[right]) for left, right in zip(old, new, strict=True)):
+            moved = value.map(
+                lambda view: view.rearranged([old[new.index(dim)] if dim in new else None for dim in range(len(after))])
+            )
+            return replace(moved, row_dim=new[old.index(value.row_dim)], item_dim=new[old.index(value.item_dim)])
+        if (
+            (len(before), len(after)) == (3, 2)
+            and {value.row_dim, value.item_dim} == {0, 1}
+            and same(before[2], after[1])
+        ):
+            return _Folded(value, before[:2])
+        return _refuse("a reshape")
+
+    def _on_folded(self, step: Step, args: Any, kwargs: Any) -> "_Folded":
+        """A linear layer sees `[B, L, D]` as `[B * L, D]`."""
+        folded, *others = args
+        is_product = step.op is aten.mm.default
+        if not isinstance(folded, _Folded) or not all(
+            isinstance(each, View) and each.rank == 1 + is_product for each in others
+        ):
+            _refuse(step.op)
+        if not (is_product or torch.Tag.pointwise in step.op.tags):
+            _refuse(step.op)
+        others = [each.unsqueezed(0) for each in others] if is_product else others
+        rule = rule_for(step.op)
+        return replace(folded, padded=folded.padded.map(lambda view: rule(self._batch, step, view, *others, **kwargs)))
+
+    def _product(self, step: Step, left: Any, right: Any) -> Any:
+        def widened(value: Any, dim: int) -> Any:
+            if isinstance(value, View):
+                return value.unsqueezed(dim)
+            moved = value.map(lambda view: view.unsqueezed(dim))
+            return (
+                replace(moved, item_dim=value.item_dim + (value.item_dim >= dim))
+                if value.row_dim == 0
+                else _refuse(step.op)
+            )
+
+        terms = self._on_both(
+            lambda *views: self._batch.map(torch.mul, *views), [widened(left, 3), widened(right, 1)], 4
+        )
+        return self._reduce(step, "sum", terms, [2])
+
+    def _reduce(self, step: Step, kind: str, value: Padded, dims: Any = None, keepdim: bool = False) -> Any:
+        batch, dims, result = self._batch, dims_of(value.items.rank, dims), tree_leaves(step.result)[0]
+        dropped = [] if keepdim or step.op is body_ops.largest else dims
+        has_places = kind in ("max", "min") and isinstance(step.result, tuple)
+        kind = kind if has_places or kind == "sum" else "a" + kind[-3:]
+        reduced = value.map(lambda view: batch.reduce(batch.copy(view, result.dtype), dims, kind))
+        if value.item_dim not in dims:
+            if value.row_dim in dims or has_places:
+                _refuse(step.op)
+            row_dim, item_dim = (dim - sum(other < dim for other in dropped) for dim in (value.row_dim, value.item_dim))
+            return replace(reduced.map(lambda view: view.without(dropped)), row_dim=row_dim, item_dim=item_dim)
+        merged = self._with_fill(kind, value, reduced, dims)
+        parts = [merged, self._place_of(merged, value)] if has_places else [merged]
+        stacked = [control.stacked(batch, part.without([value.row_dim]), batch.level) for part in parts]
+        order = [*range(1, value.row_dim + 1), 0, *range(value.row_dim + 1, merged.rank)]
+        wholes = [each.rearranged(order) for each in stacked]
+        if value.row_dim in dims:
+            wholes = [batch.reduce(wholes[0], [value.row_dim], kind) if kind == "sum" else _refuse(step.op)]
+        return [each.without(dropped) for each in wholes] if has_places else wholes[0].without(dropped)
+
+    def _with_fill(self, kind: str, value: Padded, reduced: Padded, dims: Sequence[int]) -> View:
+        batch = self._batch
+        if kind == "sum":
+            return batch.map(
+                lambda own, fill, spare: own + torch.where(spare > 0, fill, 0) * spare,
+                reduced.items,
+                reduced.fill,
+                self._spare,
+            )
+        length = batch.map(torch.add, self._spare, batch.scalar(self._count))
+        if picks_one := kind in ("max", "min"):
+            batch.require_all(
+                batch.map(lambda size: size > 0, length), "IndexError", "every row is empty, so there is no maximum"
+            )
+        beats = torch.gt if kind.endswith("max") else torch.lt
+
+        def choose(own: Tensor, fill: Tensor, spare: Tensor, count: Tensor) -> Tensor:
+            return torch.where(
+                (spare > 0) & ((count == 0) | beats(fill, own) | ((fill != fill) & (own == own))), fill, own
+            )
+
+        extreme = batch.map(choose, reduced.items, reduced.fill, self._spare, batch.scalar(self._count))
+        if picks_one or not extreme.dtype.is_floating_point:
+            return extreme
+        # `amax` shares its gradient among all that tie, and each padded place is one of them.
+        own, padded = (
+            batch.reduce(batch.map(lambda a, b: (a == b).long(), part, extreme), dims, "sum")
+            for part in (value.items, value.fill)
+        )
+
+        def share(best: Tensor, fill: Tensor, own: Tensor, padded: Tensor, spare: Tensor) -> Tensor:
+            tied = (own * padded * spare > 0) & (best.abs() < torch.inf)
+            gap = torch.where(tied, fill, 0) - torch.where(tied, best, 0)
+            return best + (gap * (padded * spare / (own + padded * spare).clamp(min=1))).to(best.dtype)
+
+        return batch.map(share, extreme, reduced.fill, own, padded, self._spare)
+
+    def _place_of(self, extreme: View, value: Padded) -> View:
+        """The first item that is the extreme, or else the first place of the padding."""
+        batch = self._batch
+        places = batch.arange(value.items.shape[value.item_dim]).rearranged(
+            [0, *[None] * (extreme.rank - 1 - value.item_dim)]
+        )
+        last = identity("amin", torch.long)
+        hits = batch.map(
+            lambda item, best, at: torch.where((item == best) | (item != item), at, last), value.items, extreme, places
+        )
+        return batch.map(torch.minimum, batch.reduce(hits, [value.item_dim], "amin"), batch.scalar(self._count))
+
+
+@dataclass(frozen=True)
+class _Folded:
+    padded: Padded
+    leading: Sequence[Any]
+
+
+def _is_expanded(view: View, dim: int) -> bool:
+    return all(same(view.storage.data.stride(axis + 1), 0) for axis, term in enumerate(view.terms) if term.dim == dim)
+
+
+def _refuse(what: Any) -> Any:
+    raise Declined(f"{what} needs the padding")
+
+
+def _original(node: fx.Node) -> fx.Node:
+    """The integer tensor that `node` is a copy of, with dimensions of size 1 added or removed."""
+    while name_of(node) in _COPIES and len(node.all_input_nodes) == 1:
+        source = fake(node.all_input_nodes[0])
+        is_whole = (
+            source.dtype == torch.long and fake(node).dtype == torch.long and same(source.numel(), fake(node).numel())
+        )
+        if source._version or not is_whole:
+            break
+        node = node.all_input_nodes[0]
+    return node
