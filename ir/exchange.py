@@ -1,11 +1,13 @@
 """The graph nodes that talk to other ranks. They only describe their results: lowering gives them a body."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from jagfuse.ir.tables import Plan
 
@@ -21,10 +23,20 @@ class Protocol(NamedTuple):
     """One merged exchange, and what the ranks must agree on before they run it."""
 
     group: str
-    widths: tuple[int, ...]
-    """The widths of the exchanges that lie side by side in the only tensor, or () if each has its own tensor."""
     signature: str
     """Describes all the merged exchanges of the graph, in order, with nothing that depends on the batch."""
+
+
+class ProtocolError(RuntimeError):
+    """The ranks would not run the same collectives."""
+
+
+class _Merges(threading.local):
+    count = 0
+
+
+merges = _Merges()
+"""Counts the graphs whose exchanges this thread has merged, which tells capture what frames to watch."""
 
 
 def sharded_bag(
@@ -40,19 +52,21 @@ def sharded_bag(
     average_gradients: bool,
 ) -> Tensor:
     """`F.embedding_bag` on a table that is sharded by rows, as Dynamo records it."""
-    if not is_fake(input):
-        raise RuntimeError(f"the sharded table {name!r} reached a part of the graph that jagfuse does not lower")
+    if not is_fake(input) or get_proxy_mode() is not None:
+        raise RuntimeError(
+            f"the sharded table {name!r} cannot be compiled inside a checkpointed region or other subgraph"
+        )
     bags = input.shape[0] if offsets is None else offsets.shape[0] - int(include_last_offset)
     learns = weight.requires_grad or (per_sample_weights is not None and per_sample_weights.requires_grad)
     return torch.empty(bags, weight.shape[1], dtype=weight.dtype, device=input.device, requires_grad=learns).clone()
 
 
-def lookup_shards(plan: Plan, sharding: Sharding, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def lookup_shards(plain: tuple[Any, ...], sharding: Sharding, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """`lookup_tables` for tables that are sharded by rows."""
-    calls = list(plan.calls(operands))
+    plan = Plan.of(plain)
     pooled = [
         sharded_bag(weight, ids, offsets, factors, feature.mode, feature.bags == "bounds", None, table.name, *sharding)
-        for table, feature, weight, ids, offsets, factors in calls
+        for table, feature, weight, ids, offsets, factors in plan.calls(operands)
     ]
     return plan.join(pooled)
 

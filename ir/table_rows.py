@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_TORCH_OPS = torch.library.Library("quantized", "IMPL")
+
 
 def row_bytes(width: int, bits: int) -> int:
     return width + 8 if bits == 8 else (width + 1) // 2 + 4
@@ -92,10 +94,8 @@ def _(weight: Tensor, input: Tensor, bits: int, width: int) -> Tensor:
 
 
 def _describe_torch_bag(name: str, bits: int) -> None:
-    """Without a fake, Dynamo cannot put one of torch's quantized bags in a graph."""
+    """Without a meta kernel, Dynamo cannot put one of torch's quantized bags in a graph."""
     operator = getattr(torch.ops.quantized, name).default
-    if torch._library.simple_registry.singleton.find(operator.name()).fake_impl.kernel is not None:
-        return
     if operator.has_kernel_for_dispatch_key("Meta"):
         return
     names = [argument.name for argument in operator._schema.arguments]
@@ -108,7 +108,7 @@ def _describe_torch_bag(name: str, bits: int) -> None:
         width = (weight.shape[1] - row_bytes(0, bits)) * (8 // bits)
         return weight.new_empty((bags, width), dtype=torch.float32)
 
-    torch.library.register_fake(operator, describe)
+    _TORCH_OPS.impl(name, describe, "Meta")
 
 
 _describe_torch_bag("embedding_bag_byte_rowwise_offsets", 8)

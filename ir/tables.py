@@ -54,6 +54,17 @@ class Plan(NamedTuple):
     features: tuple[Feature, ...]
     results: tuple[Result, ...]
 
+    def plain(self) -> tuple[Any, ...]:
+        """As a graph holds it. FX cannot write the code for one named tuple inside another."""
+        return tuple(tuple(map(tuple, part)) for part in self)  # type: ignore[arg-type,attr-defined]
+
+    @classmethod
+    def of(cls, plain: Any) -> "Plan":
+        tables, features, results = plain
+        return cls(
+            tuple(map(Table._make, tables)), tuple(map(Feature._make, features)), tuple(map(Result._make, results))
+        )
+
     def slots(self) -> list[tuple[int, int, int]]:
         """Where each feature's ids, offsets and factors lie among the operands, after the tables; -1 for none."""
         place = itertools.count(len(self.tables))
@@ -101,8 +112,9 @@ class TableInputError(IndexError, RuntimeError):
     """Bad ids or offsets. Eager raises `IndexError` for an embedding and `RuntimeError` for a bag, so this is both."""
 
 
-def lookup_tables(plan: Plan, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def lookup_tables(plain: tuple[Any, ...], operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The graph node of a group. Lowering replaces it by a kernel; this body is what that kernel must equal."""
+    plan = Plan.of(plain)
     return plan.join([_pooled(call) for call in plan.calls(operands)])
 
 

@@ -16,7 +16,7 @@ from jagfuse.ir.exchange import exchange_all, lookup_shards
 from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.table_effects import REPLAYABLE_SWITCHES, name_of
-from jagfuse.ir.tables import lookup_tables
+from jagfuse.ir.tables import Plan, lookup_tables
 from jagfuse.kernels.tables.lookup import GroupedLookup
 from jagfuse.lowering.table_parts import CompileRest, Parts
 
@@ -55,12 +55,12 @@ def _bind(node: fx.Node, options: Options) -> tuple[Callable[..., Any], tuple[An
     first: Any = node.args[0]
     device = fake(node)[0].device
     if node.target is lookup_tables:
-        return GroupedLookup(first, options, device).run, node.args[1:]
+        return GroupedLookup(Plan.of(first), options, device).run, node.args[1:]
     # Imported late: a model that is not distributed loads no code that uses torch.distributed.
     if node.target is lookup_shards:
         from jagfuse.lowering.table_shards import ShardedLookup
 
-        return ShardedLookup(first, node.args[1], options, device).run, node.args[2:]  # type: ignore[arg-type]
+        return ShardedLookup(Plan.of(first), node.args[1], options, device).run, node.args[2:]  # type: ignore[arg-type]
     from jagfuse.lowering.table_exchange import MergedExchange
 
     return MergedExchange(first).run, node.args[1:]

@@ -1,15 +1,19 @@
 """The order of the passes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch import fx
 
 from jagfuse.ir.diagnostics import Journal
+from jagfuse.ir.options import Options
+from jagfuse.passes import regions
 from jagfuse.passes.batching import batch_loops
 from jagfuse.passes.exchanges.merge import merge_exchanges
 from jagfuse.passes.nested import broadcast_nested
 from jagfuse.passes.padding import remove_padding
 from jagfuse.passes.reroll import reroll
+from jagfuse.passes.stages import Census, stage_of
 from jagfuse.passes.tables.group import group_lookups
 from jagfuse.passes.unpad import read_padding_in_place
 
@@ -26,13 +30,23 @@ PASSES: dict[str, Pass] = {
 }
 
 
-def run_passes(module: fx.GraphModule, journal: Journal) -> None:
+def chosen_passes(options: Options) -> dict[str, Pass]:
+    if unknown := [name for name in options.disable if name not in PASSES]:
+        raise ValueError(f"the jagfuse option 'disable' names no pass {unknown[0]!r}; the passes: {', '.join(PASSES)}")
+    return {name: run for name, run in PASSES.items() if name not in options.disable}
+
+
+def run_passes(module: fx.GraphModule, journal: Journal, options: Options | None = None) -> None:
     """Rewrites `module` in place. Its nodes must carry fake values, as Dynamo's and `torch.export`'s do."""
-    journal.snapshot("captured", module)
-    for name, run in PASSES.items():
-        before = len(journal.rewrites)
-        run(module, journal)
-        if len(journal.rewrites) > before:
+    stage, census = stage_of("captured", module), Census(module)
+    journal.stages.append(stage)
+    for name, run in chosen_passes(options or Options()).items():
+        known = len(journal.rewrites)
+        with regions.hidden(module.graph):
+            run(module, journal)
+        if census.is_out_of_date(module) or journal.rewrites[known:]:
             module.graph.lint()
             module.recompile()
-        journal.snapshot(name, module)
+            journal.rewrites[known:] = census.measured(journal.rewrites[known:], module)
+            stage, census = stage_of(name, module), Census(module)
+        journal.stages.append(replace(stage, name=name))

@@ -12,11 +12,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.table_effects import storages
-from jagfuse.passes.tables.editing import argument, calls, only_user
+from jagfuse.passes.tables.editing import CASTS, argument, calls, only_user
 from jagfuse.passes.tables.recognize import Lookup
 
 _RESHAPES = ("unsqueeze", "squeeze", "view", "reshape", "flatten", "unflatten", "contiguous", "getitem")
-_CASTS = ("float", "double", "half", "bfloat16", "to", "type")
 JOINS = ("cat", "concat", "concatenate", "stack")
 
 
@@ -44,7 +43,8 @@ def blocks_of(lookups: Sequence[Lookup], overwritten: Container[int]) -> list[Bl
         path = _path(lookup)
         join = only_user(path[-1])
         untouched = not any(storage in overwritten for node in path for storage in storages(node))
-        if join is not None and untouched and _lands_side_by_side(lookup, path[-1], join):
+        # Ranks must list sharded lookups in one order, and whether one can be joined may depend on the batch.
+        if join is not None and untouched and lookup.sharding is None and _lands_side_by_side(lookup, path[-1], join):
             joined[join][path[-1]] = Member(lookup, path)
         else:
             alone.append(Block([Member(lookup, path[:1])], lookup.table.dtype))
@@ -83,13 +83,13 @@ def _path(lookup: Lookup) -> list[fx.Node]:
 def _keeps_values(node: fx.Node, source: fx.Node) -> bool:
     """A reshape, or a cast that loses nothing."""
     before, after = fake(source), fake(node)
-    if not calls(node, *_RESHAPES, *_CASTS) or node.args[:1] != (source,) or not isinstance(after, torch.Tensor):
+    if not calls(node, *_RESHAPES, *CASTS) or node.args[:1] != (source,) or not isinstance(after, torch.Tensor):
         return False
     if free_unbacked_symbols(after) - free_unbacked_symbols(before):
         return False
     if after.device != before.device or after.requires_grad != before.requires_grad or not after.is_floating_point():
         return False
-    if calls(node, *_CASTS):
+    if calls(node, *CASTS):
         return torch.promote_types(before.dtype, after.dtype) == after.dtype
     if calls(node, "getitem"):
         index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)

@@ -11,6 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from jagfuse.ir.symbols import Sizes, expression, fake
 from jagfuse.ir.table_effects import is_stock, name_of
 
+CASTS = ("float", "double", "half", "bfloat16", "to", "type")
+
 _READS_ONLY_SHAPE = {
     *("size", "dim", "numel", "sym_size", "sym_numel", "empty_like", "zeros_like", "ones_like", "full_like"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "_assert_tensor_metadata"),

@@ -15,37 +15,42 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from jagfuse.ir.diagnostics import Declined, Journal, Location
+from jagfuse.ir.diagnostics import Journal, Location
 from jagfuse.ir.exchange import sharded_bag
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.table_effects import (
-    REPLAYABLE_SWITCHES,
     is_switch,
-    name_of,
     storages,
-    why_not_divisible,
     written,
 )
 from jagfuse.passes.tables.blocks import blocks_of
 from jagfuse.passes.tables.pooling import absorb_pooling
 from jagfuse.passes.tables.recognize import Lookup, recognize
 from jagfuse.passes.tables.rewrite import replace_group
-from jagfuse.passes.tables.schedule import gather
+from jagfuse.passes.tables.schedule import candidates, gather
 
 PASS = "tables"
 
 
 def group_lookups(module: fx.GraphModule, journal: Journal) -> None:
     graph = module.graph
-    if not (found := _find(graph, journal)):
+    found = candidates(graph, recognize, PASS, journal)
+    if left := set(graph.find_nodes(op="call_function", target=sharded_bag)) - {lookup.node for lookup in found}:
+        raise RuntimeError(
+            f"{Location.of(left.pop())}: a sharded table cannot be compiled here: {journal.declined[-1]}"
+        )
+    if not found:
         return
     overwritten = {storage for node in graph.nodes for target in written(node) for storage in storages(target)}
     regions = dict(zip(graph.nodes, itertools.accumulate(map(is_switch, graph.nodes)), strict=True))
     lookups = {lookup.node: lookup for lookup in (absorb_pooling(each, overwritten, regions) for each in found)}
     keys = {node: (fake(node).device, lookup.sharding) for node, lookup in lookups.items()}
 
+    def worthwhile(groups: list[list[fx.Node]]) -> list[list[fx.Node]]:
+        return [nodes for nodes in groups if _is_worthwhile([lookups[node] for node in nodes])]
+
     # Last to first, since a later lookup may name an earlier one as its operand.
-    for nodes in reversed(gather(graph, keys, lambda nodes: _is_worthwhile([lookups[node] for node in nodes]))):
+    for nodes in reversed(gather(graph, keys, worthwhile)):
         group = [lookups[node] for node in nodes]
         places = dict.fromkeys(Location.of((lookup.replaces or [lookup.node])[0]) for lookup in group)
         tables = len({lookup.weight for lookup in group})
@@ -53,23 +58,6 @@ def group_lookups(module: fx.GraphModule, journal: Journal) -> None:
         for place in places:
             journal.rewrote(PASS, place, reason + (" between three collectives" if group[0].sharding else ""))
         replace_group(nodes[0], blocks_of(group, overwritten))
-
-
-def _find(graph: fx.Graph, journal: Journal) -> list[Lookup]:
-    found, obstacle = [], why_not_divisible(graph.nodes)
-    for node in graph.nodes:
-        if is_switch(node) and name_of(node) not in REPLAYABLE_SWITCHES:
-            obstacle = obstacle or f"the lookup follows {name_of(node)}, whose effect must stay within one graph"
-        try:
-            if (lookup := recognize(node)) is not None:
-                if obstacle:
-                    raise Declined(obstacle)
-                found.append(lookup)
-        except Declined as declined:
-            if node.target is sharded_bag:
-                raise RuntimeError(f"{Location.of(node)}: a sharded table cannot be compiled: {declined}") from None
-            journal.left(PASS, Location.of(node), declined.reason, declined.hint)
-    return found
 
 
 def _is_worthwhile(group: Sequence[Lookup]) -> bool:

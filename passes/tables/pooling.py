@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.table_effects import storages
 from jagfuse.ir.tables import Mode, Weighting
-from jagfuse.passes.tables.editing import argument, calls, emit, only_user, same_sizes
+from jagfuse.passes.tables.editing import CASTS, argument, calls, emit, only_user, same_sizes
 from jagfuse.passes.tables.recognize import Lookup
 
 
@@ -36,7 +36,12 @@ def absorb_pooling(lookup: Lookup, overwritten: Container[int], regions: Mapping
 
     The lookup moves to where the pooling is, so no write to its operands and no change of mode may lie between.
     """
-    rows = lookup.node
+    aliases = [lookup.node]
+    while (user := only_user(aliases[-1])) is not None and calls(user, *CASTS, "contiguous"):
+        if storages(user) != storages(lookup.node):
+            break
+        aliases.append(user)
+    rows = aliases[-1]
     if lookup.pools or fake(lookup.ids).dim() != 2 or (user := only_user(rows)) is None:
         return lookup
     pooling = _reduction(user, rows) or _product(user, rows) or _masked_reduction(user, rows)
@@ -45,7 +50,7 @@ def absorb_pooling(lookup: Lookup, overwritten: Container[int], regions: Mapping
     read = [lookup.weight, lookup.ids, *([pooling.factors] if pooling.factors else [])]
     if any(storage in overwritten for node in read for storage in storages(node)):
         return lookup
-    if len({regions[node] for node in (rows, *pooling.nodes)}) > 1:
+    if len({regions[node] for node in (*aliases, *pooling.nodes)}) > 1:
         return lookup
     feature = lookup.feature._replace(mode=pooling.mode, weighting=pooling.weighting)
     return dataclasses.replace(
@@ -54,7 +59,7 @@ def absorb_pooling(lookup: Lookup, overwritten: Container[int], regions: Mapping
         feature=feature,
         factors=pooling.factors,
         pools=True,
-        replaces=[rows, *pooling.nodes[:-1]],
+        replaces=[*aliases, *pooling.nodes[:-1]],
         inverted=pooling.inverted,
     )
 
@@ -65,8 +70,7 @@ def factors_like_ids(lookup: Lookup) -> fx.Node | None:
     if factors is None or not lookup.feature.reads_padding:
         return factors
     if fake(factors).dim() == 3:
-        shape, strides = fake(factors).shape, fake(factors).stride()
-        axis = 2 if statically_known_true(shape[2] == 1) or statically_known_true(strides[2] == 0) else 1
+        axis = 1 if calls(lookup.node, "bmm", "matmul") else 2
         factors = emit(lookup.node, torch.select, factors, axis, 0)
     return emit(lookup.node, torch.logical_not, factors) if lookup.inverted else factors
 
@@ -110,11 +114,19 @@ def _masked_reduction(node: fx.Node, rows: fx.Node) -> Pooling | None:
 
 
 def _is_mask(node: Any, rows: fx.Node) -> bool:
-    """One value for each id: `[B, L, 1]`, or that expanded over the width."""
+    """One value for each id: `[B, L, 1]`, or that expanded over the width and perhaps cast."""
+
+    def is_expanded(node: fx.Node) -> bool:
+        return statically_known_true(fake(node).stride(2) == 0)
+
     bags, size, width = fake(rows).shape
-    if _has_shape(node, bags, size, width) and not fake(node).requires_grad:
-        return statically_known_true(fake(node).stride(2) == 0) or _has_shape(node, bags, size, 1)
-    return _has_shape(node, bags, size, 1)
+    if _has_shape(node, bags, size, 1):
+        return True
+    if not _has_shape(node, bags, size, width) or fake(node).requires_grad:
+        return False
+    while calls(node, *CASTS, "type_as") and not is_expanded(node):
+        node = node.args[0]
+    return is_expanded(node)
 
 
 def _has_shape(node: Any, *shape: Any) -> bool:

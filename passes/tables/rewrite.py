@@ -31,7 +31,7 @@ def replace_group(first: fx.Node, blocks: Sequence[Block]) -> None:
     graph, members = first.graph, [member for block in blocks for member in block.members]
     lookups = [member.lookup for member in members]
     with graph.inserting_before(first):
-        plan, operands = _plan(blocks), _operands(lookups)
+        plan, operands = _plan(blocks).plain(), _operands(lookups)
         values = tuple(_fake_result(block) for block in blocks)
         if (sharding := lookups[0].sharding) is None:
             call = emit(first, lookup_tables, plan, operands, value=values)

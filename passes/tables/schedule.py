@@ -5,11 +5,44 @@ Random ops keep their order, as do collectives. Nothing moves ahead of a check, 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import TypeVar
 
 from torch import fx
 
-from jagfuse.ir.table_effects import is_check, is_collective, is_random, is_switch, storages, written
+from jagfuse.ir.diagnostics import Declined, Journal, Location
+from jagfuse.ir.table_effects import (
+    REPLAYABLE_SWITCHES,
+    is_check,
+    is_collective,
+    is_random,
+    is_switch,
+    name_of,
+    storages,
+    why_not_divisible,
+    written,
+)
+
+Found = TypeVar("Found")
+Groups = list[list[fx.Node]]
+
+
+def candidates(
+    graph: fx.Graph, recognize: Callable[[fx.Node], Found | None], name: str, journal: Journal
+) -> list[Found]:
+    """What `recognize` finds at the places where lowering can cut the graph. The rest is reported."""
+    found, obstacle = [], why_not_divisible(graph.nodes)
+    for node in graph.nodes:
+        if is_switch(node) and name_of(node) not in REPLAYABLE_SWITCHES:
+            obstacle = obstacle or f"it follows {name_of(node)}, whose effect must stay within one graph"
+        try:
+            if (candidate := recognize(node)) is not None:
+                if obstacle:
+                    raise Declined(obstacle)
+                found.append(candidate)
+        except Declined as declined:
+            journal.left(name, Location.of(node), declined.reason, declined.hint)
+    return found
 
 
 def dependencies(graph: fx.Graph, unordered: Mapping[fx.Node, object]) -> dict[fx.Node, list[fx.Node]]:
@@ -50,10 +83,8 @@ def dependencies(graph: fx.Graph, unordered: Mapping[fx.Node, object]) -> dict[f
     return needs
 
 
-def gather(
-    graph: fx.Graph, keys: Mapping[fx.Node, Hashable], worthwhile: Callable[[Sequence[fx.Node]], bool]
-) -> list[list[fx.Node]]:
-    """Groups the independent nodes that have equal keys, and makes the members of each worthwhile group adjacent.
+def gather(graph: fx.Graph, keys: Mapping[fx.Node, Hashable], choose: Callable[[Groups], Groups]) -> Groups:
+    """Groups the independent nodes that have equal keys, and makes the members of each chosen group adjacent.
 
     Only what a group needs moves ahead of it, so the rest of the graph stays in one piece.
     """
@@ -64,7 +95,7 @@ def gather(
         depth[node] = max((depth[other] + (other in keys or is_switch(other)) for other in own), default=0)
         if node in keys:
             found[depth[node], keys[node]].append(node)
-    groups = [group for _, group in sorted(found.items(), key=lambda item: item[0][0]) if worthwhile(group)]
+    groups = choose([group for _, group in sorted(found.items(), key=lambda item: item[0][0])])
     if not groups:
         return []
 

@@ -1,0 +1,131 @@
+"""Sorts the ids of a group's features into one message for each rank, and reads such messages.
+
+With F features, a message is int64 words:
+
+    bags      F                   each feature's number of bags
+    starts    F                   where each feature's ids start
+    offsets   sum(bags) + F       each feature's bounds, from 0
+    ids       n                   rows of the receiver's block
+    extras    n, or none          if any feature has sample weights or takes a maximum: for each id, its weight as
+                                  a float64, or its place in its bag
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jagfuse.ir.table_faults import check_call
+from jagfuse.ir.table_shards import block_rows
+from jagfuse.ir.tables import Plan, TableInputError
+from jagfuse.kernels.tables.layout import Batch, Layout
+from jagfuse.kernels.tables.on_aten import Items
+from jagfuse.kernels.tables.on_triton import BAGS
+from jagfuse.kernels.tables.operands import address, upload
+from jagfuse.kernels.tables.records import FORMATS, Place
+from jagfuse.kernels.tables.sources import cpp_kernel, cpp_source, launch_triton, triton_source
+
+
+class Messages(NamedTuple):
+    words: Tensor
+    sizes: list[int]
+    """Of the message for each rank."""
+    lengths: list[Tensor]
+    """For each feature, how many ids of each bag are not padding."""
+
+
+class Bucketer:
+    """Its operands are those of `plan`, with tables of the whole shape, whose values it never reads."""
+
+    def __init__(self, plan: Plan, ranks: int, target: str) -> None:
+        self.plan, self.ranks, self.layout = plan, ranks, Layout(plan)
+        self.has_extras = any(feature.mode == "max" or feature.weighting == "scale" for feature in plan.features)
+        self._sweep = {"cpp": self._on_cpp, "triton": self._on_triton, "aten": self._on_aten}[target]
+
+    def bucket(self, operands: Sequence[Tensor]) -> Messages:
+        batch, device = self.layout.batch(operands), operands[0].device
+        spans = batch.bags + 1
+        firsts = spans.cumsum() - spans
+        places = np.zeros((len(spans), len(Place)), np.int64)
+        places[:, Place.bags], places[:, Place.address], places[:, Place.items] = batch.bags, 1, firsts + 1
+        counts = torch.zeros(self.ranks, int(spans.sum()), dtype=torch.int64, device=device)
+        self._run(batch, places, counts, counts.new_empty(0), counts.new_empty(0))
+
+        ends = counts.cumsum(1)
+        starts = ends[:, upload(firsts, device)]
+        offsets = ends - ends[:, upload(firsts.repeat(spans), device)]
+        heads = torch.cat([upload(batch.bags, device).expand_as(starts), starts, offsets], 1)
+        totals = ends[:, -1].contiguous()
+        sizes = heads.shape[1] + totals * (1 + self.has_extras)
+        listed = sizes.tolist()
+        words = counts.new_empty(sum(listed))
+        for message, head in zip(words.split(listed), heads, strict=True):
+            message[: len(head)] = head
+        cursors = ends - counts + (sizes.cumsum(0) - sizes + heads.shape[1])[:, None]
+        self._run(batch, places, cursors, words, totals * self.has_extras)
+        pieces = counts.sum(0).split([size for bags in batch.bags.tolist() for size in (1, bags)])
+        return Messages(words, listed, list(pieces[1::2]))
+
+    def read(self, words: Tensor, sizes: Sequence[int]) -> tuple[list[Tensor], list[list[int]]]:
+        """The ids, offsets and factors of each sender's features, in that order, and each sender's bag counts."""
+        features, operands, bags = self.plan.features, [], []
+        count = len(features)
+        messages = words.split(list(sizes))
+        for message, head in zip(messages, torch.stack([m[: 2 * count] for m in messages]).tolist(), strict=True):
+            spans = [size + 1 for size in head[:count]]
+            total = (len(message) - 2 * count - sum(spans)) // (1 + self.has_extras)
+            ids = [stop - start for start, stop in itertools.pairwise([*head[count:], total])]
+            parts = message[2 * count :].split(spans + ids * (1 + self.has_extras))
+            for k, feature in enumerate(features):
+                operands += [parts[count + k], parts[k]]
+                if feature.mode == "max":
+                    operands.append(parts[2 * count + k])
+                elif feature.weighting == "scale":
+                    operands.append(parts[2 * count + k].view(torch.float64))
+            bags.append(head[:count])
+        return operands, bags
+
+    def _run(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> None:
+        if self._sweep(batch, places, cells, words, gaps):
+            for call in self.plan.calls(batch.tensors):
+                check_call(call, len(call.weight))
+            raise TableInputError("the ids or offsets of a lookup changed while it ran")
+
+    @functools.cached_property
+    def _cpp_kernel(self) -> Callable[..., int]:
+        real = "double" if self.layout.real == torch.float64 else "float"
+        return cpp_kernel(cpp_source("bucket.cpp", f"using Real = {real};"), "bucket_ids", 11)
+
+    @functools.cached_property
+    def triton_source(self) -> str:
+        return triton_source("bucket", {FORMATS[self.layout.real]}, BAGS=BAGS)
+
+    def _on_cpp(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> bool:
+        records = *map(address, (self.layout.features, batch.operands, places)), len(places)
+        outputs = cells.data_ptr(), cells.shape[1], self.ranks, words.data_ptr(), gaps.data_ptr(), len(words)
+        return bool(self._cpp_kernel(*records, *outputs, torch.get_num_threads()))
+
+    def _on_triton(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> bool:
+        records = [upload(record, cells.device) for record in (self.layout.features, batch.operands, places)]
+        status, blocks = cells.new_zeros(1, dtype=torch.int32), -(-int(batch.bags.max()) // BAGS)
+        outputs = cells, cells.shape[1], self.ranks, words, gaps, len(words)
+        launch_triton(self.triton_source, "bucket_ids", len(places) * blocks, *records, status, blocks, *outputs)
+        return not len(words) and bool(status)  # The message sizes make the first sweep wait for the device anyway.
+
+    def _on_aten(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> bool:
+        for call, first in zip(self.plan.calls(batch.tensors), places[:, Place.items].tolist(), strict=True):
+            items, block = Items.of(call, len(call.weight)), max(1, block_rows(len(call.weight), self.ranks))
+            ranks = items.ids // block
+            keys, order = (ranks * cells.shape[1] + first + items.bags).sort(stable=True)
+            if not len(words):
+                cells.view(-1).index_add_(0, keys, torch.ones_like(keys))
+                continue
+            at = cells.view(-1)[keys] + torch.arange(len(keys), device=keys.device) - torch.searchsorted(keys, keys)
+            extras = items.factors.double().view(torch.int64) if call.feature.weighting == "scale" else items.factors
+            words[at + gaps[ranks[order]]] = extras[order]
+            words[at] = (items.ids % block)[order]
+        return False

@@ -1,0 +1,219 @@
+"""Looks up tables that are sharded by rows, with the same few collectives for any number of tables.
+
+Forward: a header, the ids, the partial results. Backward: the results' gradient, then that of any sample weights.
+Each rank sums what it holds; a mean is divided once, after the reduction, by the whole bag's length.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd.function import once_differentiable
+
+from jagfuse.ir.exchange import Sharding, lookup_shards
+from jagfuse.ir.options import Options
+from jagfuse.ir.table_claims import is_claimed
+from jagfuse.ir.table_shards import block_rows, first_row, local_part
+from jagfuse.ir.tables import Feature, Plan, Result, TableInputError
+from jagfuse.kernels import targets
+from jagfuse.kernels.tables.bucket import Bucketer, Messages
+from jagfuse.kernels.tables.launcher import Rows, Wanted
+from jagfuse.kernels.tables.lookup import launcher_for, sparse_gradient
+from jagfuse.kernels.tables.on_aten import Items
+from jagfuse.lowering.table_wire import all_to_all, exchange_headers, group_named
+
+# A winner's place in its bag travels among the partial results, as a float.
+_LONGEST_MAX_BAG = 1 << 24
+
+
+@dataclass
+class Trip:
+    """What backward needs of one forward."""
+
+    served: list[Tensor]
+    """The operands of this rank's lookup for all the senders."""
+    sizes: list[int]
+    """The elements of each sender's pooled results."""
+    winners: Tensor | None
+    lengths: list[Tensor]
+    owners: dict[int, Tensor]
+    """For each max feature, the rank that won each element."""
+
+
+class ShardedLookup:
+    """Computes `lookup_shards(plan, sharding, operands)`, where each feature is a result of its own."""
+
+    def __init__(self, plan: Plan, sharding: Sharding, options: Options, device: torch.device) -> None:
+        self.plan, self.sharding, self.device = plan, sharding, device
+        self.ranks = group_named(sharding.group).size()
+        target = targets.resolve(options.target, device)
+        self.bucketer = Bucketer(plan, self.ranks, target)
+        self.real = self.bucketer.layout.real
+        served = tuple(map(_as_served, plan.features)) * self.ranks
+        partials = Result(len(served), self.real, stacked=True, rounded=False)
+        self.launcher = launcher_for(Plan(plan.tables, served, (partials,)), target, options.check)
+        self.widths = [plan.tables[feature.table].width for feature in plan.features]
+        self.by_mode = {m: [k for k, f in enumerate(plan.features) if f.mode == m] for m in ("mean", "max")}
+        self.scales = {k: slots[2] for k, slots in enumerate(plan.slots()) if slots[2] >= 0}
+        self._outline = repr((plan.tables, served[: len(plan.features)], sharding.average_gradients))
+        self._whole: dict[tuple[torch.Size, ...], list[Tensor]] = {}
+
+    def run(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        if is_fake(operands[-1]):  # DDP runs each compiled part of a graph to learn its shapes.
+            return lookup_shards(self.plan, self.sharding, operands)
+        sources = [*operands[: len(self.plan.tables)], *(operands[slot] for slot in self.scales.values())]
+        needs = tuple(torch.is_grad_enabled() and source.requires_grad for source in sources)
+        if any(needs):
+            return _Lookup.apply(self, operands, needs, *sources)
+        return self.forward(operands, needs)[0]
+
+    def forward(self, operands: Sequence[Tensor], needs: tuple[bool, ...]) -> tuple[list[Tensor], Trip]:
+        group, tables = group_named(self.sharding.group), operands[: len(self.plan.tables)]
+        shapes = tuple(table.shape for table in tables)
+        outline = hashlib.sha256(f"{self._outline}{shapes}{needs}".encode()).digest()
+        sent: Messages | Exception
+        try:
+            sent = self._bucket([*self._stand_ins(shapes), *operands[len(tables) :]])
+        except TableInputError as error:
+            sent = error
+        sizes = exchange_headers(group, outline, sent if isinstance(sent, Exception) else sent.sizes, self.device)
+        assert isinstance(sent, Messages)
+
+        asked, bags = self.bucketer.read(all_to_all(sent.words, sizes, sent.sizes, group), sizes)
+        served = [*map(local_part, tables), *asked]
+        (partials,), winners = self.launcher.pool(served, True)
+        elements = [[count * width for count, width in zip(counts, self.widths, strict=True)] for counts in bags]
+        trip = Trip(served, [sum(each) for each in elements], winners, sent.lengths, {})
+        sizes = trip.sizes
+        if winners is not None:
+            extra = [sum(each[k] for k in self.by_mode["max"]) for each in elements]
+            pairs = zip(partials.split(sizes), winners.to(self.real).split(extra), strict=True)
+            partials, sizes = (
+                torch.cat([part for pair in pairs for part in pair]),
+                [*map(sum, zip(sizes, extra, strict=True))],
+            )
+        own = sizes[group.rank()]
+        arrived = all_to_all(partials, [own] * self.ranks, sizes, group).view(self.ranks, own)
+        return self._reduce(arrived, elements[group.rank()], trip), trip
+
+    def _bucket(self, operands: Sequence[Tensor]) -> Messages:
+        messages = self.bucketer.bucket(operands)
+        for k in self.by_mode["max"] if len(messages.words) > _LONGEST_MAX_BAG else ():
+            if (messages.lengths[k] > _LONGEST_MAX_BAG).any():
+                name = self.plan.tables[self.plan.features[k].table].name
+                raise TableInputError(f"table {name!r}: a sharded max bag holds at most {_LONGEST_MAX_BAG} ids")
+        return messages
+
+    def _stand_ins(self, shapes: tuple[torch.Size, ...]) -> list[Tensor]:
+        """Tables of the whole shape that take one row of memory."""
+        if shapes not in self._whole:
+            rows = [torch.empty(table.width, dtype=table.dtype, device=self.device) for table in self.plan.tables]
+            self._whole[shapes] = [row.expand(shape) for row, shape in zip(rows, shapes, strict=True)]
+        return self._whole[shapes]
+
+    def _reduce(self, arrived: Tensor, elements: list[int], trip: Trip) -> list[Tensor]:
+        maxima = self.by_mode["max"]
+        sums = arrived[:, : sum(elements)].sum(0).split(elements)
+        blocks = arrived.split(elements + [elements[k] for k in maxima], 1) if maxima else ()
+        pooled = []
+        for k, (total, lengths, result) in enumerate(zip(sums, trip.lengths, self.plan.results, strict=True)):
+            if k in maxima:
+                total, trip.owners[k] = _first_maximum(blocks[k], blocks[len(elements) + maxima.index(k)])
+            total = total.view(len(lengths), self.widths[k])
+            is_mean = self.plan.features[k].mode == "mean"
+            pooled.append(
+                (total / lengths.clamp(min=1)[:, None] if is_mean else total).to(result.dtype, copy=not is_mean)
+            )
+        return pooled
+
+    def spread(self, gradients: Sequence[Tensor], trip: Trip) -> Tensor:
+        """Sends the results' gradients to every rank. Returns the gradient of this rank's partial results."""
+        parts = [gradient.to(self.real) for gradient in gradients]
+        for k in self.by_mode["mean"]:
+            parts[k] = parts[k] / trip.lengths[k].clamp(min=1)[:, None]
+        copies = torch.cat([part.flatten() for part in parts]).repeat(self.ranks, 1)
+        blocks = copies.split([part.numel() for part in parts], 1) if trip.owners else ()
+        for k, owners in trip.owners.items():
+            blocks[k].masked_fill_(owners != torch.arange(self.ranks, device=self.device)[:, None], 0)
+        sizes = [copies.shape[1]] * self.ranks
+        return all_to_all(copies.flatten(), trip.sizes, sizes, group_named(self.sharding.group))
+
+    def table_gradients(self, tables: Sequence[Any], gradient: Tensor, trip: Trip, needs: Sequence[bool]) -> list[Any]:
+        """Sharded like the table, or for a table optimizer a plain sparse tensor that holds this rank's rows."""
+        wanted: list[Wanted] = [
+            "none" if not need else "sparse" if is_claimed(table) else "dense"
+            for table, need in zip(tables, needs, strict=True)
+        ]
+        if self.sharding.average_gradients:
+            gradient = gradient / self.ranks
+        found: list[Any] = self.launcher.table_gradients(trip.served, [gradient], trip.winners, wanted)
+        for t, (table, part) in enumerate(zip(tables, found, strict=True)):
+            if isinstance(part, Rows):
+                found[t] = sparse_gradient(Rows(part.numbers + first_row(table), part.values), table.shape)
+            elif part is not None:
+                found[t] = type(table)(part, table._spec, requires_grad=False)
+        return found
+
+    def factor_gradients(
+        self, operands: Sequence[Tensor], gradient: Tensor, trip: Trip, wanted: list[int]
+    ) -> list[Tensor]:
+        """The rank that holds a row works out the gradient of its weight, and sends that back."""
+        count, calls = len(self.plan.features), list(self.plan.calls(operands))
+        served = [rank * count + k for rank in range(self.ranks) for k in wanted]
+        parts = self.launcher.factor_gradients(trip.served, [gradient], served)
+        sent = [sum(map(len, parts[start : start + len(wanted)])) for start in range(0, len(parts), len(wanted))]
+
+        found = [torch.zeros(calls[k].ids.numel(), dtype=self.real, device=self.device) for k in wanted]
+        items = [Items.of(calls[k], len(calls[k].weight)) for k in wanted]
+        blocks = [max(1, block_rows(len(calls[k].weight), self.ranks)) for k in wanted]
+        ranks = torch.cat([each.ids // block for each, block in zip(items, blocks, strict=True)])
+        received = torch.bincount(ranks, minlength=self.ranks).tolist()
+        arrived = all_to_all(torch.cat(parts).to(self.real), received, sent, group_named(self.sharding.group))
+        in_order = torch.empty_like(arrived).index_copy_(0, ranks.argsort(stable=True), arrived)
+        for whole, each, part in zip(found, items, in_order.split([len(each.ids) for each in items]), strict=True):
+            whole[each.positions] = part
+        return [whole.view(calls[k].ids.shape) for whole, k in zip(found, wanted, strict=True)]
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lookup: ShardedLookup, operands: Sequence[Tensor], needs: Any, *sources: Tensor) -> Any:
+        results, ctx.trip = lookup.forward(operands, needs)
+        count = len(lookup.plan.tables)
+        ctx.lookup, ctx.tables, ctx.needs = lookup, sources[:count], needs
+        if any(needs[count:]):
+            ctx.save_for_backward(*operands)
+        learning = {k for k, need in zip(lookup.scales, needs[count:], strict=True) if need}
+        frozen = [not needs[feature.table] and k not in learning for k, feature in enumerate(lookup.plan.features)]
+        ctx.mark_non_differentiable(*(result for result, is_frozen in zip(results, frozen, strict=True) if is_frozen))
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        lookup, count, operands = ctx.lookup, len(ctx.tables), ctx.saved_tensors
+        gradient = lookup.spread(gradients, ctx.trip)
+        factors = dict.fromkeys(lookup.scales)
+        if wanted := [k for k, need in zip(lookup.scales, ctx.needs[count:], strict=True) if need]:
+            factors |= zip(wanted, lookup.factor_gradients(operands, gradient, ctx.trip, wanted), strict=True)
+        tables = lookup.table_gradients(ctx.tables, gradient, ctx.trip, ctx.needs[:count])
+        return None, None, None, *tables, *factors.values()
+
+
+def _as_served(feature: Feature) -> Feature:
+    """The feature as the rank that holds the rows sees it: the sender has dropped the padding, and will divide."""
+    if feature.mode == "max":
+        return Feature(feature.table, "max", "bounds", "order")
+    return Feature(feature.table, "sum", "bounds", feature.weighting)
+
+
+def _first_maximum(values: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+    """From each rank's maxima and their places in the bag (-1 for none): the maxima, and the ranks that hold them."""
+    best = values.masked_fill(places < 0, -torch.inf).amax(0)
+    holds = (places >= 0) & ((values == best) | values.isnan())
+    owners = places.masked_fill(~holds, torch.inf).argmin(0)
+    return best.where(holds.any(0), 0), owners

@@ -1,0 +1,77 @@
+"""The collectives under sharded lookups and merged exchanges, and how ranks make sure that they run the same ones."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from jagfuse.ir.exchange import ProtocolError
+from jagfuse.ir.tables import TableInputError
+
+_ERROR_BYTES = 512
+_CAUSES = "a graph break or the recompile limit on one rank does this, as does compiling on only some ranks"
+
+
+@dataclass
+class _Agreements:
+    attempts: int = 0
+    signatures: set[str] = field(default_factory=set)
+
+
+_agreements: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Agreements]" = weakref.WeakKeyDictionary()
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def all_to_all(flat: Tensor, received: Sequence[int], sent: Sequence[int], group: dist.ProcessGroup) -> Tensor:
+    arrived = flat.new_empty(sum(received))
+    dist.all_to_all_single(arrived, flat.contiguous(), list(received), list(sent), group)
+    return arrived
+
+
+def exchange_headers(
+    group: dist.ProcessGroup, outline: bytes, sizes: Sequence[int] | Exception, device: torch.device
+) -> list[int]:
+    """Tells each rank the size of its message, or that this one has bad input. Returns the sizes to expect.
+
+    A header is the same size whatever the lookup, so ranks that are at different lookups find out safely.
+    """
+    ranks, mark = group.size(), int.from_bytes(outline[:7])
+    told = [-1] * ranks if isinstance(sizes, Exception) else sizes
+    headers = torch.tensor([word for size in told for word in (mark, size)], device=device)
+    marks, expected = all_to_all(headers, [2] * ranks, [2] * ranks, group).view(ranks, 2).T.tolist()
+    if others := [rank for rank, other in enumerate(marks) if other != mark]:
+        raise ProtocolError(f"rank {group.rank()} is not at the same group of sharded lookups as {others}; {_CAUSES}")
+    if -1 in expected:
+        text = (str(sizes) if isinstance(sizes, Exception) else "").encode()[:_ERROR_BYTES].ljust(_ERROR_BYTES)
+        lengths, culprit = [_ERROR_BYTES] * ranks, expected.index(-1)
+        texts = all_to_all(torch.tensor([*text] * ranks, dtype=torch.uint8, device=device), lengths, lengths, group)
+        reason = bytes(texts.view(ranks, -1)[culprit].tolist()).decode(errors="replace").rstrip()
+        raise TableInputError(f"on rank {culprit}, {reason}")
+    return expected
+
+
+def agree(group: dist.ProcessGroup, signature: str, device: torch.device) -> None:
+    """Before a rank first runs a set of merged exchanges, waits until every rank is about to run the same set.
+
+    This goes through the group's store and not a collective, which a rank that did not merge would mistake for data.
+    """
+    known = _agreements.setdefault(group, _Agreements())
+    if signature in known.signatures or group.size() == 1:
+        return
+    known.attempts += 1
+    store, keys = group.get_group_store(), [f"jagfuse/{known.attempts}/{rank}" for rank in range(group.size())]
+    store.set(keys[group.rank()], signature)
+    try:
+        store.wait(keys, group._get_backend(device).options._timeout)  # type: ignore[attr-defined]
+    except RuntimeError as error:
+        raise ProtocolError(f"rank {group.rank()} merged exchanges that some rank did not; {_CAUSES}") from error
+    for rank, other in enumerate(store.multi_get(keys)):
+        if other.decode() != signature:
+            raise ProtocolError(f"rank {group.rank()} merged {signature}, but rank {rank} {other.decode()}; {_CAUSES}")
+    known.signatures.add(signature)

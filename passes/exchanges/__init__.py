@@ -1,0 +1,1 @@
+"""Merges independent all-to-alls into one."""
