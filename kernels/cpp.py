@@ -79,7 +79,14 @@ def _command() -> list[str]:
         raise CompileError("no C++ compiler was found; install g++ or set CXX")
     on_x86 = platform.machine() in ("x86_64", "AMD64")
     host = ["-march=native", "-mprefer-vector-width=512"] if on_x86 else ["-mcpu=native"]
-    return [*found, *_FLAGS.split(), *host, *shlex.split(os.environ.get("JAGFUSE_CXXFLAGS", ""))]
+    return [*found, *_FLAGS.split(), *host, *_gcc_flags(found), *shlex.split(os.environ.get("JAGFUSE_CXXFLAGS", ""))]
+
+
+@functools.cache
+def _gcc_flags(command: tuple[str, ...]) -> list[str]:
+    """Jamming two items into one pass over the lanes makes GCC gather single elements, at a fifth of the speed."""
+    version = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
+    return ["-fno-loop-unroll-and-jam"] if "Free Software Foundation" in version else []
 
 
 @functools.cache
