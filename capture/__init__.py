@@ -5,6 +5,7 @@ over the few instructions and calls that concern rows: a loop's body is traced o
 both arms of a branch in it are traced. No source is needed, and the user's code is never replaced.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import fx
 
 from jagfuse.capture import records, retry
+from jagfuse.capture.verify import Verifier
 from jagfuse.ir.diagnostics import Journal, warn_once
 from jagfuse.ir.options import Options
 
@@ -20,12 +22,16 @@ Rewrite = Callable[[fx.GraphModule, Journal], None]
 _state: dict[str, Any] = {"hook": None, "problem": "jagfuse.capture.install was not called"}
 
 
-def install(options_of: Callable[[Any], Options | None], rewrite: Rewrite) -> None:
+def install(options_of: Callable[[Any], Options | None], rewrite: Callable[..., None]) -> None:
     """Hooks into Dynamo for the compilers that `options_of` knows. It does nothing if Dynamo's internals have moved."""
     try:
         from jagfuse.capture import hook, session
 
-        hook.install(lambda compiler: (options := options_of(compiler)) and session.Client(options, rewrite))
+        def client_of(compiler: Any) -> session.Client | None:
+            options = options_of(compiler)
+            return options and session.Client(options, functools.partial(rewrite, options=options))
+
+        hook.install(client_of)
     except (AttributeError, ImportError, KeyError, TypeError) as error:
         _state["problem"] = f"{type(error).__name__}: {error}"
     else:
@@ -46,12 +52,14 @@ def without_hook(module: fx.GraphModule, options: Options, rewrite: Rewrite, com
     if options.lift and (problem := lifting_problem()):
         warn_once(f"loops cannot be lifted on torch {torch.__version__} ({problem}), so only unrolled ones are batched")
     journal, changed = Journal(), retry.written_inputs(module)
+    verifier = Verifier(module, journal, options) if options.verify else None
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     rewrite(module, journal)
     journal.raise_if_unbatched(options.strict)
     as_written = fx.GraphModule(module, graph) if retry.may_retry(module, False) else None
     compiled = compile_it() if as_written is None else retry.giving_up(compile_it(), changed, options.strict)
+    compiled = verifier.around(compiled) if verifier else compiled
 
     def run(*args: Any) -> Any:
         try:

@@ -6,6 +6,7 @@ from typing import Any
 from torch._dynamo.variables import ListVariable, RangeVariable, TupleVariable, VariableTracker
 
 from jagfuse.capture import rows, values
+from jagfuse.capture.as_written import is_tracing_a_region
 from jagfuse.capture.control import Control
 from jagfuse.capture.packing import request_packing
 from jagfuse.capture.rows import Range, Rows, Stacked
@@ -43,6 +44,7 @@ class Context(Control):
         )
         return (
             self.session.lifts
+            and not is_tracing_a_region()
             and site not in self.session.disabled
             and not (unguarded or is_inside_torch(site.where.file))
         )

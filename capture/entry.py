@@ -94,7 +94,7 @@ def _without_dynamo(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 
 def with_retry(
-    original: types.CodeType, compiled: types.CodeType, namespace: dict[str, Any], journal: Journal
+    original: types.CodeType, compiled: types.CodeType, namespace: dict[str, Any], journal: Journal, check: Any = None
 ) -> types.CodeType:
     skip_code(compiled)
 
@@ -108,7 +108,13 @@ def with_retry(
             run_as_written, types.FunctionType(original, namespace, None, None, closure), args, kwargs, cause, journal
         )
 
-    return _entry(original, "return {run}({closure}, {arguments})", run=run)
+    @_untraced
+    def run_checked(closure: Any, /, *args: Any, **kwargs: Any) -> Any:
+        both = [types.FunctionType(code, namespace, None, None, closure) for code in (original, compiled)]
+        _without_dynamo(check, *both, args, kwargs)
+        return run(closure, *args, **kwargs)
+
+    return _entry(original, "return {run}({closure}, {arguments})", run=run_checked if check else run)
 
 
 def with_packing(original: types.CodeType, namespace: dict[str, Any], packing: Packing) -> types.CodeType:

@@ -25,6 +25,7 @@ from jagfuse.capture import entry, finish, packing, records, retry, values
 from jagfuse.capture.packing import Packing
 from jagfuse.capture.session import Client, Session
 from jagfuse.capture.tracer import Tracer
+from jagfuse.capture.verify import Verifier, frames
 
 _thread = threading.local()
 
@@ -77,7 +78,12 @@ class _Frame:
         return result
 
     def call_user_compiler(self, original: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:
-        return finish.compile_graph(self.tracer(output), module, lambda: original(output, module, inputs))
+        session, tracer = self.session, self.tracer(output)
+        verifier = Verifier(module, session.journal, session.client.options) if session.client.options.verify else None
+        compiled = finish.compile_graph(tracer, module, lambda: original(output, module, inputs))
+        if verifier and session.journal.rewrites and frames.is_repeatable(output, session.packing):
+            session.check = frames.checker(verifier, session.packing)
+        return verifier.around(compiled) if verifier else compiled
 
 
 _PATCHES = (
@@ -154,8 +160,8 @@ def install(recognise: Callable[[Any], Client | None]) -> None:
             packings[id(session.packing.code)] = packings.pop(id(code))
         else:
             records.keep(guarded.code, session.journal)
-            if session.may_retry:
-                guarded.code = entry.with_retry(code, guarded.code, namespace, session.journal)
+            if session.may_retry or session.check:
+                guarded.code = entry.with_retry(code, guarded.code, namespace, session.journal, session.check)
         if guarded is not None:
             orig_code_map[guarded.code] = code
         return result

@@ -1,24 +1,51 @@
 """Keeps each frame's journal beside the code that runs for it, so that a report is whole on a cache hit."""
 
 import contextlib
+import json
 import sys
 import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torch._dynamo.eval_frame import skip_code
+import torch
+from torch._dynamo import eval_frame
 
-from jagfuse.ir.diagnostics import Journal
+from jagfuse.ir.diagnostics import Journal, log
 
 _journals: dict[int, Journal] = {}
 _retries: list[list[tuple[Journal, str]]] = []
+_compilations: list[list[Journal]] = []
+
+skip_code = getattr(eval_frame, "skip_code", lambda code: None)
+"""Keeps Dynamo out of a function. Where it is missing, loops are not lifted, but the backend must still load."""
 
 
 def keep(code: types.CodeType, journal: Journal) -> None:
     if id(code) not in _journals:
         weakref.finalize(code, _journals.pop, id(code), None)
     _journals[id(code)] = journal
+    announce(journal)
+
+
+def announce(journal: Journal) -> None:
+    """Tells `logging`, `TORCH_TRACE` and `compilations` of a journal that is complete."""
+    for found in _compilations:
+        found.append(journal)
+    events = [("rewritten", each) for each in journal.rewrites] + [("left", each) for each in journal.declined]
+    for verdict, finding in events:
+        log.info("%s %s", verdict, finding, extra={"finding": finding})
+    if events:
+        fields = ("file", "line", "pass_name", "reason", "hint")
+        rows = [{"verdict": verdict} | {name: getattr(each, name) for name in fields} for verdict, each in events]
+        _trace("findings", "json", json.dumps(rows))
+        for code, stage in {stage.code: stage for stage in reversed(journal.stages)}.items():
+            _trace(f"graph_{stage.name}", "string", code)
+
+
+def _trace(name: str, encoding: str, payload: str) -> None:
+    about = {"name": f"jagfuse_{name}", "encoding": encoding}
+    torch._logging.trace_structured("artifact", lambda: about, payload_fn=lambda: payload, expect_trace_id=False)
 
 
 @contextlib.contextmanager
@@ -37,19 +64,29 @@ def watching() -> Iterator[list[Journal]]:
         yield journals
 
 
-@contextlib.contextmanager
-def retries() -> Iterator[list[tuple[Journal, str]]]:
+def retries() -> contextlib.AbstractContextManager[list[tuple[Journal, str]]]:
     """The frames that ran as written in the block because their batched code gave up, each with the cause."""
-    _retries.append(found := [])  # type: ignore[var-annotated]
+    return _collecting(_retries)
+
+
+def compilations() -> contextlib.AbstractContextManager[list[Journal]]:
+    """The journals of the frames that are compiled in the block, on any thread."""
+    return _collecting(_compilations)
+
+
+@contextlib.contextmanager
+def _collecting(collectors: list[list[Any]]) -> Iterator[list[Any]]:
+    collectors.append(found := [])  # type: ignore[var-annotated]
     try:
         yield found
     finally:
-        _retries[:] = [each for each in _retries if each is not found]
+        collectors[:] = [each for each in collectors if each is not found]
 
 
 def retried(journal: Journal, cause: str) -> None:
     for found in _retries:
-        found.append((journal, cause))
+        if all(known is not journal for known, _ in found):
+            found.append((journal, cause))
 
 
 def paused() -> contextlib.AbstractContextManager[None]:

@@ -38,6 +38,8 @@ class Session:
         self.is_compiled = False
         self.may_retry = False
         """Whether the graph can give up at run time, and ask for the original code to run."""
+        self.check: Callable[..., None] | None = None
+        """Under the option `verify`, what compares the compiled frame with the original before a call."""
         self.wants_packing = False
         self.packed_sites: set[Site] = set()
         self._disabled_before: set[Site] = set()
@@ -49,6 +51,7 @@ class Session:
     def begin_attempt(self, output: Any) -> None:
         self.journal = Journal(declined=list(dict.fromkeys(self._left.values())))
         self.is_compiled = self.may_retry = False
+        self.check = None
         self._disabled_before = set(self.disabled)
         self.allow_data_dependence(output, self.reads_scalars)
 

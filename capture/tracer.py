@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from torch._dynamo import exc
-from torch._dynamo.variables import GetAttrVariable, TensorVariable
+from torch._dynamo.variables import GetAttrVariable, TensorVariable, misc
 
 from jagfuse.capture import calls, instructions, values
+from jagfuse.capture.as_written import is_tracing_a_region
 from jagfuse.capture.bytecode import RETURNS, flow_of
 from jagfuse.capture.context import Context
 from jagfuse.capture.instructions import NotOverRows
@@ -19,6 +20,9 @@ from jagfuse.capture.scopes import Branch, Loop
 from jagfuse.capture.values import example, plain, variable
 from jagfuse.capture.variables import Opaque, Refusal, RowsVariable
 from jagfuse.ir.diagnostics import Declined, Location, is_inside_torch, log
+
+# A bound method has a variable of its own on newer versions of torch.
+_METHODS: Any = (GetAttrVariable, getattr(misc, "CallMethodVariable", GetAttrVariable))
 
 
 class Tracer(Context):
@@ -46,6 +50,8 @@ class Tracer(Context):
             raise
 
     def _handle(self, tx: Any) -> bool:
+        if self.scopes and is_tracing_a_region():
+            self._restart([loop.site for loop in self.loops])
         self._follow_scopes(tx)
         place = tx.instruction_pointer
         instruction = tx.instructions[place]
@@ -107,7 +113,7 @@ class Tracer(Context):
 
     def reads_a_float(self, function: Any) -> bool:
         """Outside a loop, only integers are worth keeping in the graph."""
-        is_item = isinstance(function, GetAttrVariable) and function.name == "item" and not self.body.is_open
+        is_item = isinstance(function, _METHODS) and function.name == "item" and not self.body.is_open
         return is_item and values.is_tensor(function.obj) and example(function.obj).is_floating_point()
 
     def _add_to_list(self, name: str, target: Any, *args: Any) -> Any:
@@ -168,8 +174,8 @@ class Tracer(Context):
 
 def _callee(function: Any, args: list[Any]) -> tuple[Any, list[Any]]:
     """The key of a call in the tables, and its arguments with `self`."""
-    if isinstance(function, GetAttrVariable):
-        return function.name, [function.obj.realize(), *args]
+    if isinstance(function, _METHODS):
+        return (function.name if isinstance(function, GetAttrVariable) else function.method_name), [function.obj.realize(), *args]
     for attribute in ("fn", "value", "_fn"):
         if callable(key := inspect.getattr_static(function, attribute, None)) and isinstance(
             key, type | type(len) | type(_callee)

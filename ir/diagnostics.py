@@ -6,12 +6,15 @@ import re
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import fx
 
 log = logging.getLogger("jagfuse")
+
+AS_WRITTEN = "jagfuse_as_written"
+"""The key, in a node's `meta["custom"]`, that puts it in a `jagfuse.as_written()` region."""
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+)')
 _TORCH = str(Path(torch.__file__).parent) + "/"
@@ -37,6 +40,20 @@ class Location(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Change:
+    """The operator calls that a rewrite took out of the graph, and those that it put in."""
+
+    before: int
+    is_per_row: bool
+    """Whether `before` counts one iteration of a loop."""
+    after: int
+    lines: frozenset[Location]
+    """The lines that the new nodes carry."""
+    plans: tuple[Any, ...]
+    """The table groups among the new nodes."""
+
+
+@dataclass(frozen=True)
 class Finding:
     """A piece of the user's code, with what it became or why it was left."""
 
@@ -45,9 +62,23 @@ class Finding:
     reason: str
     pass_name: str
     hint: str = ""
+    change: Change | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def where(self) -> Location:
+        return Location(self.file, self.line)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.reason}" + (f" ({self.hint})" if self.hint else "")
+
+
+class Box(NamedTuple):
+    """A node in the picture of a graph. A `row` call runs once for each row of a loop."""
+
+    name: str
+    label: str
+    kind: Literal["value", "call", "row", "jagged"]
+    inputs: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -56,6 +87,9 @@ class Stage:
 
     name: str
     code: str
+    constants: tuple[Any, ...] = field(default=(), compare=False, repr=False)
+    """What `code` calls `constants`."""
+    boxes: tuple[Box, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -65,6 +99,10 @@ class Kernel:
     source: str = field(repr=False)
     signature: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """For Triton, each parameter's name and type, so that the kernel can be compiled without a launch."""
+    lines: tuple[Location, ...] = field(default=(), repr=False)
+    """Of the nodes that it was made from."""
+    on_cuda: "Kernel | None" = field(default=None, repr=False)
+    """For C++, the Triton kernel that would take its place."""
 
 
 @dataclass
@@ -87,11 +125,6 @@ class Journal:
         if strict and loops:
             raise UnbatchedLoopError("\n".join(["the option strict is on, and row loops were left unbatched:", *loops]))
 
-    def snapshot(self, name: str, module: fx.GraphModule) -> None:
-        graphs = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
-        graphs += [node.meta["body"] for part in graphs for node in part.graph.nodes if "body" in node.meta]
-        self.stages.append(Stage(name, "\n".join(part.graph.python_code("self").src.strip() + "\n" for part in graphs)))
-
 
 class Declined(Exception):
     """A rewrite cannot be shown to match eager. The code stays as written, and the report says why."""
@@ -107,6 +140,15 @@ class UnbatchedLoopError(RuntimeError):
     """A row loop was left as written under `options={"strict": True}`."""
 
 
+class VerificationError(RuntimeError):
+    """Under `options={"verify": True}`, compiled code differed from the original."""
+
+    def __init__(self, message: str, pass_name: str = "", script: Path | None = None) -> None:
+        super().__init__(message)
+        self.pass_name, self.script = pass_name, script
+
+
 @functools.cache
 def warn_once(message: str) -> None:
+    log.info("%s", message)
     warnings.warn(f"jagfuse: {message}", RuntimeWarning, stacklevel=2)

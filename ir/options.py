@@ -19,8 +19,19 @@ class Options:
     """A row loop left unbatched is an error."""
     check: bool = False
     """On CUDA, synchronise after each kernel so that bad data is a Python error, not a device assert."""
+    verify: bool = False
+    """Run the original code beside the compiled code on the first calls of each graph, and raise if they differ."""
+    disable: tuple[str, ...] = ()
+    """The passes to leave out. They may also be given as one string, with commas."""
 
     def __post_init__(self) -> None:
+        names: Any = self.disable
+        names = names.replace(",", " ").split() if isinstance(names, str) else names
+        if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(name, str) for name in names):
+            raise TypeError(f"the jagfuse option 'disable' must be a list of pass names, not {self.disable!r}")
+        object.__setattr__(self, "disable", tuple(sorted(names)))
+        if "batch" in names:  # no other pass can take a lifted loop
+            object.__setattr__(self, "lift", False)
         if self.target not in get_args(Target):
             raise ValueError(f"unknown jagfuse target {self.target!r}; valid targets: {', '.join(get_args(Target))}")
         for option in fields(self):

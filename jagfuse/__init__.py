@@ -2,11 +2,23 @@
 
 from jagfuse import ops
 from jagfuse._backend import backend
-from jagfuse._explain import Report, explain
-from jagfuse.capture import exchange_guard as _exchange_guard
-from jagfuse.ir.diagnostics import UnbatchedLoopError
+from jagfuse._explain import explain, rewrite
+from jagfuse._extend import Rows, batching_rule
+from jagfuse._report.report import Report
+from jagfuse.capture.as_written import as_written
+from jagfuse.ir.diagnostics import UnbatchedLoopError, VerificationError
 from jagfuse.ir.options import Options
 
-__all__ = ["Options", "Report", "UnbatchedLoopError", "backend", "explain", "ops"]
-
-_exchange_guard.install()
+__all__ = [
+    "Options",
+    "Report",
+    "Rows",
+    "UnbatchedLoopError",
+    "VerificationError",
+    "as_written",
+    "backend",
+    "batching_rule",
+    "explain",
+    "ops",
+    "rewrite",
+]

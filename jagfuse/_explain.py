@@ -1,57 +1,69 @@
-"""`jagfuse.explain`: what the compiler did to a function."""
+"""`jagfuse.explain` and `jagfuse.rewrite`: the two ways to a report."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch import fx
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jagfuse._backend import backend
+from jagfuse._report.report import Report
+from jagfuse._report.state import restored
 from jagfuse.capture import records
-from jagfuse.ir.diagnostics import Finding, Kernel, Stage
+from jagfuse.ir.diagnostics import Journal
+from jagfuse.ir.options import Options
+from jagfuse.ir.symbols import fake
 from jagfuse.kernels import watch
-
-
-@dataclass(frozen=True)
-class Report:
-    rewrites: list[Finding]
-    declined: list[Finding]
-    stages: list[Stage]
-    """Each graph after each pass."""
-    kernels: list[Kernel]
-
-    def __str__(self) -> str:
-        lines = [
-            f"jagfuse: {len(self.rewrites)} rewritten, {len(self.declined)} left as written, {len(self.kernels)} kernels"
-        ]
-        lines += [f"  rewritten  {finding}" for finding in self.rewrites]
-        lines += [f"  left       {finding}" for finding in self.declined]
-        lines += [f"  kernel     {kernel.name} ({kernel.target})" for kernel in self.kernels]
-        return "\n".join(lines)
+from jagfuse.passes.pipeline import run_passes
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Runs `function` once, compiled, on copies of its tensor arguments. If it is already compiled, its options apply."""
-    if not _is_compiled(function):
-        function = torch.compile(function, backend=backend)
-    args, kwargs = tree_map_only(torch.Tensor, _copy, (args, kwargs))
+    """Runs `function` once, compiled, and undoes what that changed. If it is already compiled, its options apply."""
+    if not callable(function):
+        raise TypeError(f"explain takes a function or a module, and then its arguments, not {function!r}")
+    compiled = function if _is_compiled(function) else torch.compile(function, backend=backend)
+    args, kwargs = _with_own_history((args, kwargs))
     with (
-        torch.random.fork_rng(),
+        restored(function, args, kwargs),
         watch.launches() as kernels,
         records.retries() as retries,
         records.watching() as journals,
     ):
-        function(*args, **kwargs)
-    rewrites = [finding for journal in journals for finding in journal.rewrites]
-    declined = [finding for journal in journals for finding in journal.declined]
-    declined += [
-        replace(finding, reason=f"it ran as written on this input, because {cause}", hint="")
-        for journal, cause in retries
-        for finding in journal.rewrites
-    ]
-    stages = [stage for journal in journals for stage in journal.stages]
-    return Report(list(dict.fromkeys(rewrites)), list(dict.fromkeys(declined)), stages, list(kernels))
+        compiled(*args, **kwargs)
+    return Report.of(journals, kernels, retries)
+
+
+def rewrite(module: fx.GraphModule, example_inputs: Sequence[Any] = (), *, disable: Sequence[str] = ()) -> Report:
+    """Runs the passes on `module`, in place. It then runs as it is, on reference operators, or can be compiled.
+
+    A graph from Dynamo or `torch.export` knows its shapes. Any other needs `example_inputs`, and then serves those.
+    """
+    if not isinstance(module, fx.GraphModule):
+        raise TypeError(f"rewrite takes an fx.GraphModule, such as `exported.module()`, not a {type(module).__name__}")
+    if example_inputs:
+        _add_fake_values(module, example_inputs)
+    elif all(fake(node) is None for node in module.graph.nodes):
+        raise ValueError("the graph does not record its shapes, so rewrite needs example_inputs")
+    run_passes(module, journal := Journal(), Options(disable=disable))  # type: ignore[arg-type]
+    records.announce(journal)
+    return Report.of([journal])
+
+
+def _add_fake_values(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+
+    class Recorder(fx.Interpreter):
+        def run_node(self, node: fx.Node) -> Any:
+            value = super().run_node(node)
+            is_given = node.op in ("placeholder", "get_attr")
+            node.meta["val"] = tree_map_only(torch.Tensor, mode.from_tensor, value) if is_given else value
+            return node.meta["val"]
+
+    with mode:
+        Recorder(module).run(*inputs)
 
 
 def _is_compiled(function: Any) -> bool:
@@ -59,8 +71,19 @@ def _is_compiled(function: Any) -> bool:
     return any(getattr(function, mark, None) is not None for mark in marks)
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_nested or tensor.layout != torch.strided:
-        return tensor.clone()
-    copy = tensor.detach().clone()
-    return copy.requires_grad_() if tensor.requires_grad and tensor.is_leaf else tensor.clone()
+def _with_own_history(arguments: Any) -> Any:
+    """A write in place would add to a tensor's autograd history, and that cannot be undone."""
+    tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
+    if not torch.is_grad_enabled() or not tensors:
+        return arguments
+    copies = {id(each): each if each.is_leaf and each.requires_grad else _alias(each) for each in tensors}
+    return tree_map_only(torch.Tensor, lambda each: copies[id(each)], arguments)
+
+
+def _alias(tensor: torch.Tensor) -> torch.Tensor:
+    """With the marks of `torch._dynamo.mark_dynamic` and the like, so that the same graph serves it."""
+    if tensor.is_nested or not tensor.is_floating_point():
+        return tensor
+    alias = tensor.clone() if tensor.requires_grad else tensor.detach()
+    vars(alias).update(vars(tensor))
+    return alias

@@ -2,18 +2,24 @@
 
 import atexit
 import contextlib
+import errno
 import functools
 import hashlib
 import os
 import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_dir
 
 from jagfuse.ir.diagnostics import warn_once
+
+_ROOM_BYTES = 16 << 20
+_SCRATCH = ".jagfuse-part"
+_ABANDONED_AFTER_SECONDS = 3600
 
 
 def digest(*parts: str | bytes) -> str:
@@ -29,11 +35,25 @@ def folder() -> Path:
         status = path.stat()
         if status.st_uid != os.geteuid():
             raise PermissionError(f"{path} belongs to another user")
+        if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and any(
+            each.lstat().st_uid != status.st_uid for each in path.iterdir()
+        ):
+            raise PermissionError(f"{path} holds files of another user")
         if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
             path.chmod(stat.S_IMODE(status.st_mode) & stat.S_IRWXU)
     except OSError as error:
         return temporary_folder(error)
     return path
+
+
+def make_room_for_inductor() -> None:
+    """Inductor fails on a cache folder that is read-only or full, so this process then gets a temporary one."""
+    try:
+        with tempfile.TemporaryFile(dir=inductor_cache_dir()):
+            if shutil.disk_usage(inductor_cache_dir()).free < _ROOM_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    except OSError as error:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(temporary_folder(error))
 
 
 def temporary_folder(cause: OSError) -> Path:
@@ -51,10 +71,20 @@ def _process_folder(owner: int) -> Path:
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[Path]:
     """A scratch file that becomes `path` if the block succeeds, so that readers never see half of it."""
-    descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".part")
+    _sweep(path.parent)
+    descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=_SCRATCH)
     os.close(descriptor)
     try:
         yield Path(name)
         os.replace(name, path)
     finally:
         Path(name).unlink(missing_ok=True)
+
+
+@functools.cache
+def _sweep(folder: Path) -> None:
+    """Removes the scratch files of processes that were killed."""
+    for scratch in folder.glob(f"*{_SCRATCH}"):
+        with contextlib.suppress(OSError):
+            if time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+                scratch.unlink()

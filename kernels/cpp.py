@@ -40,16 +40,12 @@ def available() -> bool:
 
 def load(source: str) -> ctypes.CDLL:
     """The library built from `source`, which may include the headers in `include/`."""
-    return ctypes.CDLL(str(build(source)))
-
-
-def build(source: str) -> Path:
     command = _command()
     name = cache.digest(source, _headers(), _processor(), *command) + ".so"
     try:
-        return _build_at(cache.folder() / name, source, command)
-    except OSError as error:
-        return _build_at(cache.temporary_folder(error) / name, source, command)
+        return ctypes.CDLL(str(_build_at(cache.folder() / name, source, command)))
+    except OSError as error:  # It is full or read-only, or mounted so that nothing in it may run.
+        return ctypes.CDLL(str(_build_at(cache.temporary_folder(error) / name, source, command)))
 
 
 def _build_at(path: Path, source: str, command: list[str]) -> Path:
@@ -58,9 +54,10 @@ def _build_at(path: Path, source: str, command: list[str]) -> Path:
     log.info("compiling C++ kernel %s", path.name)
     with cache.atomically(path) as scratch:
         arguments = [*command, "-I", str(INCLUDE), "-x", "c++", "-", "-o", str(scratch)]
-        result = subprocess.run(arguments, input=source, capture_output=True, text=True)
-        if result.returncode and os.strerror(errno.ENOSPC) in result.stderr:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        result = _run(arguments, source)
+        for fault in (errno.ENOSPC, errno.EDQUOT) if result.returncode else ():
+            if os.strerror(fault) in result.stderr:
+                raise OSError(fault, os.strerror(fault))
         if result.returncode:
             raise CompileError(f"{shlex.join(command)} failed:\n{result.stderr}")
         # Loading a truncated library kills the process, so each ends in a seal that the loader ignores.
@@ -92,7 +89,18 @@ def _gcc_flags(command: tuple[str, ...]) -> list[str]:
 @functools.cache
 def _find_compiler(chosen: str) -> tuple[str, ...] | None:
     candidates = [shlex.split(chosen)] if chosen.strip() else [["g++"], ["clang++"], ["c++"]]
-    return next((tuple(command) for command in candidates if shutil.which(command[0])), None)
+    return next((tuple(command) for command in candidates if _works(command)), None)
+
+
+def _works(command: list[str]) -> bool:
+    probe = [*command, *_FLAGS.split(), "-fsyntax-only", "-x", "c++", "-"]
+    return bool(shutil.which(command[0])) and not _run(probe, "#include <omp.h>\n").returncode
+
+
+def _run(command: list[str], source: str) -> subprocess.CompletedProcess[str]:
+    """Its messages are read, so they must not be translated."""
+    environment = os.environ | {"LC_ALL": "C"}
+    return subprocess.run(command, input=source, capture_output=True, text=True, env=environment)
 
 
 @functools.cache

@@ -11,14 +11,14 @@ import json
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from jagfuse.ir.diagnostics import Kernel
+from jagfuse.ir.diagnostics import Kernel, Location
 from jagfuse.ir.jagged import ERRORS
 from jagfuse.kernels import cpp, triton_loader, watch
 
@@ -64,6 +64,14 @@ class RowKernel:
     rows_per_program: int
     failures: list[list[str]]
     """The exception and message for each status from 1. Empty if the kernel reports no status."""
+    lines: list[list[Any]] = field(default_factory=list)
+    """For the report: the file and line of each node that it was made from."""
+    on_cuda: str = ""
+    """For the report: the description of the Triton kernel that would take the place of a C++ one."""
+
+    def record(self) -> Kernel:
+        lines, twin = tuple(Location(*line) for line in self.lines), self.on_cuda and RowKernel.parse(self.on_cuda)
+        return Kernel(self.name, self.target, self.source, self.signature(), lines, twin.record() if twin else None)
 
     def signature(self) -> tuple[tuple[str, str], ...]:
         """The Triton type of each parameter."""
@@ -87,9 +95,12 @@ def prepare(kernel: RowKernel) -> str:
 class _Launcher:
     def __init__(self, kernel: RowKernel) -> None:
         self._kernel, self._device = kernel, torch.device(kernel.device)
-        self._record = Kernel(kernel.name, kernel.target, kernel.source, kernel.signature())
-        self._dtypes = [getattr(torch, result.dtype) for result in kernel.results]
+        self._record = kernel.record()
         self._names = list(kernel.parameters)
+        self._results = [
+            (result, getattr(torch, result.dtype), all(isinstance(size, int) for size in result.shape))
+            for result in kernel.results
+        ]
         self._pack = struct.Struct(f"{len(kernel.parameters)}q").pack
         self._lock = threading.Lock()
         self._function: Callable[..., int] | None = None
@@ -97,28 +108,39 @@ class _Launcher:
     def _size(self, size: Size, sizes: Sequence[int]) -> int:
         return size if isinstance(size, int) else sizes[self._names.index(size)]
 
-    def allocate(self, sizes: Sequence[int]) -> list[Tensor]:
-        return [
-            torch.empty([self._size(size, sizes) for size in result.shape], dtype=dtype, device=self._device)
-            for result, dtype in zip(self._kernel.results, self._dtypes, strict=True)
-        ]
+    def allocate(self, sizes: Sequence[int], inputs: Sequence[Tensor] | None = None) -> list[Tensor]:
+        """The outputs. Given the inputs, they also get what they must hold before the launch."""
+        outputs = []
+        for result, dtype, is_static in self._results:
+            shape: Any = result.shape if is_static else [self._size(size, sizes) for size in result.shape]
+            outputs.append(output := torch.empty(shape, dtype=dtype, device=self._device))
+            if inputs is not None and result.fill is not None:
+                output.fill_(result.fill)
+            elif inputs is not None and result.copy is not None:
+                output.copy_(inputs[result.copy])
+        return outputs
 
     def __call__(self, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
-        kernel, outputs = self._kernel, self.allocate(sizes)
-        for output, result in zip(outputs, kernel.results, strict=True):
-            if result.fill is not None:
-                output.fill_(result.fill)
-            elif result.copy is not None:
-                output.copy_(inputs[result.copy])
+        kernel, outputs = self._kernel, self.allocate(sizes, inputs)
         watch.launched(self._record)
-        arguments: list[Any] = [*sizes]
-        for tensor, unit_dim in zip((*inputs, *outputs), kernel.unit_dims, strict=True):
-            strides = [*tensor.stride()]
-            if unit_dim is not None and strides.pop(unit_dim) != 1 and tensor.shape[unit_dim] > 1 and tensor.numel():
-                tensor = tensor.movedim(unit_dim, -1).contiguous().movedim(-1, unit_dim)
-                strides = [stride for dim, stride in enumerate(tensor.stride()) if dim != unit_dim]
-            arguments += (tensor, *strides)
-        status = self._run_cpp(arguments) if kernel.target == "cpp" else self._run_triton(arguments, sizes)
+        on_cpu, tensors, arguments, largest = kernel.target == "cpp", inputs + outputs, [*sizes], 0
+        for place, unit_dim in enumerate(kernel.unit_dims):
+            tensor = tensors[place]
+            strides = tensor.stride()
+            if unit_dim is not None:
+                if strides[unit_dim] != 1 and place < len(inputs):
+                    # Inductor chose another layout than the one that was traced.
+                    tensor = tensors[place] = tensor.movedim(unit_dim, -1).contiguous().movedim(-1, unit_dim)
+                    strides = tensor.stride()
+                strides = strides[:unit_dim] + strides[unit_dim + 1 :]
+            arguments.append(tensor.data_ptr() if on_cpu else tensor)  # type: ignore[arg-type]
+            arguments += strides
+            largest |= tensor.numel()
+        if on_cpu:
+            threads = torch.get_num_threads() if largest >= PARALLEL_ELEMENTS else 1
+            status = (self._function or self._load())(self._pack(*arguments), threads)
+        else:
+            status = self._run_triton(arguments, sizes)
         if status < 0:
             raise MemoryError(f"the kernel {kernel.name} could not allocate memory for one row")
         if status:
@@ -139,17 +161,6 @@ class _Launcher:
                 self._function = function
             return self._function
 
-    def _run_cpp(self, arguments: list[Any]) -> int:
-        words, largest = [], 0
-        for argument in arguments:
-            if type(argument) is int:
-                words.append(argument)
-            else:
-                words.append(argument.data_ptr())
-                largest = max(largest, argument.numel())
-        threads = torch.get_num_threads() if largest >= PARALLEL_ELEMENTS else 1
-        return (self._function or self._load())(self._pack(*words), threads)
-
     def _run_triton(self, arguments: list[Any], sizes: Sequence[int]) -> int:
         kernel = self._kernel
         programs = -(-self._size(kernel.rows, sizes) // kernel.rows_per_program)
@@ -166,11 +177,25 @@ def _launcher(description: str) -> _Launcher:
     return _Launcher(RowKernel.parse(description))
 
 
+def _skip_dispatcher(op: Any) -> None:
+    """A trip through the dispatcher takes longer than a small kernel. Only tracing and profiling need it."""
+    dispatch = op._op
+
+    def call(kernel: str, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
+        is_real = inputs and type(inputs[0]) in (Tensor, torch.nn.Parameter) and not torch._C._len_torch_dispatch_stack()
+        if is_real and not torch.autograd.profiler._is_profiler_enabled:
+            return _launcher(kernel)(inputs, sizes)
+        return dispatch(kernel, inputs, sizes)
+
+    op._op = call
+
+
 _library = torch.library.Library("jagfuse", "FRAGMENT")
 for _name in ("launch", "launch_checks"):
     _schema = f"{_name}(str kernel, Tensor[] inputs, SymInt[] sizes) -> Tensor[]"
     _library.define(_schema, tags=(torch.Tag.needs_fixed_stride_order,))
     _library.impl(_name, lambda kernel, inputs, sizes: _launcher(kernel)(inputs, sizes), "CompositeExplicitAutograd")
     torch.library.register_fake(f"jagfuse::{_name}", lambda kernel, inputs, sizes: _launcher(kernel).allocate(sizes))
+    _skip_dispatcher(getattr(torch.ops.jagfuse, _name).default)
 # A kernel that holds a requirement must run even if nothing reads its results.
 torch.fx.node.has_side_effect(torch.ops.jagfuse.launch_checks.default)

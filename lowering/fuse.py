@@ -7,7 +7,7 @@ items again instead of having them saved, and a forward kernel stores only the p
 import operator
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import fx
 from torch._guards import detect_fake_mode
 from torch._inductor.pattern_matcher import stable_topological_sort
 
+from jagfuse.ir.diagnostics import Location, log
 from jagfuse.ir.jagged import is_ours, ops
 from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import Sizes, expression, fake
@@ -163,16 +164,30 @@ class _Fuser:
         last, device = members[-1], _device(members[-1])
         program = self._builder(last, members).build(stored)
         kernel = describe(program, self._targets[device], device, self._options.check)
+        lines = [list(line) for line in sorted({Location.of(node) for node in members})]
+        kernel = replace(kernel, lines=lines, on_cuda=self._on_cuda(members, stored) if kernel.target == "cpp" else "")
         tensors = [buffer.key for buffer in program.inputs]
         sizes = [self._size(size.attr) for size in program.sizes]
         with self._graph.inserting_before(last.next):
             op = ops.launch_checks.default if program.requirements else ops.launch.default
             launch = self._call(last, op, row_kernel.prepare(kernel), tensors, sizes)
             outputs = [node for node in stored if node.target is not ops.require.default]
-            results = {node: self._call(node, operator.getitem, launch, place) for place, node in enumerate(outputs)}
+            results = {
+                [node, *self._region.rearrangements.get(node, ())][-1]: self._call(node, operator.getitem, launch, place)
+                for place, node in enumerate(outputs)
+            }
         for node in set(stored) - set(outputs):
             self._graph.erase_node(node)
         return results
+
+    def _on_cuda(self, members: list[fx.Node], stored: list[fx.Node]) -> str:
+        """The same work as a Triton kernel, for a report to show where there is no GPU."""
+        try:
+            program = ProgramBuilder(self._region, self._starts, False, members).build(stored)
+            return row_kernel.prepare(describe(program, "triton", torch.device("cuda"), self._options.check))
+        except Exception:  # This must never stop a compile for the CPU.
+            log.debug("a kernel could not be rendered for CUDA", exc_info=True)
+            return ""
 
     def _expand_leftovers(self) -> None:
         """These have no kernel of their own, and Inductor does better with them than their references do."""

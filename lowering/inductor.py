@@ -48,6 +48,10 @@ def _source_digest() -> str:
 def compile_with_inductor(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, mode: str | None
 ) -> Callable[..., Any]:
+    devices = {each.device.type for each in example_inputs if isinstance(each, torch.Tensor)}
+    if devices <= {"cpu"} and not cpp.available():
+        return module.forward  # On the CPU, Inductor needs a compiler too.
+    cache.make_room_for_inductor()
     patches = dict(list_mode_options(mode)) if mode else {}
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     if any(is_ours(node.target) for graph in graphs for node in graph.nodes):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+import torch
 from torch import Tensor, fx
 
 from jagfuse.ir import row_loop
@@ -11,7 +12,7 @@ from jagfuse.ir.diagnostics import Box, Change, Finding, Location, Stage
 from jagfuse.ir.listing import Listing
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Plan
-from jagfuse.passes.nodes import is_write, name_of
+from jagfuse.passes.nodes import is_view, is_write, name_of
 
 
 def stage_of(name: str, module: fx.GraphModule) -> Stage:
@@ -30,6 +31,11 @@ def _is_work(node: fx.Node) -> bool:
     return isinstance(value, Tensor) or is_write(node) or name_of(node) in ("item", "require")
 
 
+def _computes(node: fx.Node) -> bool:
+    """The views that a pass emits cost nothing once they are compiled."""
+    return _is_work(node) and not (isinstance(node.target, torch._ops.OpOverload) and is_view(node))
+
+
 def _boxes(graph: fx.Graph, prefix: str, sources: dict[fx.Node, list[str]]) -> Iterable[Box]:
     """A node that is not drawn passes its inputs on, in `sources`."""
     for node in graph.nodes:
@@ -45,7 +51,7 @@ def _boxes(graph: fx.Graph, prefix: str, sources: dict[fx.Node, list[str]]) -> I
             yield Box(name, node.name.lower().removeprefix("l_").removeprefix("self_").strip("_"), "value", ())
         elif node.op == "output" and not prefix:
             yield Box(name, "result", "value", tuple(inputs))
-        elif _is_work(node):
+        elif _is_work(node) if prefix else _computes(node):
             sources[node] = [name]
             kind = "row" if prefix else "jagged" if _is_ours(node) else "call"
             yield Box(name, name_of(node) or str(node.target), kind, tuple(inputs))
@@ -84,7 +90,7 @@ class Census:
         now = nodes_of(module)
         anchors = {each: self._loops.get(each.where, (each.where,))[0] for each in findings}
         gone = _by_nearest((node for node in self._work if node not in now), anchors.values())
-        new = _by_nearest((node for node in now if node not in self._nodes and _is_work(node)), anchors.values())
+        new = _by_nearest((node for node in now if node not in self._nodes and _computes(node)), anchors.values())
 
         def change(finding: Finding) -> Change:
             is_loop = finding.where in self._loops

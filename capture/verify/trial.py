@@ -1,0 +1,138 @@
+"""Runs a function on copies of its arguments, and lists all that a caller could see of the call."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
+
+from jagfuse.ir.symbols import memory
+
+Facts = dict[str, Any]
+"""Each under a phrase that names it in a message."""
+Nudge = Callable[[Tensor], Tensor]
+
+UNSET = "whether memory was left unset"
+
+
+class Copies:
+    """Stand-ins for tensors, with their strides, that share memory as they do. Gradients stop at `leaves`."""
+
+    def __init__(self, tensors: dict[str, Tensor], writable: Collection[str], nudge: Nudge | None) -> None:
+        self.leaves: dict[str, Tensor] = {}
+        self._nudge, self._copies, self._bases = nudge, dict[int, Tensor](), dict[Any, Tensor]()
+        distinct = {id(tensor): (name, tensor) for name, tensor in reversed(tensors.items())}
+        sharers = Counter(memory(tensor) for _, tensor in distinct.values())
+        written = {memory(tensors[name]) for name in writable}
+        for name, tensor in reversed(distinct.values()):
+            is_written = memory(tensor) in written
+            is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and memory(tensor) is not None
+            has_gaps = is_plain and torch.empty_like(tensor, device="meta").stride() != tensor.stride()
+            if is_plain and (is_written or nudge) and (has_gaps or sharers[memory(tensor)] > 1):
+                self._copies[id(tensor)] = self._view(name, tensor)
+            else:
+                leaf = self._leaf(name, tensor)
+                self._copies[id(tensor)] = leaf.clone() if is_written else leaf
+
+    def __getitem__(self, tensor: Tensor) -> Tensor:
+        return self._copies.get(id(tensor), tensor)
+
+    def _leaf(self, name: str, tensor: Tensor, requires_grad: bool = False) -> Tensor:
+        leaf = tensor.detach()
+        if self._nudge and leaf.is_floating_point() and memory(leaf) is not None:
+            leaf = self._nudge(leaf)
+        if (requires_grad or tensor.requires_grad) and torch.is_grad_enabled():
+            self.leaves[name] = leaf.requires_grad_()
+        return leaf
+
+    def _view(self, name: str, tensor: Tensor) -> Tensor:
+        if (key := (memory(tensor), tensor.dtype)) not in self._bases:
+            whole = tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
+            self._bases[key] = self._leaf(f"the memory of {name}", whole, tensor.requires_grad).clone()
+        view = self._bases[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return view if tensor.requires_grad else view.detach()
+
+
+class _MarkUnset(TorchFunctionMode):
+    """Puts NaN in what `empty` gives, so that elements that nothing writes can be told from the rest."""
+
+    was_used = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if "empty" in getattr(function, "__name__", "") and isinstance(result, Tensor) and result.is_floating_point():
+            self.was_used = True
+            result.detach().fill_(torch.nan)
+        return result
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(tensors: Sequence[Tensor]) -> Iterator[None]:
+    gpus = {tensor.get_device() for tensor in tensors if tensor.is_cuda}
+    with torch.random.fork_rng(sorted(gpus)), torch.set_grad_enabled(torch.is_grad_enabled()):
+        yield
+
+
+def observe(
+    function: Callable[..., Any],
+    arguments: dict[str, Any],
+    written: Collection[str] | None,
+    *,
+    is_eager: bool,
+    weights: dict[str, Tensor] | None = None,
+    nudge: Nudge | None = None,
+) -> Facts:
+    """Calls `function(copied arguments)`. It may write those in `written`, or if that is None, all but parameters.
+
+    Gradients are also taken for `weights`, which the function finds for itself, and may add to as it runs.
+    """
+    inputs = {name: value for name, value in _named(arguments, "") if isinstance(value, Tensor)}
+    if written is None:
+        written = inputs = {name: each for name, each in inputs.items() if not isinstance(each, torch.nn.Parameter)}
+    copies, marks = Copies(inputs, written, nudge), _MarkUnset()
+    arguments = tree_map_only(Tensor, copies.__getitem__, arguments)
+    with _leaving_no_trace(list(inputs.values())), marks if is_eager else contextlib.nullcontext():
+        result = function(arguments)
+    results = dict(_named({"result": result}, "", into_objects=True))
+    facts: Facts = {"the parts of the result": list(results)}
+    facts |= results | {f"{name} after the call": copies[inputs[name]] for name in written}
+    facts |= _gradients(facts, copies.leaves | (weights or {}))
+    for name, value in results.items():
+        if isinstance(value, Tensor) and memory(value) is not None and value.numel():
+            shared = [source for source, tensor in inputs.items() if memory(copies[tensor]) == memory(value)]
+            facts[f"the arguments that share memory with {name}"] = shared
+    return tree_map_only(Tensor, _dense, facts) | {UNSET: marks.was_used}
+
+
+def _named(tree: dict[str, Any], prefix: str, into_objects: bool = False) -> Iterator[tuple[str, Any]]:
+    for (first, *rest), value in tree_flatten_with_path(tree)[0]:
+        name = prefix + first.key + keystr(tuple(rest))  # type: ignore[attr-defined]
+        if isinstance(value, Tensor | bool | int | float | str | None):
+            yield name, value
+        elif into_objects and not isinstance(value, torch.nn.Module):
+            fields = getattr(value, "__dict__", {})
+            yield from _named({key: each for key, each in fields.items() if tree_leaves(each)}, f"{name}.")
+
+
+def _gradients(facts: Facts, leaves: dict[str, Tensor]) -> Facts:
+    outputs, seeds = [], []
+    for place, value in enumerate(facts.values()):
+        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+            outputs.append(value := value.values() if value.is_nested else value)
+            seeds.append(torch.randn(value.shape, generator=torch.Generator().manual_seed(place)).to(value))
+    if not leaves:
+        return {}
+    found = torch.autograd.grad(outputs, [*leaves.values()], seeds, allow_unused=True) if outputs else None
+    return {
+        f"the gradient of {name}": torch.zeros_like(leaf) if gradient is None else gradient
+        for (name, leaf), gradient in zip(leaves.items(), found or [None] * len(leaves), strict=True)
+    }
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.values() if tensor.is_nested else tensor.to_dense()

@@ -1,0 +1,124 @@
+"""Undoes what a call changes in the objects that it can reach, so that explaining leaves no trace."""
+
+import contextlib
+import functools
+import random
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+# The objects of these packages are machinery, except for modules and optimizers.
+_NOT_STATE = {"torch", "jagfuse", "logging", "threading", "builtins", "_pytest"}
+
+
+@contextlib.contextmanager
+def restored(*roots: Any) -> Iterator[None]:
+    """Covers tensors, attributes, lists, dicts, sets, closures and named globals, and the random generators."""
+    undo: list[Callable[[], Any]] = []
+    seen: dict[int, Any] = {}
+    pending = [*roots, random._inst]  # type: ignore[attr-defined]
+    while pending:
+        if id(value := pending.pop()) not in seen:
+            seen[id(value)] = value
+            pending += _remember(value, undo)
+    undo.append(functools.partial(numpy.random.set_state, numpy.random.get_state()))
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        for step in undo:
+            step()
+
+
+def _remember(value: Any, undo: list[Callable[[], Any]]) -> Iterable[Any]:
+    """Adds the steps that put `value` back, and gives the objects that it refers to."""
+    if isinstance(value, Tensor):
+        undo.append(_tensor_restorer(value))
+        return [value.grad] if value.is_leaf else []
+    if isinstance(value, torch.Generator):
+        undo.append(functools.partial(value.set_state, value.get_state()))
+    elif type(value) is random.Random:
+        undo.append(functools.partial(value.setstate, value.getstate()))
+    elif isinstance(value, dict | list | set | deque):
+        items = list(value.items() if isinstance(value, dict) else value)
+        undo.append(functools.partial(_refill, value, items))
+        return items
+    elif isinstance(value, tuple | frozenset):
+        return value
+    elif isinstance(value, types.CellType):
+        with contextlib.suppress(ValueError):  # it is empty
+            undo.append(functools.partial(setattr, value, "cell_contents", value.cell_contents))
+            return [value.cell_contents]
+    elif isinstance(value, types.MethodType):
+        return [value.__self__, value.__func__]
+    elif isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    elif isinstance(value, types.FunctionType):
+        return _remember_function(value, undo)
+    elif isinstance(value, torch.nn.Module | torch.optim.Optimizer) or _is_users(type(value).__module__):
+        methods = [getattr(type(value), name, None) for name in ("forward", "__call__")]
+        return [] if isinstance(value, type | types.ModuleType) else [getattr(value, "__dict__", None), *methods]
+    return []
+
+
+def _is_users(module: str | None) -> bool:
+    return (module or "").partition(".")[0] not in _NOT_STATE
+
+
+def _remember_function(function: types.FunctionType, undo: list[Callable[[], Any]]) -> list[Any]:
+    wrapped, namespace = getattr(function, "__wrapped__", None), function.__globals__
+    if not _is_users(namespace.get("__name__")):
+        return [wrapped]
+    named = {name: namespace[name] for name in _names(function.__code__) if name in namespace}
+    undo.append(functools.partial(namespace.update, named))
+    return [wrapped, function.__closure__, function.__defaults__, *named.values()]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names(inner)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    """One that has not changed is left alone, since Dynamo's guards watch for writes."""
+    is_dict = isinstance(container, dict)
+    now, then = (
+        ([*container, *container.values()], [*dict(items), *dict(items).values()]) if is_dict else (container, items)
+    )
+    if list(map(id, now)) != list(map(id, then)):
+        container.clear()
+        (container.extend if isinstance(container, list | deque) else container.update)(
+            dict(items) if is_dict else items
+        )
+
+
+def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
+    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin) or tensor.is_meta:
+        return lambda: None
+    contents, gradient = tensor.detach().clone(), tensor.grad if tensor.is_leaf else None
+    version = None if tensor.is_inference() else tensor._version
+
+    def restore() -> None:
+        # Batch norm writes its statistics without raising their version.
+        is_plain = type(contents) is Tensor and contents.layout == torch.strided
+        if (version is not None and tensor._version != version) or (is_plain and not _same_values(tensor, contents)):
+            with torch.inference_mode(version is None), torch.no_grad():
+                tensor.copy_(contents)
+            if version is not None:
+                torch._C._autograd._unsafe_set_version_counter([tensor], [version])
+        if tensor.is_leaf and tensor.grad is not gradient:
+            tensor.grad = gradient
+
+    return restore
+
+
+def _same_values(left: Tensor, right: Tensor) -> bool:
+    return torch.equal(left, right) or bool(((left == right) | ((left != left) & (right != right))).all())
