@@ -11,6 +11,7 @@ A layout says what the tensors are:
     ("other",)                   a field that cannot be packed, and so must not be used
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -47,15 +48,11 @@ def _pack(items: Sequence[Any], before: Layout, tensors: list[Tensor], known: di
     if kind in _NUMBERS:
         return ("numbers",) if _add_numbers(items, kind, tensors) else OTHER
     if kind is Tensor:
-        shapes = [item.shape for item in items]
-        if (dim := _ragged_dim(items, shapes, before)) == -1:
-            return OTHER
-        if dim is None:
-            tensors.append(torch.stack(tuple(items)))
-            return ("stacked", True)
-        tensors.append(torch.cat(tuple(items), dim))
-        add_lengths([shape[dim] for shape in shapes])
-        return ("pieces", True, dim)
+        layout, joined, lengths = _pack_tensors(items, before)
+        tensors += joined
+        if lengths:
+            add_lengths(lengths)
+        return layout
     if kind is list and (numbers := set(map(type, itertools.chain.from_iterable(items)))) <= _NUMBERS.keys():
         if len(numbers) > 1 or not _add_numbers([*itertools.chain(*items)], numbers.pop() if numbers else int, tensors):
             return OTHER
@@ -80,17 +77,22 @@ def _add_numbers(numbers: Sequence[Any], kind: type, tensors: list[Tensor]) -> b
     return True
 
 
-def _ragged_dim(items: Sequence[Tensor], shapes: list[torch.Size], before: Layout) -> int | None:
-    """The dimension in which the items differ, None if they stack, or -1 if they cannot be joined."""
-    distinct = set(shapes)
-    if len({(item.dtype, item.device, item.layout) for item in items}) > 1 or len(set(map(len, distinct))) > 1:
-        return -1
-    if items[0].layout != torch.strided or items[0].is_quantized:
-        return -1
-    dims = [dim for dim, sizes in enumerate(zip(*distinct, strict=True)) if len(set(sizes)) > 1]
-    if not dims:
-        return before[2] if before[0] == "pieces" and before[2] < len(shapes[0]) else None
-    return dims[0] if len(dims) == 1 else -1
+def _pack_tensors(items: Sequence[Tensor], before: Layout) -> tuple[Layout, list[Tensor], list[int]]:
+    """`cat` and `stack` check the devices and the other sizes, faster than Python can."""
+    if len({item.dtype for item in items}) > 1 or items[0].layout != torch.strided or items[0].is_quantized:
+        return OTHER, [], []
+    try:
+        if before[0] == "stacked":
+            with contextlib.suppress(RuntimeError):
+                return before, [torch.stack(tuple(items))], []
+        shapes = [item.shape for item in items]
+        dims = [dim for dim, sizes in enumerate(zip(*set(shapes), strict=True)) if len(set(sizes)) > 1]
+        dims = dims or [dim for dim in before[2:3] if before[0] == "pieces" and dim < len(shapes[0])]
+        if not dims:
+            return ("stacked", True), [torch.stack(tuple(items))], []
+        return ("pieces", True, dims[0]), [torch.cat(tuple(items), dims[0])], [shape[dims[0]] for shape in shapes]
+    except (RuntimeError, ValueError):
+        return OTHER, [], []
 
 
 @torch.compiler.disable

@@ -62,7 +62,7 @@ class CppRenderer(Renderer):
         self._prefixes = [expr for expr in program.exprs if expr.op == "prefix"]
         self._slots = 0
         # Rows may run at once if each writes under its own index, or in runs that prove to be in order.
-        scattered = [store for store in program.stores if not any(map(_is_own_row, store.index))]
+        scattered = [store for store in program.stores if store.is_scatter and not any(map(_is_own_row, store.index))]
         self._runs = {store: run for store in scattered if (run := _run_written(store, program)) is not None}
         self._is_serial = len(self._runs) < len(scattered)
         self._gapless = [store for store in self._runs if self._could_cover(store)]
@@ -138,11 +138,13 @@ class CppRenderer(Renderer):
     def _store(self, stores: Sequence[Store], mode: str, scope: _Scope) -> None:
         def body(inner: _Scope) -> None:
             for store in stores:
-                self.line(f"{self._place(store, inner)} {'+=' if mode == 'add' else '='} {self.value(store.value, inner)};")
+                self.line(
+                    f"{self._place(store, inner)} {'+=' if mode == 'add' else '='} {self.value(store.value, inner)};"
+                )
 
         axes = stores[0].axes
         # Two items of a row may be sent to one place, and then their order matters.
-        distinct = not axes or all(axes[-1] in (place, *place.args[1:2]) for store in stores for place in store.index[-1:])
+        distinct = not (axes and stores[0].is_scatter) or any(axes[-1] in (at, run_of(at)[1]) for at in stores[0].index)
         self._nest(axes, [expr for store in stores for expr in store.operands], scope, body, "" if distinct else None)
 
     def _place(self, store: Store, scope: _Scope) -> str:
@@ -164,7 +166,9 @@ class CppRenderer(Renderer):
 
     def _require(self, requirement: Requirement, scope: _Scope) -> None:
         def body(inner: _Scope) -> None:
-            self.line(f"if (!{self.value(requirement.condition, inner)}) return {self.program.code(requirement.failure)};")
+            self.line(
+                f"if (!{self.value(requirement.condition, inner)}) return {self.program.code(requirement.failure)};"
+            )
 
         self._nest(requirement.axes, requirement.operands, scope, body)
 
@@ -216,16 +220,28 @@ class CppRenderer(Renderer):
         kept = self._declare(expr.dtype, axes, scope)
 
         def body(inner: _Scope) -> None:
-            self.line(f"{self._element(kept, inner)} = {self.compute(expr, inner)};")
+            inner.names[expr] = self.compute(expr, inner)
+            self.line(f"{self._element(kept, inner)} = {inner.names[expr]};")
+            self._prefetch(expr, inner)
 
         self._nest(axes, expr.args, scope, body, None if expr.op in _ALWAYS_KEPT else "")
         scope.kept[expr] = kept
+
+    def _prefetch(self, index: Expr, scope: _Scope) -> None:
+        """Asks for the rows of a table as their ids are checked, so that the cache misses overlap."""
+        tables = {load.attr for load in self.program.exprs if load.op == "load" and load.args[:1] == (index,)}
+        for table in sorted(tables, key=self.program.inputs.index) if index.op == "check" else ():
+            if len(table.shape) == 2 and table.unit_dim == 1:
+                start = f"{self.program.names[table]} + {self.offset(table, (index, ZERO), scope)}"
+                self.line(f"jf::prefetch({start}, {self.value(table.shape[1], scope)});")
 
     def _declare(self, dtype: torch.dtype, axes: Sequence[Expr], scope: _Scope) -> _Kept:
         name, extents = self.fresh("t"), [axis.extent for axis in axes]
         if not axes:
             self.line(f"{TYPES[dtype]} {name};")
-        elif all(each.op == "const" for each in extents) and 0 < math.prod(e.attr for e in extents) <= MAX_STACK_ELEMENTS:
+        elif (
+            all(each.op == "const" for each in extents) and 0 < math.prod(e.attr for e in extents) <= MAX_STACK_ELEMENTS
+        ):
             self.line(f"alignas(64) {TYPES[dtype]} {name}[{self._product(extents, scope)}];")
         else:
             counts = ", ".join(self.value(extent, scope) for extent in extents)
@@ -281,7 +297,9 @@ class CppRenderer(Renderer):
         term, axis = expr.args
 
         def combine(place: str, value: str) -> None:
-            self.line(f"{place} += {value};" if expr.attr == "sum" else f"{place} = jf::{expr.attr}imum({place}, {value});")
+            self.line(
+                f"{place} += {value};" if expr.attr == "sum" else f"{place} = jf::{expr.attr}imum({place}, {value});"
+            )
 
         if inner:
             update: Body = lambda at: combine(self._element(into, at), self.value(term, at))  # noqa: E731
@@ -294,21 +312,25 @@ class CppRenderer(Renderer):
         def step(at: _Scope) -> None:
             value = self.value(term, at)
             order = ">" if expr.attr == "max" else "<"
-            self.line(f"{total} += {value};" if expr.attr == "sum" else f"{total} = {value} {order} {total} ? {value} : {total};")
+            self.line(
+                f"{total} += {value};"
+                if expr.attr == "sum"
+                else f"{total} = {value} {order} {total} ? {value} : {total};"
+            )
             if tracks_nan:
                 self.line(f"{nan} += {value} != {value} ? {value} : 0;")
 
-        clauses = f"reduction({'+' if expr.attr == 'sum' else expr.attr} : {total})" + f" reduction(+ : {nan})" * tracks_nan
+        clauses = (
+            f"reduction({'+' if expr.attr == 'sum' else expr.attr} : {total})" + f" reduction(+ : {nan})" * tracks_nan
+        )
         self._nest([axis], [term], scope, step, clauses, span)
         combine(self._element(into, scope), f"{total} + {nan}" if tracks_nan else total)
 
     def compute(self, expr: Expr, scope: Scope) -> str:
         assert isinstance(scope, _Scope)
-        if expr in scope.kept:
-            return self._element(scope.kept[expr], scope)
-        if expr.op == "reduce":
+        if expr.op == "reduce" and expr not in scope.kept:
             return self._reduce(expr, scope).name
-        if expr.op in ("check", "window"):
+        if expr.op in ("check", "window") and expr not in scope.kept:
             operands = [self.value(arg, scope) for arg in expr.args if not arg.is_axis or arg is expr.args[0]]
             self.line(f"if (!jf::fits({', '.join(operands)})) return {self.program.code(expr.attr)};")
             return operands[0]
@@ -317,6 +339,8 @@ class CppRenderer(Renderer):
         return name
 
     def _formula(self, expr: Expr, scope: _Scope) -> str:
+        if expr in scope.kept:
+            return self._element(scope.kept[expr], scope)
         if expr.op == "load":
             return f"{self.program.names[expr.attr]}[{self.offset(expr.attr, expr.args, scope)}]"
         if expr.op == "prefix":
@@ -360,7 +384,9 @@ def _ordered(axes: Iterable[Expr], expr: Expr) -> list[Expr]:
     """Items go outside, and the lane along which most loads are contiguous goes inside."""
     loads = [each for each in walk([expr]) if each.op == "load" and each.attr.unit_dim is not None]
     contiguous = collections.Counter(axis for load in loads for axis in load.args[load.attr.unit_dim].axes)
-    return sorted(axes, key=lambda axis: (1, contiguous[axis], axis.attr) if axis.op == "lane" else (0, 0, len(axis.axes)))
+    return sorted(
+        axes, key=lambda axis: (1, contiguous[axis], axis.attr) if axis.op == "lane" else (0, 0, len(axis.axes))
+    )
 
 
 def _is_own_row(index: Expr) -> bool:

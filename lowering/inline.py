@@ -226,21 +226,42 @@ RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 @_rule(*RESHAPES, view=True)
 @_rule(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default, view=True)
 def _reshape(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, *_: Any) -> Expr:
-    """Dimensions that the two shapes share at either end keep their index; the rest go through a flat one."""
-    old = [(dim, extent) for dim, extent in enumerate(fake(source).shape) if not is_one(extent)]
-    new = [(place, extent) for place, extent in zip(index, fake(node).shape, strict=True) if not is_one(extent)]
-    result = [ZERO] * fake(source).dim()
-    if index and result and same(fake(source).shape[0], fake(node).shape[0]):
+    return inliner.value(source, _reshaped(index, fake(node).shape, fake(source).shape))
+
+
+def _reshaped(index: Index, shape: Sequence[Any], other: Sequence[Any]) -> Index:
+    """The same element in `other`. Dimensions shared at either end keep their index; the rest go through a flat one."""
+    known = [(place, extent) for place, extent in zip(index, shape, strict=True) if not is_one(extent)]
+    wanted = [(dim, extent) for dim, extent in enumerate(other) if not is_one(extent)]
+    result = [ZERO] * len(other)
+    if index and result and same(other[0], shape[0]):
         result[0] = index[0]
     for end in (0, -1):
-        while old and new and same(old[end][1], new[end][1]):
-            result[old.pop(end)[0]] = new.pop(end)[0]
-    flat = functools.reduce(lambda total, each: add(multiply(total, size(each[1])), _settled(*each)), new, ZERO)
-    for dim, extent in reversed(old):
+        while wanted and known and same(wanted[end][1], known[end][1]):
+            result[wanted.pop(end)[0]] = known.pop(end)[0]
+    flat = functools.reduce(lambda total, each: add(multiply(total, size(each[1])), _settled(*each)), known, ZERO)
+    for dim, extent in reversed(wanted):
         divisor = pointwise.maximum(size(extent), ONE) if size(extent).op == "size" else const(max(int(extent), 1))
-        result[dim] = flat if dim == old[0][0] else make("modulo", flat, divisor)
+        result[dim] = flat if dim == wanted[0][0] else make("modulo", flat, divisor)
         flat = make("quotient", flat, divisor)
-    return inliner.value(source, tuple(result))
+    return tuple(result)
+
+
+REARRANGING = (
+    *RESHAPES,
+    aten.unsqueeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.permute.default,
+    aten.clone.default,
+)
+
+
+def place_in_view(index: Index, view: fx.Node) -> Index:
+    """Where one of the `REARRANGING` ops puts the element at `index`."""
+    if view.target is aten.permute.default:
+        return tuple(index[dim] for dim in view.args[1])  # type: ignore[index, union-attr]
+    return _reshaped(index, fake(view.args[0]).shape, fake(view).shape)
 
 
 @_rule(aten.full.default, view=True)

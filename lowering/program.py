@@ -101,6 +101,8 @@ def add(left: Expr, right: Expr) -> Expr:
     """Keeps an item axis on the right, so that `start + item` can be recognised."""
     if right is ZERO or left is ZERO:
         return left if right is ZERO else right
+    if right.op == "modulo" and left is multiply(make("quotient", *right.args), right.args[1]):
+        return right.args[0]
     if left.dtype == INDEX:
         for first, second in ((left, right), (right, left)):
             start, item = run_of(first)
@@ -174,6 +176,8 @@ class Store:
     value: Expr
     axes: tuple[Expr, ...]
     mode: str = "set"
+    is_scatter: bool = False
+    """Whether data chooses the place, so that two rows may choose the same."""
 
     @property
     def operands(self) -> tuple[Expr, ...]:
@@ -205,7 +209,8 @@ class Program:
         copied = [output.initial for output in outputs if isinstance(output.initial, Buffer)]
         checked = [expr.attr for expr in self.exprs if expr.op in ("check", "window")]
         self.inputs: list[Buffer] = list(dict.fromkeys(loaded + copied))
-        self.sizes = [expr for expr in self.exprs if expr.op == "size"]
+        widths = [buffer.shape[-1] for buffer in self.inputs if len(buffer.shape) == 2 and buffer.unit_dim == 1]
+        self.sizes = [expr for expr in walk([*self.exprs, *widths]) if expr.op == "size"]
         self.failures: list[Failure] = list(dict.fromkeys([each.failure for each in requirements] + checked))
         # An item axis with items of its own is walked one at a time, like a row.
         self.serial = {expr.args[1] for expr in self.exprs if expr.op == "item"} | {row}

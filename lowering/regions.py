@@ -63,13 +63,29 @@ class Region:
             elif node.target is ops.reduce.default or (node in escaping and self._is_costly(node)):
                 self.anchors.add(node)
 
+        self.rearrangements = {node: views for node in self.layouts if (views := self._rearrangement(node))}
+        """For a node that is only needed as a transposed copy: the views that lead to that, and the copy."""
+        self._copies = {views[-1] for views in self.rearrangements.values()}
+
+    def _rearrangement(self, node: fx.Node) -> list[fx.Node]:
+        if not self.is_stored(node) or self.layouts[node] or node.target in STATEMENTS:
+            return []
+        views: list[fx.Node] = []
+        is_transposed = False
+        while len(node.users) == 1 and (node := next(iter(node.users))).target in inline.REARRANGING:
+            views.append(node)
+            if node.target is aten.clone.default and is_transposed:
+                return views if fake(node).is_contiguous() else []
+            is_transposed |= node.target is aten.permute.default
+        return []
+
     def is_stored(self, node: fx.Node) -> bool:
         """Whether a kernel makes `node` when something needs it in memory. Views and copies need none."""
         passive = node.target in inline.VIEWS or node.target in (ops.rows.default, ops.starts.default)
         return node in self.layouts and not passive
 
     def can_inline(self, node: fx.Node, index: inline.Index) -> bool:
-        if node in self.cuts or node.target in STATEMENTS:
+        if node in self.cuts or node.target in STATEMENTS or node in self._copies:
             return False
         if node in self.layouts:
             lengths = self.layouts[node]

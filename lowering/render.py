@@ -76,7 +76,7 @@ class Renderer:
         for each in self.program.requirements:
             groups[each] = [each]
         for store in self.program.stores:
-            groups.setdefault(store.axes if store.mode == "set" else store, []).append(store)
+            groups.setdefault(store.axes if store.mode == "set" and not store.is_scatter else store, []).append(store)
         return list(groups.values())
 
     def literal(self, constant: Expr) -> str:

@@ -1,5 +1,6 @@
 """Builds the program that computes a group of nodes."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -71,7 +72,8 @@ class ProgramBuilder:
 
     def _add(self, node: fx.Node) -> None:
         arguments: Any = node.args
-        buffer, lead = _result_buffer(node), self._lead(self._region.driver(node))
+        views = self._region.rearrangements.get(node, [])
+        buffer, lead = _result_buffer([node, *views][-1]), self._lead(self._region.driver(node))
         initial = None
         if node.target is ops.put.default:
             initial = self._put(buffer, lead, *arguments)
@@ -82,7 +84,8 @@ class ProgramBuilder:
             scans = node.target is ops.scan.default
             value = self._inliner.value(arguments[0], index) if scans else self._inliner.compute(node, index)
             assert value is not None, f"{node} is not defined over its own rows"
-            self._store(buffer, index, value, index, "scan" if scans else "set")
+            place = functools.reduce(inline.place_in_view, views, index)
+            self._store(buffer, place, value, index, "scan" if scans else "set")
         self._outputs.append(Output(buffer, initial))
 
     def _put(
@@ -90,7 +93,7 @@ class ProgramBuilder:
     ) -> Expr | Buffer:
         index = (lead, *inline.lanes(fake(values).shape[1:]))
         place = inline.place_of(self._inliner, base, indices, index)
-        self._store(buffer, place, self._inliner.value(values, index), index, "add" if accumulate else "set")
+        self._store(buffer, place, self._inliner.value(values, index), index, "add" if accumulate else "set", True)
         source: Any = base
         while source.target in inline.VIEWS and source.all_input_nodes[:1] == [source.args[0]]:
             source = source.args[0]
@@ -108,10 +111,14 @@ class ProgramBuilder:
             self._store(buffer, tuple(place), self._inliner.value(piece, index), index, "set")
             offset = add(offset, inline.size(fake(piece).shape[dim]))
 
-    def _store(self, buffer: Buffer, place: Index, value: Expr, index: Index, mode: str) -> None:
+    def _store(
+        self, buffer: Buffer, place: Index, value: Expr, index: Index, mode: str, is_scatter: bool = False
+    ) -> None:
         if value.op == "round" and value.attr == buffer.dtype and mode == "set":
             value = value.args[0]
-        self._stores.append(Store(buffer, inline.within(buffer, place), cast(value, buffer.dtype), _axes(index), mode))
+        self._stores.append(
+            Store(buffer, inline.within(buffer, place), cast(value, buffer.dtype), _axes(index), mode, is_scatter)
+        )
 
 
 def _axes(index: Index) -> tuple[Expr, ...]:

@@ -17,6 +17,13 @@ JF_INLINE bool fits(int64_t start, int64_t count, int64_t bound) {
   return count == 0 || (count > 0 && start >= 0 && start <= bound - count);
 }
 
+// Past a few cache lines, the hardware sees the stream by itself.
+template <class T>
+JF_INLINE void prefetch(const T* row, int64_t count) {
+  const int64_t bytes = minimum<int64_t>(count * sizeof(T), 512);
+  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(reinterpret_cast<const char*>(row) + at);
+}
+
 // One thread's buffers. Each grows to the longest row that it has met.
 class Scratch {
  public:

@@ -27,6 +27,10 @@ class Batch(Memory):
         """The level of each loop and branch on the tape."""
         self.opened: list[int] = []
         """For each that is open, the number of accesses made before it."""
+        self.written: set[int | None] = set()
+        """The memory of the tape's tensors that are changed in place."""
+        self.tiles: dict[Any, Any] = {}
+        """The pieces that, over a whole loop, cover a shared tensor."""
         self._pinned = False
         self.counts: set[sympy.Basic] = set()
         """Sizes that are known not to be negative."""

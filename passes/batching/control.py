@@ -9,14 +9,11 @@ from torch import Tensor
 
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import expression
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.hazards import separate_rows
 from jagfuse.passes.batching.levels import Level
 from jagfuse.passes.batching.rules.pointwise import prepared
-from jagfuse.passes.batching.rules.reductions import running_sum
-from jagfuse.passes.batching.rules.shapes import position
 from jagfuse.passes.batching.rules.table import rule
 from jagfuse.passes.batching.tape import Step
 from jagfuse.passes.batching.views import ONE, Frame, View
@@ -158,36 +155,3 @@ def final(batch: Batch, view: View, level: Level) -> View:
 def _last(batch: Batch, step: Step, loop: Any, value: Any, ragged: Sequence[int]) -> Any:
     view = batch.as_view(value)
     return result_like(batch, step, batch.borrow(batch.copy(final(batch, view, level_of(batch, loop))), view))
-
-
-@rule(row_loop.partition)
-def _partition(batch: Batch, step: Step, lengths: View, total: Any, error: str, message: str) -> None:
-    size = batch.scalar(batch.expr(total))
-    if batch.level is batch.root and not batch.varies(lengths.shape[0]):
-        # In this form the check is part of the kernel that reads the pieces.
-        rows = batch.root.child(batch.number(lengths.shape[0]))
-        counts, limit = batch.dim_as_level(lengths, 0, batch.root)[0].squeeze(1), batch.on(batch.expr(total), rows)
-        counts = ops.rows(counts).to(rows.device)
-        ends = ops.starts(counts) + counts
-        fits = (counts >= 0) & (ends <= limit) & ((rows.numbers < rows.size - 1) | (ends == limit))
-        return batch.require(fits, error, message)
-    batch.require_all(batch.map(lambda n, most: (n >= 0) & (n <= most), lengths, size), error, message)
-    batch.require_all(batch.map(torch.eq, batch.reduce(lengths, [0], "sum"), size), error, message)
-
-
-@rule(row_loop.piece)
-def _piece(batch: Batch, step: Step, values: View, dim: int, lengths: View, index: Any, length: Any) -> View:
-    at, count = batch.expr(index), batch.counted(batch.expr(length))
-    loop = batch.loops.get(at)
-    if (
-        loop is not None
-        and loop.is_uniform
-        and batch.loop_counts[at] == lengths.shape[0]
-        and batch.scope([count]) is loop
-    ):
-        if loop.parent is batch.root and not batch.varies(values.shape[dim]):
-            # The pieces of the whole loop are the tensor itself.
-            items = loop.child(batch.on(count, loop), batch.number(values.shape[dim]))
-            return values.narrowed(dim, batch.name(loop, items.starts), count)
-    starts = batch.map(torch.sub, running_sum(batch, lengths, 0), lengths)
-    return values.narrowed(dim, batch.formula(starts.selected(0, position(batch, at, lengths.shape[0]))), count)

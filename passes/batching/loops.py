@@ -83,7 +83,7 @@ def _emit(node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.
     devices = [tensor.device for tensor in tensors if isinstance(tensor, Tensor)]
     batch = Batch(max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu")), emitter)
     batcher, inputs = Batcher(batch, steps), {}
-    written = {memory(step.result) for step in steps if step.args and step.result is step.args[0]}
+    written = batch.written = {memory(step.result) for step in steps if step.args and step.result is step.args[0]}
     for operand, tensor in zip(node.all_input_nodes, tensors, strict=True):
         if isinstance(tensor, Tensor):
             data = emitter.tensor(operand)

@@ -1,6 +1,15 @@
 """The batching rules, one module for each family of operators. Importing this fills the tables."""
 
-from jagfuse.passes.batching.rules import composites, creation, indexing, pointwise, products, reductions, shapes
+from jagfuse.passes.batching.rules import (
+    composites,
+    creation,
+    indexing,
+    pieces,
+    pointwise,
+    products,
+    reductions,
+    shapes,
+)
 from jagfuse.passes.batching.rules.table import decompose, rule_for
 
 __all__ = [
@@ -8,6 +17,7 @@ __all__ = [
     "creation",
     "decompose",
     "indexing",
+    "pieces",
     "pointwise",
     "products",
     "reductions",

@@ -8,7 +8,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dty
 
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import accumulator
-from jagfuse.ir.symbols import SYMBOLIC
+from jagfuse.ir.symbols import SYMBOLIC, memory
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.hazards import is_own_row
 from jagfuse.passes.batching.rules.table import IN_PLACE, POINTWISE, composite, rule
@@ -65,7 +65,11 @@ def _nonzero(batch: Batch, divisor: View) -> View:
 
 @rule(aten.clone, aten._to_copy)
 def _convert(batch: Batch, step: Step, view: View, **_: Any) -> View:
-    return batch.map(lambda data: data.to(step.result.device, step.result.dtype), view)
+    source, result = step.args[0], step.result
+    is_same = (source.dtype, source.device) == (result.dtype, result.device)
+    if is_same and not view.storage.borrowed and batch.written.isdisjoint(map(memory, (source, result))):
+        return view
+    return batch.map(lambda data: data.to(result.device, result.dtype), view)
 
 
 @rule(aten.detach)
