@@ -12,6 +12,7 @@ from jagfuse.inference._modules import QuantizedEmbedding, QuantizedEmbeddingBag
 from jagfuse.ir.diagnostics import warn_once
 from jagfuse.ir.table_rows import row_bytes, torch_rows
 from jagfuse.ir.table_shards import is_sharded
+from jagfuse.kernels.tables.scratch import prefer_huge_pages
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -66,6 +67,7 @@ def _pack(name: str, module: nn.Embedding | nn.EmbeddingBag, bits: int) -> Tenso
     rows = weight.new_empty((len(weight), row_bytes(weight.shape[1], bits)), dtype=torch.uint8)
     if weight.is_meta or not weight.numel():
         return rows
+    prefer_huge_pages(rows)
     step = max(1, _ELEMENTS_AT_ONCE // weight.shape[1])
     for start in range(0, len(weight), step):
         part = weight[start : start + step].to("cpu", torch.float32)

@@ -27,19 +27,7 @@ def launcher_for(plan: Plan, target: str, check: bool) -> Launcher:
 
 
 def sparse_gradient(rows: Rows, shape: torch.Size) -> Tensor:
-    """`torch.sparse_coo_tensor`, without the argument handling that takes most of its time."""
-    numbers, values = rows
-    return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default(
-        1,
-        1,
-        shape,
-        numbers,
-        values,
-        dtype=values.dtype,
-        layout=torch.sparse_coo,
-        device=values.device,
-        is_coalesced=True,
-    )
+    return torch.sparse_coo_tensor(*rows, shape, device=rows.values.device, check_invariants=False, is_coalesced=True)
 
 
 class GroupedLookup:

@@ -131,7 +131,7 @@ class AtenLauncher(Launcher):
 def _weighted(call: Call, items: Items, rows: Tensor) -> Tensor:
     if call.feature.weighting == "mask":
         return rows.where(items.factors[:, None], 0)
-    return rows * items.factors[:, None] if call.feature.weighting == "scale" else rows
+    return rows * items.factors[:, None].to(rows.dtype) if call.feature.weighting == "scale" else rows
 
 
 def _first_maximum(rows: Tensor, items: Items) -> tuple[Tensor, Tensor]:

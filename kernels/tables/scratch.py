@@ -1,5 +1,7 @@
-"""Memory for sparse gradients. On a CPU, faulting in fresh pages each step costs more than filling them."""
+"""Large blocks of CPU memory, where page faults and address translation can cost more than the data does."""
 
+import ctypes
+import mmap
 import weakref
 from collections import deque
 
@@ -9,10 +11,19 @@ from torch import Tensor
 
 _WORTH_KEEPING = 1 << 20
 _ALIGNMENT = 64
+_HUGE_PAGE = 1 << 21
+
+
+def prefer_huge_pages(tensor: Tensor) -> None:
+    """For a new, still unwritten table, whose rows will be read at random. Linux is free to ignore the advice."""
+    start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    if tensor.device.type == "cpu" and size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 class Scratch:
-    """Keeps the last block that was given back, which happens when no tensor refers to it any more."""
+    """Memory for sparse gradients. It keeps the last block that was given back, which happens when no tensor refers to it any more."""
 
     def __init__(self) -> None:
         self._free: deque[np.ndarray] = deque(maxlen=1)

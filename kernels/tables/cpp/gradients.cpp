@@ -84,7 +84,9 @@ uint64_t* sort_keys(uint64_t* keys, uint64_t* spare, int64_t count, int low, int
 // Sums the runs in [first, last). A sparse gradient's rows go to `slot` onwards. Returns the slot after them.
 template <int format, int width>
 int64_t sum_runs(const Sorted sorted, const Sink sink, int64_t first, int64_t last, int64_t slot) {
-  constexpr int64_t kSharesAhead = 8;
+  constexpr int64_t kSharesAhead = 8, kBytesWorthStreaming = 1 << 20;
+  constexpr bool whole_lines = Row<format>::element == sizeof(Real) && width * sizeof(Real) % kCacheLine == 0;
+  const bool streams = whole_lines && sink.address % kCacheLine == 0 && sorted.count * width * sizeof(Real) > kBytesWorthStreaming;
   for (int64_t begin = first, end; begin < last; begin = end, ++slot) {
     const int64_t row = sorted.row(begin);
     for (end = begin + 1; end < last && sorted.row(end) == row;) ++end;
@@ -107,9 +109,13 @@ int64_t sum_runs(const Sorted sorted, const Sink sink, int64_t first, int64_t la
           sum[k] += value * share.scale;
         });
       }
-      tile.each([&](int k, int64_t column) INLINED { Row<format>::template store<T::lanes>(out, column, sum[k]); });
+      tile.each([&](int k, int64_t column) INLINED {
+        if (streams) stream(out + column * sizeof(Real), sum[k]);
+        else Row<format>::template store<T::lanes>(out, column, sum[k]);
+      });
     });
   }
+  if (streams) end_streaming();
   return slot;
 }
 

@@ -7,8 +7,8 @@
 #include "bags.h"
 #include "chunks.h"
 
-// How far ahead rows are requested, in cache lines.
-constexpr int64_t kLinesAhead = 96;
+// How far ahead rows are requested. On a Zen 3, 16 rows beat 8, 32 and 64 for float and 8-bit rows of width 64.
+constexpr int64_t kRowsAhead = 16, kLinesAhead = 96;
 
 template <int format, int result_format, bool rounded, int N, class Values>
 INLINE void finish(char* out, int64_t column, Values value) {
@@ -29,7 +29,7 @@ bool pool(const Feature& feature, const Operand* operands, const Place place, in
                                 : format == Format_uint4 ? (width + 1) / 2 + 4
                                                          : width * Stored::element;
   constexpr int64_t fetched = lesser(row_bytes, 32 * kCacheLine);
-  constexpr int64_t ahead = lesser<int64_t>(32, kLinesAhead * kCacheLine / fetched);
+  constexpr int64_t ahead = lesser(kRowsAhead, kLinesAhead * kCacheLine / fetched);
   const Bags bags(feature, operands, place.bags);
   const Operand table = operands[feature.table];
   const auto row_of = [&](int64_t id) INLINED {

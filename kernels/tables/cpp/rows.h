@@ -32,7 +32,23 @@ template <class T, int N, class From> INLINE Vec<T, N> convert(From value) {
 
 INLINE void prefetch(const char* row, int64_t bytes) {
   for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(row + at);
-  __builtin_prefetch(row + bytes - 1);
+  if (bytes % kCacheLine) __builtin_prefetch(row + bytes - 1);  // Such rows straddle lines.
+}
+
+// Stores past the caches, which saves reading the line first. `to` must be aligned, and `end_streaming` follow.
+template <class V> INLINE void stream(char* to, V value) {
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) >= 16) {
+    asm volatile("vmovntps %1, %0" : "=m"(*reinterpret_cast<V*>(to)) : "x"(value));
+    return;
+  }
+#endif
+  write(to, value);
+}
+INLINE void end_streaming() {
+#if defined(__AVX2__)
+  asm volatile("sfence" ::: "memory");
+#endif
 }
 
 // GCC widens in several steps where x86 has one instruction, and its intrinsics take long to compile.

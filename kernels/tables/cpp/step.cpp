@@ -44,6 +44,7 @@ void update_rows(const Update update, const Operand* operands, const double* set
   const auto request = [&](int64_t k) INLINED {
     const int64_t row = rows[k] - update.first_row;
     prefetch(*row_of<Element>(table, row), fetched * Stored::element);
+    prefetch(*row_of<Element>(values, k), fetched * Stored::element);
     const int64_t state_bytes = (kRule == Rule_row_wise_adagrad ? 1 : fetched) * sizeof(T);
     if (kRule != Rule_sgd) prefetch(reinterpret_cast<char*>(row_of<T>(first_state, row)), state_bytes);
     if (kRule == Rule_adam) prefetch(reinterpret_cast<char*>(row_of<T>(second_state, row)), state_bytes);

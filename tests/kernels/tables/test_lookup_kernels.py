@@ -1,11 +1,14 @@
 """The lookup kernels, called directly, against eager PyTorch."""
 
+import warnings
+
 import pytest
 import torch
 
 from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Feature, Plan, Result, Table, TableInputError, lookup_tables
-from jagfuse.kernels import triton_loader
+from jagfuse.kernels import triton_loader, watch
+from jagfuse.kernels.tables.bucket import Bucketer
 from jagfuse.kernels.tables.lookup import GroupedLookup, launcher_for
 from jagfuse.kernels.tables.operands import describe, describe_in_python
 from jagfuse.kernels.tables.records import Format, Rule
@@ -219,7 +222,7 @@ def test_the_triton_kernels_compile_for_gpus(capability):
     launcher = launcher_for(plan, "triton", False)
     step = triton_step_source(Rule.row_wise_adagrad, frozenset({Format.float16}), 64)
     types = {"status": "*i32", "blocks": "i32", "scales": "*fp32", "carries": "*fp32", "settings": "*fp64"}
-    types |= {"count": "i32", "carrying": "i32"}
+    types |= {"count": "i32", "carrying": "i32", "cell_count": "i32", "ranks": "i32", "word_count": "i32"}
     for source, name, parameters in [
         (launcher.forward_source, "lookup_tables", "features operands places status blocks"),
         (launcher.forward_source, "factor_gradients", "features operands places status blocks"),
@@ -235,3 +238,13 @@ def test_the_triton_kernels_compile_for_gpus(capability):
         ptx = triton_loader.compile_for(source, name, _signature(parameters, **types), capability).asm["ptx"]
         assert f"sm_{capability}" in ptx
         assert "atom." not in ptx
+    parameters = "features operands places status blocks cells cell_count ranks words gaps word_count"
+    source = Bucketer(plan, 2, "triton").triton_source
+    assert triton_loader.compile_for(source, "bucket_ids", _signature(parameters, **types), capability).asm["cubin"]
+
+
+def test_without_a_compiler_lookups_run_as_plain_ops(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with warnings.catch_warnings(action="ignore"), watch.launches() as kernels:
+        assert_matches_eager(MIXED, operands_for(MIXED, 5, "cpu"), "auto")
+    assert not kernels

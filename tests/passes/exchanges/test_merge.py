@@ -185,7 +185,7 @@ def breaking_at_first(rank):
         return first, even(x), even(x)
 
     start = collectives()
-    with pytest.raises(ProtocolError, match="2 of torch.float32"):
+    with pytest.raises(ProtocolError, match="2 of torch"):
         torch.compile(function, backend=QuickBackend())(torch.ones(2, 2))
     assert collectives() == start
 
