@@ -102,4 +102,6 @@ def _profiler(function: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        sys.setprofile(before)
+        sys.setprofile(before if callable(before) else None)
+        if hasattr(before, "enable"):  # cProfile's cannot be set from Python
+            before.enable()  # type: ignore[union-attr]
