@@ -54,7 +54,8 @@ def is_stock(node: fx.Node) -> bool:
 def arguments(node: fx.Node) -> dict[str, Any]:
     """The arguments of a call to a Python function or an operator, by name, with the defaults filled in."""
     if isinstance(node.target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
-        declared = getattr(node.target, "default", node.target)._schema.arguments
+        overload: Any = getattr(node.target, "default", node.target)
+        declared = overload._schema.arguments
         given = dict(zip((argument.name for argument in declared), node.args, strict=False))
         return {argument.name: argument.default_value for argument in declared} | given | dict(node.kwargs)
     assert callable(node.target)

@@ -53,6 +53,8 @@ def quantized_bag(
     padding_idx: int | None,
 ) -> Tensor:
     """`F.embedding_bag` on the dequantized table. Only the rows that are read get dequantized."""
+    if offsets is not None and bool((offsets.diff(append=offsets.new_tensor([input.numel()])) < 0).any()):
+        raise RuntimeError(f"the offsets of a quantized bag fall, or overrun its {input.numel()} ids")
     if offsets is not None and include_last_offset:
         stop = int(offsets[-1])
         input, per_sample_weights = input[:stop], None if per_sample_weights is None else per_sample_weights[:stop]
@@ -60,8 +62,8 @@ def quantized_bag(
     rows = F.pad(dequantize(F.embedding(input.flatten(), weight), bits, width), (0, 0, 0, 1))
     places = torch.arange(input.numel(), device=input.device).view(input.shape)
     spare = None if padding_idx is None else input.numel()
-    if spare is not None:
-        places = places.masked_fill(input == padding_idx, spare)
+    if padding_idx is not None:
+        places = places.masked_fill(input == padding_idx, input.numel())
     factors = None if per_sample_weights is None else per_sample_weights.float()
     return F.embedding_bag(places, rows, offsets, None, 2.0, False, mode, False, factors, include_last_offset, spare)
 

@@ -38,6 +38,14 @@ class Feature(NamedTuple):
     reads_padding: bool = False
     """As in `nn.Embedding`, the padding row is read like any other, and only lacks a gradient."""
 
+    @classmethod
+    def of_bag(
+        cls, mode: Any, offsets: object, include_last_offset: bool, factors: object, padding: int | None
+    ) -> "Feature":
+        """From the arguments of `F.embedding_bag`, for table 0."""
+        bags: Bags = "rows" if offsets is None else "bounds" if include_last_offset else "starts"
+        return cls(0, mode, bags, "none" if factors is None else "scale", -1 if padding is None else padding)
+
 
 class Result(NamedTuple):
     """The next `features` features side by side, as `[bags, widths]`, or flat and end to end if `stacked`."""
@@ -56,7 +64,7 @@ class Plan(NamedTuple):
 
     def plain(self) -> tuple[Any, ...]:
         """As a graph holds it. FX cannot write the code for one named tuple inside another."""
-        return tuple(tuple(map(tuple, part)) for part in self)  # type: ignore[arg-type,attr-defined]
+        return tuple(tuple(map(tuple, part)) for part in self)
 
     @classmethod
     def of(cls, plain: Any) -> "Plan":

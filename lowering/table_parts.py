@@ -81,7 +81,7 @@ class Parts:
             with graph.inserting_before(start):
                 inner[node] = inputs[node] = graph.placeholder(node.name)
             inner[node].meta = {key: value for key, value in node.meta.items() if key != "unbacked_bindings"}
-            inner[node]._dynamo_source = getattr(node, "_dynamo_source", None)  # type: ignore[attr-defined]
+            inner[node]._dynamo_source = getattr(node, "_dynamo_source", None)
             return inner[node]
 
         for node in nodes:

@@ -68,7 +68,7 @@ def agree(group: dist.ProcessGroup, signature: str, device: torch.device) -> Non
     store, keys = group.get_group_store(), [f"jagfuse/{known.attempts}/{rank}" for rank in range(group.size())]
     store.set(keys[group.rank()], signature)
     try:
-        store.wait(keys, group._get_backend(device).options._timeout)  # type: ignore[attr-defined]
+        store.wait(keys, group._get_backend(device).options._timeout)
     except RuntimeError as error:
         raise ProtocolError(f"rank {group.rank()} merged exchanges that some rank did not; {_CAUSES}") from error
     for rank, other in enumerate(store.multi_get(keys)):

@@ -1,7 +1,6 @@
 """The module that `shard` turns a bag into."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from jagfuse.capture.exchange_guard import is_traced_for_jagfuse
 from jagfuse.ir.exchange import Sharding, sharded_bag
 from jagfuse.ir.options import Options
 from jagfuse.ir.table_shards import first_row, local_part
-from jagfuse.ir.tables import Bags, Feature, Plan, Result, Table
+from jagfuse.ir.tables import Feature, Plan, Result, Table
 from jagfuse.lowering.table_shards import ShardedLookup
 from jagfuse.lowering.table_wire import group_named
 
@@ -37,10 +36,7 @@ class ShardedEmbeddingBag(nn.EmbeddingBag):
 
     @torch.compiler.disable
     def _alone(self, ids: Tensor, offsets: Tensor | None, factors: Tensor | None) -> Tensor:
-        bags: Bags = "rows" if offsets is None else "bounds" if self.include_last_offset else "starts"
-        mode: Any = self.mode
-        padding = -1 if self.padding_idx is None else self.padding_idx
-        feature = Feature(0, mode, bags, "none" if factors is None else "scale", padding)
+        feature = Feature.of_bag(self.mode, offsets, self.include_last_offset, factors, self.padding_idx)
         table = Table(self.table_name, self.embedding_dim, self.weight.dtype)
         plan = Plan((table,), (feature,), (Result(1, table.dtype),))
         sharding, ranks = Sharding(self.group_name, self.average_gradients), group_named(self.group_name).size()

@@ -80,7 +80,7 @@ def _checked_bags(model: nn.Module) -> dict[str, nn.EmbeddingBag]:
         if bag.max_norm is not None or bag.scale_grad_by_freq:
             raise ValueError(f"table {name!r} has max_norm or scale_grad_by_freq, which a sharded table cannot have")
         if bag.weight in others:
-            raise ValueError(f"table {name!r} shares its weight with {others[bag.weight]!r}, which is not a bag")  # type: ignore[index]
+            raise ValueError(f"table {name!r} shares its weight with {others[bag.weight]!r}, which is not a bag")
     return bags
 
 

@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from jagfuse.ir.table_rows import dequantize, quantized_bag, quantized_embedding, row_bytes
+from jagfuse.ir.tables import Feature, Plan, Result, Table
+from jagfuse.kernels import targets
+from jagfuse.kernels.tables.lookup import launcher_for
 
 FORMAT_VERSION = 1
 
@@ -15,6 +18,7 @@ class _QuantizedTable(nn.Module):
 
     weight: Tensor
     format: Tensor
+    table_name = "weight"
 
     def __init__(self, weight: Tensor, embedding_dim: int, bits: int, dtype: torch.dtype) -> None:
         super().__init__()
@@ -27,6 +31,16 @@ class _QuantizedTable(nn.Module):
     def dequantize(self) -> Tensor:
         """The whole table as float32."""
         return dequantize(self.weight, self.bits, self.embedding_dim)
+
+    def _alone(self, feature: Feature, *given: Tensor | None) -> Tensor:
+        """Uncompiled, a lookup is a group of one."""
+        table = Table(self.table_name, self.embedding_dim, torch.float32, self.bits)
+        plan, target = (
+            Plan((table,), (feature,), (Result(1, self.result_type),)),
+            targets.resolve("auto", self.weight.device),
+        )
+        operands = [self.weight, *(tensor for tensor in given if tensor is not None)]
+        return launcher_for(plan, target, False).pool(operands, False)[0][0]
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, bits={self.bits}"
@@ -63,9 +77,14 @@ class QuantizedEmbeddingBag(_QuantizedTable):
         self.mode, self.include_last_offset, self.padding_idx = mode, include_last_offset, padding_idx
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
-        settings = self.bits, self.embedding_dim, self.mode, self.include_last_offset, self.padding_idx
+        if input.dim() != 1 + (offsets is None) or (per_sample_weights is not None and self.mode != "sum"):
+            raise ValueError("a bag takes 1-D ids with offsets or 2-D ids without, and sample weights only for a sum")
         factors = None if per_sample_weights is None else per_sample_weights.detach()
-        return quantized_bag(self.weight, input, offsets, factors, *settings).to(self.result_type)
+        if torch.compiler.is_compiling():
+            settings = self.bits, self.embedding_dim, self.mode, self.include_last_offset, self.padding_idx
+            return quantized_bag(self.weight, input, offsets, factors, *settings).to(self.result_type)
+        feature = Feature.of_bag(self.mode, offsets, self.include_last_offset, factors, self.padding_idx)
+        return self._alone(feature, input, offsets, factors)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
@@ -78,5 +97,6 @@ class QuantizedEmbedding(_QuantizedTable):
         super().__init__(weight, embedding_dim, bits, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        rows = quantized_embedding(self.weight, input, self.bits, self.embedding_dim)
-        return rows.to(self.result_type)
+        if torch.compiler.is_compiling():
+            return quantized_embedding(self.weight, input, self.bits, self.embedding_dim).to(self.result_type)
+        return self._alone(Feature(0), input.flatten()).view(*input.shape, self.embedding_dim)

@@ -41,6 +41,8 @@ def quantize(model: Model, bits: int = 8) -> Model:
             if (key := (id(module.weight), module.max_norm and (module.max_norm, module.norm_type))) not in packed:
                 packed[key] = _pack(name, module, bits)
             replacements[id(module)] = _like(module, packed[key], bits)
+        if id(module) in replacements:
+            replacements[id(module)].table_name = f"{name}.weight".lstrip(".")
     if not replacements:
         warn_once("quantize found no nn.Embedding or nn.EmbeddingBag in the model")
     return copy.deepcopy(model, replacements).eval()

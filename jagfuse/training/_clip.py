@@ -29,7 +29,7 @@ def clip_grad_norm_(
     _coalesce([parameter for parameter in given if parameter.grad is not None and parameter.grad.is_sparse])
     by_mesh: defaultdict[Any, list[Tensor]] = defaultdict(list)
     for parameter in given:
-        values = by_mesh[parameter.device_mesh if _is_split(parameter) else None]  # type: ignore[attr-defined]
+        values = by_mesh[_mesh_of(parameter)]
         if (gradient := parameter.grad) is not None:
             values.append(gradient._values() if gradient.is_sparse else local_part(gradient))
     if not given:
@@ -47,8 +47,10 @@ def clip_grad_norm_(
     return total
 
 
-def _is_split(parameter: Any) -> bool:
-    return is_sharded(parameter) and any(placement.is_shard() for placement in parameter.placements)
+def _mesh_of(parameter: Any) -> Any:
+    """The mesh that a parameter is split over, or None if this rank has all of it."""
+    is_split = is_sharded(parameter) and any(placement.is_shard() for placement in parameter.placements)
+    return parameter.device_mesh if is_split else None
 
 
 def _norm(parts: Sequence[Tensor], order: float) -> Tensor:

@@ -66,7 +66,7 @@ class TableOptimizer(torch.optim.Optimizer):
             claim(self, [table for group in self.param_groups for table in group["params"]])
 
     @torch.compiler.disable
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         by_device: defaultdict[torch.device, list[TableStep]] = defaultdict(list)

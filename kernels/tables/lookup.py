@@ -36,7 +36,7 @@ class GroupedLookup:
     def __init__(self, plan: Plan, options: Options, device: torch.device) -> None:
         self.plan = plan
         self.launcher = launcher_for(plan, targets.resolve(options.target, device), options.check)
-        slots = plan.slots()
+        self._slots = slots = plan.slots()
         self.scales = {k: slots[k][2] for k, feature in enumerate(plan.features) if feature.weighting == "scale"}
         self.differentiable = [*range(len(plan.tables)), *self.scales.values()]
         # For each result, the numbers among `differentiable` that it depends on.
@@ -55,6 +55,12 @@ class GroupedLookup:
                 return _Lookup.apply(self, operands, *sources)
         return self.launcher.pool(operands, False)[0]
 
+    def slots_read_by_backward(self, needs: Sequence[bool]) -> list[int]:
+        """As in eager, the ids of a feature that learns nothing may change before backward."""
+        weighted = {k for k, need in zip(self.scales, needs[len(self.plan.tables) :], strict=True) if need}
+        learning = [k for k, feature in enumerate(self.plan.features) if needs[feature.table] or k in weighted]
+        return [slot for k in learning for slot in self._slots[k] if slot >= 0]
+
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
@@ -63,8 +69,11 @@ class _Lookup(torch.autograd.Function):
         results, winners = group.launcher.pool(operands, True)
         # As in eager, a table may change before backward unless the gradient of a sample weight reads it.
         read = [sources[group.plan.features[k].table] for n, k in enumerate(group.scales) if needs[tables + n]]
-        ctx.save_for_backward(winners, *operands[tables:], *read)
-        ctx.group, ctx.tables, ctx.others = group, sources[:tables], len(operands) - tables
+        ctx.group, ctx.operands = group, list(operands)
+        ctx.slots = range(tables, len(operands)) if all(needs) else group.slots_read_by_backward(needs)
+        ctx.save_for_backward(winners, *(operands[slot] for slot in ctx.slots), *read)
+        for slot in ctx.slots:
+            ctx.operands[slot] = None
         ctx.set_materialize_grads(False)
         if not all(needs):
             pairs = zip(results, group.sources, strict=True)
@@ -74,9 +83,11 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        group, tables = ctx.group, ctx.tables
+        group, operands, needs = ctx.group, list(ctx.operands), ctx.needs_input_grad[2:]
         winners, *saved = ctx.saved_tensors
-        operands, needs = [*tables, *saved[: ctx.others]], ctx.needs_input_grad[2:]
+        for slot, tensor in zip(ctx.slots, saved, strict=False):
+            operands[slot] = tensor
+        tables = operands[: len(group.plan.tables)]
         reached = set().union(*(used for used, g in zip(group.sources, gradients, strict=True) if g is not None))
         found: list[Tensor | None] = [None] * len(needs)
 

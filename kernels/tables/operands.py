@@ -47,7 +47,7 @@ def has_whole_rows(tensor: Tensor) -> bool:
 
 
 def address(array: np.ndarray) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.size else 0
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data)) if array.size else 0
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

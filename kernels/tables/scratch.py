@@ -23,7 +23,7 @@ def prefer_huge_pages(tensor: Tensor) -> None:
 
 
 class Scratch:
-    """Memory for sparse gradients. It keeps the last block that was given back, which happens when no tensor refers to it any more."""
+    """Memory for sparse gradients. It keeps the last block that no tensor refers to any more, for the next step."""
 
     def __init__(self) -> None:
         self._free: deque[np.ndarray] = deque(maxlen=1)

@@ -15,7 +15,7 @@ from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.exchange import Sharding, sharded_bag
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.table_effects import arguments
-from jagfuse.ir.tables import Bags, Feature, Mode, Table
+from jagfuse.ir.tables import Feature, Mode, Table
 
 _MODES: tuple[Mode, ...] = ("sum", "mean", "max")
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -51,10 +51,9 @@ def _embedding(node: fx.Node) -> Lookup:
     given = _settings(node)
     padding = given["padding_idx"] if node.target is F.embedding or given["padding_idx"] >= 0 else None
     table = _table(given["weight"], given["sparse"])
+    ids = given["input" if node.target is F.embedding else "indices"]
     feature = Feature(0, padding=_padding(padding, given["weight"]), reads_padding=True)
-    return _checked(
-        Lookup(node, table, feature, given["weight"], given.get("input", given.get("indices")), pools=False)
-    )
+    return _checked(Lookup(node, table, feature, given["weight"], ids, pools=False))
 
 
 def _bag(node: fx.Node) -> Lookup:
@@ -120,9 +119,8 @@ def _settings(node: fx.Node) -> dict[str, Any]:
 
 def _pooling(node: fx.Node, table: Table, given: dict[str, Any]) -> Lookup:
     weight, offsets, factors = given["weight"], given["offsets"], given["per_sample_weights"]
-    bags: Bags = "rows" if offsets is None else "bounds" if given["include_last_offset"] else "starts"
-    weighting: Any = "none" if factors is None else "scale"
-    feature = Feature(0, given["mode"], bags, weighting, _padding(given["padding_idx"], weight))
+    padding = _padding(given["padding_idx"], weight)
+    feature = Feature.of_bag(given["mode"], offsets, given["include_last_offset"], factors, padding)
     return Lookup(node, table, feature, weight, given["input"], offsets, factors)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -100,7 +100,7 @@ def _shape(block: Block) -> Sequence[Any]:
     return [*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :]]
 
 
-def _replace_operands(join: fx.Node, blocks: Mapping[fx.Node, Block]) -> None:
+def _replace_operands(join: fx.Node, blocks: dict[fx.Node, Block]) -> None:
     axis, operands = axis_of(join), operands_of(join)
     for result, block in reversed(blocks.items()):
         operands[block.start : block.start + len(block.members)] = [result]

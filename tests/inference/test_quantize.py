@@ -52,6 +52,7 @@ def test_a_quantized_model_is_one_kernel_and_pools_the_dequantized_rows(bits, ta
         weight.data = table.dequantize()
     expected = model(*args).detach()
     assert_same(served(*args), expected)
+    assert_same(torch.compile(served, backend="aot_eager", fullgraph=True)(*args), expected)
     assert_same(torch.compile(served, backend=backend, fullgraph=True)(*args), expected)
     assert backend.groups == [[5]]
 
@@ -89,6 +90,11 @@ def test_a_half_precision_model_still_gives_half_precision():
     result = torch.compile(served, backend=QuickBackend())(*args)
     assert result.dtype == torch.bfloat16
     assert_same(result, served(*args), torch.bfloat16)
+
+
+def test_a_bad_index_names_the_table_without_compiling():
+    with pytest.raises(IndexError, match=r"table 'means.weight': index 30 at position \(0, 1\)"):
+        quantize(Tables()).means(torch.tensor([[0, ROWS]]))
 
 
 def test_the_state_dict_saves_and_loads():

@@ -176,6 +176,12 @@ def other_ids_written_between(u, v, i, j):
     return total
 
 
+def frozen_ids_written_afterwards(u, v, i, j):
+    total = bag(i, u.detach()) + bag(j, v)
+    i.zero_()
+    return total
+
+
 def one_without_gradient(u, v, i, j):
     with torch.no_grad():
         frozen = bag(i, u) * 2 + 1
@@ -202,6 +208,7 @@ def in_inference_mode(u, v, i, j):
         (table_written_between, [[1], [1]]),
         (ids_written_between, [[1], [1]]),
         (other_ids_written_between, [[1, 1]]),
+        (frozen_ids_written_afterwards, [[1, 1]]),
         (one_without_gradient, [[1], [1]]),
         (under_autocast, [[2]]),
         (in_inference_mode, [[2]]),
