@@ -5,7 +5,7 @@ TORCH := $(shell grep '^torch==' requirements-dev.txt)
 # Their own requirements would bring in the CUDA build of FBGEMM.
 PEERS := fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-versions test-sanitized lint bench gpu-check
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,12 @@ demo: $(VENV)/.package-installed
 # Threads that spin while they wait would starve the other worker.
 test: $(VENV)/.tools-installed
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 -m "not slow"
+
+test-versions:
+	scripts/test-versions
+
+test-sanitized: $(VENV)/.tools-installed
+	PYTHON=$(BIN)/python scripts/test-sanitized
 
 lint: $(VENV)/.tools-installed
 	$(BIN)/ruff check .

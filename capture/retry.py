@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import checkpoint
 
 from jagfuse.capture import records
 from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log, warn_once
 from jagfuse.ir.jagged import ERRORS, AssumptionFailed, ops
 from jagfuse.ir.symbols import fake
+from jagfuse.ir.table_effects import arguments
 
 _FALLIBLE = (ops.require.default, ops.take.default, ops.put.default, ops.broadcast.default, ops.reduce.default)
-
+# Checkpointing ends a recomputation by raising this through it.
+_NOT_A_FAILURE = getattr(checkpoint, "_StopRecomputationError", ())
 
 FIRST_VERSION = "jagfuse_first_version"
 """The key, in an input's `meta`, of its fake tensor's version before the graph ran."""
@@ -30,8 +33,19 @@ def written_inputs(module: fx.GraphModule) -> list[int]:
 def _is_written(node: fx.Node) -> bool:
     tensor = fake(node)
     return isinstance(tensor, torch.Tensor) and (
-        tensor.is_inference() or tensor._version > node.meta.get(FIRST_VERSION, 0)
+        tensor.is_inference()
+        or tensor._version > node.meta.get(FIRST_VERSION, 0)
+        or any(_updates_statistic(user, node) for user in node.users)
     )
+
+
+def _updates_statistic(call: fx.Node, operand: fx.Node) -> bool:
+    """In training, these write their running statistics without raising the version."""
+    if call.target not in (torch.nn.functional.batch_norm, torch.nn.functional.instance_norm):
+        return call.target in (torch.batch_norm, torch.instance_norm) and operand in call.args[3:5]
+    given = arguments(call)
+    is_training = given.get("training") or given.get("use_input_stats")
+    return bool(is_training) and operand in (given["running_mean"], given["running_var"])
 
 
 def may_retry(module: fx.GraphModule, has_other_checks: bool) -> bool:
@@ -66,6 +80,8 @@ def giving_up(graph: Callable[..., Any], changed: Sequence[int], strict: bool) -
             if changed:
                 _require_no_aliases(args, changed)
             return graph(*args)
+        except _NOT_A_FAILURE:
+            raise
         except Exception as error:
             for place, contents in zip(changed, saved, strict=True):
                 args[place].data.copy_(contents)

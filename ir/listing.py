@@ -24,7 +24,9 @@ _SPELLINGS: dict[Any, str] = {
     **{getattr(operator, name): f"{{}} {sign} {{}}" for name, sign in (("add", "+"), ("sub", "-"), ("mul", "*"))},
 }
 _ORIGINALS = {body_ops.assign: operator.setitem, body_ops.narrow: torch.narrow, body_ops.logsumexp: torch.logsumexp}
-_RESULTS = (row_loop.either, row_loop.carry_out, row_loop.last, row_loop.collect, row_loop.concatenate)
+_KEPT = (row_loop.either, row_loop.carry_out, row_loop.last)
+"""Each gives one of the body's own values, of which a loop returns a copy."""
+_RESULTS = (*_KEPT, row_loop.collect, row_loop.concatenate)
 
 
 def joined(items: list[Tensor], dim: int, empty: Tensor) -> Tensor:
@@ -78,7 +80,7 @@ class Listing:
             elif node.target in _RESULTS:
                 block.statements += self._result(node, scopes)
             elif node.op == "output" and is_loop:
-                results = (self._as_tensor(result) for result in node.args[0])
+                results = (self._as_tensor(result) + ".clone()" * (result.target in _KEPT) for result in node.args[0])
                 block.statements.append(f"return [{', '.join(results)}]")
             elif node.op == "output":
                 block.statements.append(f"return {self._text(node.args[0])}")

@@ -45,9 +45,19 @@ def rewrite(module: fx.GraphModule, example_inputs: Sequence[Any] = (), *, disab
         _add_fake_values(module, example_inputs)
     elif all(fake(node) is None for node in module.graph.nodes):
         raise ValueError("the graph does not record its shapes, so rewrite needs example_inputs")
+    _merge_attributes(module.graph)
     run_passes(module, journal := Journal(), Options(disable=disable))  # type: ignore[arg-type]
     records.announce(journal)
     return Report.of([journal])
+
+
+def _merge_attributes(graph: fx.Graph) -> None:
+    """Some tracers fetch a parameter again for each use, which hides that iterations share it."""
+    first: dict[Any, fx.Node] = {}
+    for node in graph.find_nodes(op="get_attr"):
+        if first.setdefault(node.target, node) is not node:
+            node.replace_all_uses_with(first[node.target])
+            graph.erase_node(node)
 
 
 def _add_fake_values(module: fx.GraphModule, inputs: Sequence[Any]) -> None:

@@ -83,7 +83,11 @@ def _command() -> list[str]:
 def _gcc_flags(command: tuple[str, ...]) -> list[str]:
     """Left alone, GCC jams two items into one loop of slow gathers, and calls memset to clear a few registers."""
     version = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
-    return ["-fno-loop-unroll-and-jam", "-fno-tree-loop-distribute-patterns"] if "Free Software Foundation" in version else []
+    return (
+        ["-fno-loop-unroll-and-jam", "-fno-tree-loop-distribute-patterns"]
+        if "Free Software Foundation" in version
+        else []
+    )
 
 
 @functools.cache

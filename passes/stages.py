@@ -9,9 +9,10 @@ from torch import Tensor, fx
 
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Box, Change, Finding, Location, Stage
+from jagfuse.ir.exchange import lookup_shards
 from jagfuse.ir.listing import Listing
 from jagfuse.ir.symbols import fake
-from jagfuse.ir.tables import Plan
+from jagfuse.ir.tables import Plan, lookup_tables
 from jagfuse.passes.nodes import is_view, is_write, name_of
 
 
@@ -99,7 +100,7 @@ class Census:
             places = peers if finding.pass_name in ("tables", "exchanges") else {anchors[finding]}
             added = [node for place in places for node in new[place]]
             before = self._loops[finding.where][1] if is_loop else sum(len(gone[place]) for place in places)
-            plans = tuple(arg for node in added for arg in node.args[:1] if isinstance(arg, Plan))
+            plans = tuple(Plan.of(node.args[0]) for node in added if node.target in (lookup_tables, lookup_shards))
             return Change(before, is_loop, len(added), frozenset(map(Location.of, added)), plans)
 
         return [replace(finding, change=change(finding)) for finding in findings]

@@ -80,8 +80,8 @@ class Reference:
 
     def _allowed(self, expected: Tensor) -> Tensor:
         sizes = _sizes(expected)
-        # The lower quartile, so that a mask's huge values do not hide errors in the rest.
-        typical = nonzero.kthvalue(len(nonzero) // 4 + 1).values if len(nonzero := sizes[sizes > 0]) else 0
+        # One of the smaller sizes, so that a mask's huge values do not hide errors in the rest.
+        typical = nonzero.kthvalue(len(nonzero) // 16 + 1).values if len(nonzero := sizes[sizes > 0]) else 0
         return self._precision.relative * (sizes + typical) + torch.finfo(expected.dtype).tiny
 
     def _noise(self, name: str, expected: Tensor) -> float:

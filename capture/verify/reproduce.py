@@ -1,5 +1,6 @@
 """Writes a folder whose `reproduce.py` shows a difference again, in a new process."""
 
+import builtins
 import contextlib
 import importlib
 import marshal
@@ -120,7 +121,9 @@ def _names(code: types.CodeType) -> set[str]:
 def _empty_function(code: bytes) -> types.FunctionType:
     loaded = marshal.loads(code)
     return types.FunctionType(
-        loaded, {"__name__": "__main__"}, closure=(*(types.CellType() for _ in loaded.co_freevars),)
+        loaded,
+        {"__name__": "__main__", "__builtins__": builtins},
+        closure=(*(types.CellType() for _ in loaded.co_freevars),),
     )
 
 

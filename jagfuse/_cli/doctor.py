@@ -1,9 +1,11 @@
 """`python -m jagfuse doctor`. Each check tries the real thing."""
 
+import builtins
 import importlib.metadata
 import importlib.util
 import platform
 import shlex
+import types
 from collections.abc import Callable
 
 import torch
@@ -50,7 +52,9 @@ def _row_sums(values: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
 
 def _try_loop(device: str, target: str) -> Report:
     arguments = torch.arange(12.0, device=device).view(6, 2), torch.tensor([0, 2, 2, 6], device=device)
-    compiled = torch.compile(_row_sums, backend="jagfuse", options={"target": target, "strict": True})
+    # jagfuse lifts no loop of its own, so this one is given the globals of a user's module.
+    users = types.FunctionType(_row_sums.__code__, {"__name__": "doctor", "__builtins__": builtins, "torch": torch})
+    compiled = torch.compile(users, backend="jagfuse", options={"target": target, "strict": True})
     if not torch.equal(compiled(*arguments), _row_sums(*arguments)):
         raise RuntimeError("a compiled loop gave a wrong result")
     return explain(compiled, *arguments)

@@ -38,7 +38,8 @@ def draw(boxes: Sequence[Box]) -> str:
             f'<text x="{x:.0f}" y="{y + 13}">{escape(_label(box))}</text></g>'
         )
     note = f"<p>The first {MAX_BOXES} of {len(boxes)} nodes.</p>" if len(boxes) > MAX_BOXES else ""
-    frame = f'viewBox="{left:.0f} -2 {width:.0f} {height}" style="max-width:{width:.0f}px;min-width:{width * _SHRINK:.0f}px"'
+    frame = f'viewBox="{left:.0f} -2 {width:.0f} {height}" '
+    frame += f'style="max-width:{width:.0f}px;min-width:{width * _SHRINK:.0f}px"'
     return f'{note}<svg role="img" aria-label="a graph of {len(shown)} nodes" {frame}>{"".join(shapes)}</svg>'
 
 
