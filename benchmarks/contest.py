@@ -143,7 +143,7 @@ def in_new_process(function: Callable[..., object], *args: object, limit: float,
 
     Raises `subprocess.TimeoutExpired` after `limit` seconds, and RuntimeError if it fails.
     """
-    folder, file = os.path.split(os.path.abspath(inspect.getfile(function)))
+    folder, file = os.path.split(os.path.abspath(inspect.getfile(inspect.unwrap(function))))
     module = file.removesuffix(".py")
     code = f"import json, {module}; print(); print(json.dumps({module}.{function.__name__}(*{args!r})))"
     environment = os.environ | ({"TORCHINDUCTOR_CACHE_DIR": cache, "JAGFUSE_CACHE_DIR": ""} if cache else {})
@@ -156,7 +156,8 @@ def in_new_process(function: Callable[..., object], *args: object, limit: float,
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
     if child.returncode:
-        raise RuntimeError(f"{function.__name__} exited with status {child.returncode}\n{errors}")
+        cause = errors.strip().rpartition("\n")[2]
+        raise RuntimeError(f"exit status {child.returncode}: {cause}\n{errors}")
     return json.loads(output.splitlines()[-1])
 
 
