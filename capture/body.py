@@ -1,5 +1,6 @@
 """The stretch of Dynamo's graph that a lifted loop fills, and its move into the body of one `row_loop` call."""
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,7 @@ class Body:
         """Whether the outermost loop is closed, so that markers now give the body's results."""
         self.origins: list[row_loop.Origin] = []
         self.copies = Copies()
+        self._undo = contextlib.ExitStack()
         self._results: list[Value] = []
         self._notes: list[tuple[Site, Value, Value]] = []
 
@@ -37,12 +39,15 @@ class Body:
         self._earlier, self._known = set(self._output.graph.nodes), self.symbols()
         self._random_calls = len(self._output.random_calls)
         self._session.allow_data_dependence(self._output, True)
+        # Dynamo wants to find each new symbol in the result of the call that made it. A body's never leave it.
+        self._undo.enter_context(self._output.shape_env.ignore_fresh_unbacked_symbols())
         # A graph break in the body must reach the tracer as an exception.
-        self.is_open, self._was_one_graph, root.one_graph = True, root.one_graph, True
+        self._undo.callback(setattr, root, "one_graph", root.one_graph)
+        self.is_open = root.one_graph = True
 
     def abandon(self) -> None:
-        if self.is_open:
-            self.is_open, self.is_ending, self._output.root_tx.one_graph = False, False, self._was_one_graph
+        self._undo.close()
+        self.is_open = self.is_ending = False
 
     def draws_random_numbers(self) -> bool:
         """Dynamo calls Python's `random` once, before the graph."""
@@ -72,7 +77,7 @@ class Body:
         """The variables that were results of markers now stand for the results of the call."""
         output = self._output
         self.abandon()
-        inside = _body_nodes([node for node in output.graph.nodes if node not in self._earlier])
+        inside = _body_nodes([node for node in output.graph.nodes if node not in self._earlier], self._known)
         operands = list(
             dict.fromkeys(source for node in inside for source in node.all_input_nodes if source not in inside)
         )
@@ -103,14 +108,13 @@ class Body:
         self._session.allow_data_dependence(output, self._session.reads_scalars)
 
 
-def _body_nodes(nodes: list[fx.Node]) -> dict[fx.Node, None]:
+def _body_nodes(nodes: list[fx.Node], known: set[Any]) -> dict[fx.Node, None]:
     """Sizes and constants that owe nothing to the loop stay outside: Dynamo may use them again."""
     inside: dict[fx.Node, None] = {}
     for node in nodes:
-        is_ours = getattr(node.target, "__module__", "").startswith("jagfuse")
-        is_size = (
-            isinstance(fake(node), (*SYMBOLIC, torch.Size)) and not is_ours and "unbacked_bindings" not in node.meta
-        )
+        is_ours = (getattr(node.target, "__module__", None) or "").startswith("jagfuse")
+        is_size = isinstance(fake(node), (*SYMBOLIC, torch.Size)) and not is_ours
+        is_size = is_size and known.issuperset(free_unbacked_symbols(fake(node)))
         if node.op not in ("placeholder", "get_attr") and (
             not is_size or any(n in inside for n in node.all_input_nodes)
         ):

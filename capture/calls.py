@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch._dynamo.variables import ListVariable, RangeVariable, SymNodeVariable, TupleVariable
 from torch._dynamo.variables.base import ValueMutationNew
 
@@ -19,6 +20,7 @@ from jagfuse.capture.values import Value, call, example, method, plain
 from jagfuse.capture.variables import RowsVariable, wrap
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.symbols import same
 
 Handler = Callable[..., Any]
 HANDLERS: dict[Any, Handler] = {}
@@ -164,6 +166,8 @@ def _pairwise(context: Context, iterable: Value) -> Any:
 
 @handles(reversed)
 def _reversed(context: Context, sequence: Value) -> Any:
+    if isinstance(sequence, RangeVariable) and context.may_lift() and (content := context.as_rows(sequence)):
+        sequence = context.lifted(content, range)
     if not isinstance(sequence, RowsVariable):
         return NotImplemented
     count = sequence.rows.count()
@@ -196,16 +200,16 @@ def _isinstance(context: Context, value: Value, kinds: Value) -> Any:
 def drained(context: Context, iterable: Value) -> Value:
     """A generator expression over rows is run to its end, as if it were a list comprehension."""
     frame = getattr(iterable, "inline_tracer", None)
-    if frame is None or frame.f_code.co_name != "<genexpr>" or frame.instruction_pointer:
+    if frame is None or frame.f_code.co_name != "<genexpr>":
         return iterable
     if not any(
-        isinstance(value, RowsVariable) and value.kind is iter
+        isinstance(value, RowsVariable) and not value.is_spent
         for value in frame.symbolic_locals.values()
         if value.is_realized()
     ):
         return iterable
     context.drained[id(frame)] = result = ListVariable([], mutation_type=ValueMutationNew())
-    iterable.unpack_var_sequence(values.translator())
+    values.variable(list).call_function(values.translator(), [iterable], {})
     return result
 
 
@@ -316,6 +320,9 @@ def _stack(context: Context, tensors: Value, dim: Value = 0) -> Any:
 
 @handles(torch.cat, torch.concat, torch.concatenate)
 def _cat(context: Context, tensors: Value, dim: Value = 0, axis: Value = None) -> Any:
+    if context.loops and type(tensors) in (ListVariable, TupleVariable) and tensors.items:
+        grown = [name for name, start in context.loops[-1].carried.items() if start is plain(tensors.items[0])]
+        context.loops[-1].growing |= dict.fromkeys(grown, dim if axis is None else axis)
     if not isinstance(tensors, RowsVariable):
         return NotImplemented
     content = _tensors(context, tensors)
@@ -463,6 +470,33 @@ def _in_body(stand_in: Callable[..., Any]) -> Handler:
     return lambda context, *args, **kwargs: call(stand_in, *args, **kwargs) if context.body.is_open else NotImplemented
 
 
+def _with_matching_target(loss: Callable[..., Any]) -> Handler:
+    """These compare the two shapes in Python. Broadcasting one to the other leaves that to run time."""
+
+    def handler(context: Context, input: Value, target: Value, *args: Value, **kwargs: Value) -> Any:
+        if not (context.body.is_open and values.is_tensor(input) and values.is_tensor(target)):
+            return NotImplemented
+        pairs = list(zip(example(input).shape, example(target).shape, strict=False))
+        unknown = [all(map(row_loop.is_data_dependent, pair)) and not same(*pair) for pair in pairs]
+        if example(input).dim() != example(target).dim() or not any(unknown):
+            return NotImplemented
+        shape = [values.size(input, dim) if differs else -1 for dim, differs in enumerate(unknown)]
+        return call(loss, input, method(target, "expand", shape), *args, **kwargs)
+
+    return handler
+
+
+for _name in (
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+):
+    handles(getattr(F, _name))(_with_matching_target(getattr(F, _name)))
+
+handles(F.scaled_dot_product_attention)(_in_body(body_ops.attention))
 handles("narrow", torch.narrow)(_in_body(body_ops.narrow))
 handles("logsumexp", torch.logsumexp, torch.special.logsumexp)(_in_body(body_ops.logsumexp))
 

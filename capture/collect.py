@@ -47,8 +47,6 @@ class Collector:
         """The scope appended all of `content` each time that it ran."""
         if isinstance(content, rows.Records) and content.length is None:
             return replace(content, fields=tuple(map(self.flatten, content.fields)))
-        if isinstance(content, rows.Range | rows.Repeated):
-            raise Declined("an inner loop collects values that are neither tensors nor computed numbers")
         if isinstance(content, Stacked) and not any(ragged_dims(content.tensor, self._scope)):
             return replace(content, tensor=self._join(content.tensor, 0))
         if not isinstance(content, Pieces):

@@ -78,9 +78,17 @@ class Control:
     def close_loop(self) -> None:
         loop = self.closing = self.loops[-1]
         if any(loop.list_reads.get(key, 0) > 0 for key in loop.appends):
+            if loop.site not in self.session.tail_readers:
+                self.session.tail_readers.add(loop.site)
+                self.session.restart(self.output)
             raise Declined("the loop reads a list that it appends to", "keep what the next row needs in a variable")
+        ends = {key: loop.appends[key].entries if key in loop.appends else [start] for key, start in loop.tails.items()}
+        if any(isinstance(entries[-1], Rows) for entries in ends.values()):
+            raise Declined("the loop reads a list that only some rows append to")
         variables = Variables(loop.tx)
         with self._closing(loop) as extensions:
+            for key, entries in ends.items():
+                call(row_loop.carry_out, loop.handle, loop.tails[key], entries[-1])
             for name in loop.shape.stored if loop.shape else ():
                 variables.set(name, self._after(loop, name, variables))
         self.closing = None
@@ -126,7 +134,7 @@ class Control:
         if name in loop.carried:
             if not is_data:
                 raise Declined(f"`{name}` is carried from one row to the next, and changes its type")
-            return self.body.result(row_loop.carry_out, loop.handle, loop.carried[name], value)
+            return self.body.result(row_loop.carry_out, loop.handle, loop.carried[name], value, loop.growing.get(name))
         if name not in loop.shape.used_after and name not in loop.tx.f_code.co_freevars:
             return lost
         if not isinstance(plain(value), VariableTracker):
@@ -140,6 +148,18 @@ class Control:
     def owns(self, target: VariableTracker) -> bool:
         """Whether the list `target` was made in the innermost scope."""
         return not self.scopes or target.mutation_type.scope == current_scope_id()
+
+    def last_item(self, target: Any) -> Value:
+        """`target[-1]` in a loop that appends to `target`, where it is one more carried variable."""
+        loop = self.loops[-1]
+        if self.scopes[-1] is not loop or loop.site not in self.session.tail_readers or self.owns(target):
+            return None
+        if id(target) in loop.appends or type(target) is not ListVariable or not target.items:
+            return None
+        if id(target) not in loop.tails:
+            loop.tails[id(target)] = call(row_loop.carried, loop.handle, target.items[-1], "the last item of a list")
+        self.count_read(target, -1)
+        return loop.tails[id(target)]
 
     def count_read(self, value: Any, change: int) -> None:
         """A list is loaded to be appended to. Any other load is a read."""
@@ -271,7 +291,11 @@ class Control:
 def _as_one(entries: Sequence[Any]) -> Any:
     """One item, or else one sequence of rows."""
     if len(entries) == 1:
-        return entries[0]
+        return (
+            Stacked(rows.as_tensor(entries[0]), True)
+            if isinstance(entries[0], rows.Range | rows.Repeated)
+            else entries[0]
+        )
     return rows.join([entry if isinstance(entry, Rows) else rows.from_items([entry]) for entry in entries])
 
 

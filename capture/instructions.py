@@ -250,6 +250,8 @@ def _subscript(context: Context, tx: Any, place: int) -> bool | None:
     if values.is_tensor(container):
         tx.stack[-1] = key = _key(context, container, key)
         return _replace(tx, 2, call(body_ops.subscript, container, key)) if context.scopes else None
+    if context.loops and is_own_list(container) and key == -1 and (last := context.last_item(container)) is not None:
+        return _replace(tx, 2, last)
     if isinstance(container, RowsVariable) and container.kind in (list, tuple, range):
         return _replace(tx, 2, _from_rows(context, container, key))
     if not context.scopes or not (

@@ -159,7 +159,7 @@ class Records(Rows):
     length: Value = None
 
     def count(self) -> Value:
-        return self.fields[0].count() if self.length is None else self.length
+        return next(count for count in (self.length, *(field.count() for field in self.fields)) if count is not None)
 
     def item(self, index: Value) -> Value:
         return self._record([field.item(index) for field in self.fields])

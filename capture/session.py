@@ -32,6 +32,8 @@ class Session:
         self.client, self.packing = client, packing
         self.journal = Journal()
         self.disabled: set[Site] = set()
+        self.tail_readers: set[Site] = set()
+        """The loops that were seen to read a list that they append to."""
         self.lifts = client.options.lift
         self.reads_scalars = client.options.lift
         """Whether `.item()` stays in the graph outside a lifted loop too. It does until that is seen to be useless."""

@@ -45,7 +45,8 @@ class Tracer(Context):
                 raise
             if self.loops or self.closing:
                 self._leave_loop(_as_declined(error, tx))
-            if isinstance(error, Declined) or self.body.is_open:
+            is_dynamos = isinstance(error, exc.Unsupported | exc.UserError | exc.ObservedException | exc.SkipFrame)
+            if isinstance(error, Declined) or self.body.is_open or (self.has_lifted and not is_dynamos):
                 self._leave_rows(_as_declined(error, tx))
             raise
 
@@ -113,7 +114,7 @@ class Tracer(Context):
 
     def reads_a_float(self, function: Any) -> bool:
         """Outside a loop, only integers are worth keeping in the graph."""
-        is_item = isinstance(function, _METHODS) and function.name == "item" and not self.body.is_open
+        is_item = isinstance(function, _METHODS) and _callee(function, [])[0] == "item" and not self.body.is_open
         return is_item and values.is_tensor(function.obj) and example(function.obj).is_floating_point()
 
     def _add_to_list(self, name: str, target: Any, *args: Any) -> Any:
@@ -165,6 +166,7 @@ class Tracer(Context):
         self._restart([loop.site])
 
     def _restart(self, sites: Any) -> NoReturn:
+        log.debug("tracing again, with less lifted at %s", [str(site.where) for site in sites], exc_info=True)
         self.abandon()
         self.session.disabled.update(sites)
         if not self.session.has_news():
@@ -175,7 +177,10 @@ class Tracer(Context):
 def _callee(function: Any, args: list[Any]) -> tuple[Any, list[Any]]:
     """The key of a call in the tables, and its arguments with `self`."""
     if isinstance(function, _METHODS):
-        return (function.name if isinstance(function, GetAttrVariable) else function.method_name), [function.obj.realize(), *args]
+        return (function.name if isinstance(function, GetAttrVariable) else function.method_name), [
+            function.obj.realize(),
+            *args,
+        ]
     for attribute in ("fn", "value", "_fn"):
         if callable(key := inspect.getattr_static(function, attribute, None)) and isinstance(
             key, type | type(len) | type(_callee)
@@ -200,6 +205,10 @@ def _as_declined(error: Exception, tx: Any) -> Declined:
         return Declined("the loop changes a Python object that outlives it", "collect results in a local list")
     if "print" in text.partition("Developer debug context")[2]:
         return Declined("the loop prints, which must happen row by row", "print after the loop")
+    if "Random." in text:
+        return Declined(
+            "the loop draws random numbers, which depend on the order of the rows", "draw them before the loop"
+        )
     if "data-dependent" in text.lower():
         return Declined(
             "an operation needs to know a size or a value that differs from row to row", "use a mask in its place"

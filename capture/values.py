@@ -86,24 +86,8 @@ def call(function: Callable[..., Any], *args: Value, **kwargs: Value) -> Value:
     if is_arithmetic and not any(isinstance(arg, VariableTracker) for arg in args):
         return function(*args)
     tx = translator()
-    in_body = getattr(function, "__module__", "").startswith("jagfuse")
-    target = _leaving_no_symbols(function, tx.output.shape_env) if in_body else function
-    proxy = tx.output.create_proxy("call_function", target, _proxy(args), {k: _proxy(v) for k, v in kwargs.items()})
-    result = wrap_fx_proxy(tx, proxy)
-    proxy.node.target = function
-    return plain(result)
-
-
-def _leaving_no_symbols(function: Callable[..., Any], shape_env: Any) -> Callable[..., Any]:
-    """Dynamo wants to find each new symbol in the call's result. Those of a loop body never leave it."""
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        shape_env.pending_fresh_unbacked_symbols.clear()
-        return result
-
-    run.__name__ = function.__name__
-    return run
+    proxy = tx.output.create_proxy("call_function", function, _proxy(args), {k: _proxy(v) for k, v in kwargs.items()})
+    return plain(wrap_fx_proxy(tx, proxy))
 
 
 def method(owner: Value, name: str, *args: Value, **kwargs: Value) -> Value:

@@ -118,6 +118,26 @@ def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) ->
     return (result if keepdim else result.squeeze(dim)).to(input.dtype if input.is_floating_point() else wide.dtype)
 
 
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """`scaled_dot_product_attention`."""
+    scores = (query @ key.transpose(-2, -1)) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+        attn_mask = columns <= rows[:, None]
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    weights = aten._safe_softmax.default(scores, -1).to(value.dtype)
+    return (torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ value
+
+
 @row_loop.marker
 def largest(tensor: Tensor, dim: int | Sequence[int]) -> Tensor:
     """`tensor.amax(dim, keepdim=True)`, but minus infinity for an empty row."""

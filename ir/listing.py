@@ -1,6 +1,5 @@
 """Writes a graph as a Python module that runs. A row loop is a `for` again, so this is also its reference meaning."""
 
-import functools
 import math
 import operator
 import sys
@@ -86,9 +85,8 @@ class Listing:
                 block.statements.append(f"return {self._text(node.args[0])}")
             elif node.op != "placeholder":
                 # What is computed from a closed loop's values is computed for each of its rows.
-                home = functools.reduce(
-                    lambda a, b: b if a.holds(b) else a, map(homes.get, node.all_input_nodes), block
-                )  # type: ignore[arg-type, return-value]
+                for source in node.all_input_nodes:
+                    home = homes[source] if home.holds(homes[source]) else home
                 line = f"  # line {where.line}" if (where := Location.of(node)).line else ""
                 home.statements.append((f"{_name(node)} = " if node.users else "") + self._call(node) + line)
             homes[node] = home

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch._guards import detect_fake_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
+from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from jagfuse.ir.diagnostics import Declined, Location
 from jagfuse.ir.symbols import expression, same
@@ -123,7 +124,13 @@ def assume(condition: Tensor | Scalar, expected: bool, error: str, message: str)
 def either(first: torch.SymInt, chosen: Any, second: torch.SymInt, other: Any) -> Any:
     """`chosen` in the rows that took the branch `first`, and `other` in those that took `second`."""
     if not isinstance(chosen, Tensor) or not isinstance(other, Tensor):
-        return _like(other if isinstance(other, Tensor) or kind_of(other) is float else chosen)
+        return _like(
+            max(
+                chosen,
+                other,
+                key=lambda value: (isinstance(value, Tensor), kind_of(value) is float, kind_of(value) is int),
+            )
+        )
     shape = [left if same(left, right) else new_size() for left, right in zip(chosen.shape, other.shape, strict=True)]
     return _like(chosen, shape, other.requires_grad)
 
@@ -135,9 +142,14 @@ def carried(loop: torch.SymInt, initial: Tensor | Scalar, name: str) -> Any:
 
 
 @marker
-def carry_out(loop: torch.SymInt, start: Tensor | Scalar, end: Tensor | Scalar) -> Any:
-    """Says that an iteration turns the carried value `start` into `end`, and gives its value after the loop."""
-    return _like(end)
+def carry_out(loop: torch.SymInt, start: Tensor | Scalar, end: Tensor | Scalar, grows: int | None = None) -> Any:
+    """Says that an iteration turns the carried value `start` into `end`, and gives its value after the loop.
+
+    If that is by concatenating to it, `grows` is the dimension.
+    """
+    if grows is None or not isinstance(end, Tensor):
+        return _like(end)
+    return _like(end, [new_size() if dim == grows % end.dim() else size for dim, size in enumerate(end.shape)])
 
 
 @marker
@@ -174,11 +186,13 @@ def piece(values: Tensor, dim: int, lengths: Tensor, index: int, length: int) ->
 
 
 def unify(size: Any, key: Hashable) -> Any:
-    """Gives equal values one symbol. `size` is a fresh symbol, and `key` is all that its value depends on."""
+    """Gives equal values one symbol. `key` is all that the value of `size` depends on."""
     if not isinstance(size, torch.SymInt) or not (symbol := expression(size)).is_Symbol:
         return size
     env = _shape_env()
     first = _equal_symbols.setdefault(env, {}).setdefault(key, symbol)
-    if first != symbol and symbol in env.pending_fresh_unbacked_symbols:
+    if all(symbol_is_type(each, SymT.UNBACKED_INT) for each in (first, symbol)) and int(first.name[1:]) < int(
+        symbol.name[1:]
+    ):
         env._rename_unbacked_to(symbol, first)
     return size

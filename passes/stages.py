@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -44,7 +45,7 @@ def _boxes(graph: fx.Graph, prefix: str, sources: dict[fx.Node, list[str]]) -> I
         inputs = list(dict.fromkeys(box for source in node.all_input_nodes for box in sources[source]))
         if node.target is row_loop.row_loop:
             body = node.meta["body"].graph
-            sources |= zip(body.find_nodes(op="placeholder"), map(sources.__getitem__, node.args), strict=True)  # type: ignore[arg-type]
+            sources |= zip(body.find_nodes(op="placeholder"), map(sources.__getitem__, node.args), strict=True)
             yield from _boxes(body, f"{name}.", sources)
             sources[node] = sources[body.output_node()]
         elif node.op == "placeholder" and not prefix and isinstance(fake(node), Tensor) and node.users:
@@ -54,7 +55,7 @@ def _boxes(graph: fx.Graph, prefix: str, sources: dict[fx.Node, list[str]]) -> I
             yield Box(name, "result", "value", tuple(inputs))
         elif _is_work(node) if prefix else _computes(node):
             sources[node] = [name]
-            kind = "row" if prefix else "jagged" if _is_ours(node) else "call"
+            kind: Any = "row" if prefix else "jagged" if _is_ours(node) else "call"
             yield Box(name, name_of(node) or str(node.target), kind, tuple(inputs))
         else:
             sources.setdefault(node, inputs)

@@ -1,12 +1,16 @@
 """What the tests share: ragged data, and comparisons with eager."""
 
+import contextlib
 import functools
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
+import jagfuse
 from jagfuse.kernels import row_kernel, triton_loader
+from jagfuse.lowering import inductor
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 ARCHITECTURES = (80, 90, 100)
@@ -63,3 +67,32 @@ def _compile_for_gpus(kernel):
         )
         assert compiled.asm["cubin"]
         assert f"sm_{architecture}" in compiled.asm["ptx"]
+
+
+@contextlib.contextmanager
+def without_inductor():
+    """Runs the rewritten graph as it is, on the reference ops. That tests capture and the passes, and is quick."""
+    with mock.patch.object(inductor, "compile_fx", lambda module, inputs, **settings: module.forward):
+        yield
+
+
+def assert_batched(function, *calls, weights=(), passes=("batch",), grad=True, **settings):
+    """For each tuple of arguments: the named passes rewrote `function`, nothing was left, and it equals eager."""
+    compiled = torch.compile(function, backend="jagfuse", **settings)
+    for args in calls:
+        assert_same(observe(compiled, args, grad, weights), observe(function, args, grad, weights))
+        reports = []
+        observe(lambda *copies: reports.append(jagfuse.explain(compiled, *copies)), args, grad)  # noqa: B023
+        assert not reports[0].declined, reports[0]
+        assert set(passes) <= {finding.pass_name for finding in reports[0].rewrites}, reports[0]
+    return reports[0]
+
+
+def assert_left(function, args, reason, grad=False, **settings):
+    """`function` equals eager, and the report says why a part of it was left as written."""
+    compiled = torch.compile(function, backend="jagfuse", **settings)
+    assert_same(observe(compiled, args, grad), observe(function, args, grad))
+    with torch.set_grad_enabled(grad):
+        report = jagfuse.explain(compiled, *args)
+    assert any(reason in finding.reason for finding in report.declined), report
+    return report

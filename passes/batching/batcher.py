@@ -15,6 +15,7 @@ from jagfuse.passes.batching import control
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.carries import Carry, Dataflow
 from jagfuse.passes.batching.rules import rule_for
+from jagfuse.passes.batching.rules.shapes import cat
 from jagfuse.passes.batching.tape import Step
 from jagfuse.passes.batching.views import Frame, View
 
@@ -69,7 +70,12 @@ class Batcher:
         with batch.inside(batch.level.parent or batch.root):
             initial = batch.copy(initial)
         # A fold that starts from its identity leaves just the row's own share.
-        empty = batch.full(initial.shape, identity(carry.fold or "sum", initial.dtype), initial.dtype)
+        if carry.fold == "cat":
+            empty = batch.copy(initial.resized(min(carry.dim, initial.rank - 1), sympy.Integer(0)))
+        else:
+            empty = batch.full(
+                initial.shape, identity(carry.fold or "sum", initial.dtype), initial.dtype, initial.storage.data.device
+            )
         share = self._look_ahead(step, carry, empty) if carry.is_read else None
         self._carries[id(step.result)] = (carry, initial, share)
         value = empty if share is None else self._before(step, carry, initial, share)
@@ -108,6 +114,8 @@ class Batcher:
         batch, level = self._batch, control.level_of(self._batch, step.args[0])
         carry, initial, share = self._carries[id(step.args[1])]
         share = share or batch.as_view(self.view(carry.end))
+        if carry.fold == "cat":
+            return cat(batch, step, [initial, control.joined(batch, share, level, carry.dim)], carry.dim)
         if carry.fold is None:
             return control.result_like(batch, step, batch.borrow(batch.copy(control.final(batch, share, level)), share))
         if any(map(batch.varies, share.shape)):

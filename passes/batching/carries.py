@@ -1,6 +1,6 @@
 """Works out what a variable that is carried from row to row does.
 
-It can be batched if an iteration only folds something into it (a sum, a maximum or a minimum), or replaces
+It can be batched if an iteration only folds something into it (a sum, a maximum, a minimum or a cat), or replaces
 it without reading it. A sum that the body also reads, such as a cursor, is a prefix sum.
 """
 
@@ -36,6 +36,8 @@ class Carry:
     end: Any
     prelude: list[Step]
     """If it is read: the steps that compute `end`, to be run ahead of the body."""
+    dim: int = 0
+    """If the fold is "cat": along which dimension."""
 
 
 def _keys(values: Any) -> Iterator[Hashable]:
@@ -80,8 +82,11 @@ class Dataflow:
             raise _carried(name)
         fold = None if replaced else kinds.pop() if kinds else "sum"
         is_read = not chain.issuperset(readers)
-        if is_read and fold not in (None, "sum"):
+        grows = next((f"cat {dim % out.result.dim()}" for dim in out.args[3:] if dim is not None), None)
+        if (is_read and fold not in (None, "sum")) or grows != (fold if fold and "cat" in fold else None):
             raise _carried(name)
+        if grows is not None:
+            return Carry("cat", False, out.args[2], [], out.args[3] % out.result.dim())
         return Carry(fold, is_read, out.args[2], self._prelude(start, out) if is_read else [])
 
     def _is_fold(self, value: Any, start: Step, affected: set[Hashable], chain: set[Step], kinds: set[str]) -> bool:
@@ -108,6 +113,8 @@ class Dataflow:
         packet = getattr(step.op, "overloadpacket", None)
         if packet in _FOLDS:
             return through(_FOLDS[packet], step.args, 1 if packet is aten.sub or step.kwargs else 2)
+        if packet is aten.cat:
+            return through(f"cat {(step.args[1] if step.args[1:] else 0) % step.result.dim()}", step.args[0], 1)
         if packet in _COPIES:
             source = row_loop.as_fake_tensor(step.args[0])
             narrows = source.is_floating_point() and not row_loop.as_fake_tensor(step.result).is_floating_point()

@@ -127,14 +127,14 @@ def _collect(batch: Batch, step: Step, item: Any, scope: Any, count: Any) -> Vie
     return batch.wrap(batch.read(view, frame).unsqueeze(1), Frame(batch.level, shape, levels))
 
 
-def _joined(batch: Batch, item: View, level: Level, dim: int) -> View:
+def joined(batch: Batch, item: View, level: Level, dim: int) -> View:
     data, items = batch.dim_as_level(item, dim, level)
     return batch.gather_levels(data, items, batch.level, item.shape, dim)
 
 
 @rule(row_loop.concatenate)
 def _concatenate(batch: Batch, step: Step, item: View, scope: Any, dim: int, total: Any) -> View:
-    return _joined(batch, item, level_of(batch, scope), dim)
+    return joined(batch, item, level_of(batch, scope), dim)
 
 
 def final(batch: Batch, view: View, level: Level) -> View:
@@ -144,7 +144,7 @@ def final(batch: Batch, view: View, level: Level) -> View:
         raise Declined("a variable that is ragged in two dimensions is used after the loop")
     if not level.is_uniform:
         batch.require(level.lengths > 0, "AssumptionFailed", "a variable is used after a loop that did not run")
-    every = _joined(batch, view, level, ragged[0]) if ragged else stacked(batch, view, level)
+    every = joined(batch, view, level, ragged[0]) if ragged else stacked(batch, view, level)
     if not ragged:
         return every.selected(0, every.shape[0] - 1)
     length = batch.counted(batch.formula(final(batch, batch.scalar(view.shape[ragged[0]]), level)))

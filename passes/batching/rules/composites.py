@@ -125,7 +125,7 @@ def _affine(tensor: Tensor, weight: Tensor | None, bias: Tensor | None, trailing
 
 @composite(aten.native_layer_norm)
 def _layer_norm(tensor: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
-    result, mean, scale = _normalised(tensor, range(-len(shape), 0), eps)
+    result, mean, scale = _normalised(tensor, list(range(-len(shape), 0)), eps)
     return _affine(result, weight, bias).to(tensor.dtype), mean, scale
 
 

@@ -198,6 +198,9 @@ def cat(batch: Batch, step: Step, views: Sequence[View], dim: int = 0) -> View:
     result = step.result
     views = [view for view in views if view.rank == result.dim()]  # an empty vector joins anything
     dim %= result.dim()
+    views = [view for view in views if view.shape[dim] != 0] or views
+    if len(views) == 1:
+        return batch.copy(views[0], result.dtype)
     rest = batch.common_shape([view.resized(dim, ONE) for view in views])
     for view in views:
         for other in set(range(view.rank)) - {dim}:

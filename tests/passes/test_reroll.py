@@ -1,0 +1,94 @@
+import pytest
+import torch
+from support import assert_batched, assert_left, assert_same, observe, ragged, without_inductor
+
+import jagfuse
+from jagfuse.ir.diagnostics import Journal
+from jagfuse.passes.reroll import reroll
+
+UNLIFTED = {"options": {"lift": False}, "fullgraph": True}
+
+
+@pytest.fixture(autouse=True)
+def reference_ops():
+    with without_inductor():
+        yield
+
+
+def sourceless(*lines):
+    namespace = {"torch": torch}
+    exec("def f(values, lengths, offsets, x):\n " + "\n ".join(lines), namespace)
+    return namespace["f"]
+
+
+def arguments():
+    return *ragged([2, 1, 5, 3, 4]), torch.randn(5, 4)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["return torch.stack([row.softmax(0) @ values.T for row in x], 1)"],
+        ["return torch.stack([values[offsets[i] : offsets[i + 1]].sum(0) for i in range(len(x))])"],
+        ["edges = offsets.tolist()", "return torch.cat([values[a:b] * w for a, b, w in zip(edges, edges[1:], x)])"],
+        ["return torch.cat([row * x[i] for i, row in enumerate(values.split(lengths.tolist()))])"],
+        ["return torch.stack([row.mean(0) for row in values.split([2, 1, 5, 3, 4])])"],
+        ["return torch.stack([values[3 * i : 3 * i + 3].exp() for i in range(5)])"],
+        [
+            "out = torch.empty_like(x)",
+            "for i in range(len(x)): out[i] = values[offsets[i].item() : offsets[i + 1].item()].sum(0)",
+            "return out",
+        ],
+        ["for i, _ in enumerate(x): x[i] -= (lengths[i] > 2) * 10.0", "return x.sum(1)"],
+    ],
+)
+def test_unrolled_loop_without_source_is_batched(lines):
+    assert_batched(sourceless(*lines), arguments(), passes=["reroll"], **UNLIFTED)
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [
+        (
+            ["h, out = x[0] * 2, []", "for row in x: h = (h + row).tanh(); out.append(h)", "return torch.stack(out)"],
+            "carried",
+        ),
+        (["return torch.stack([row * (0.5 if i == 2 else 2.0) for i, row in enumerate(x)])"], "same operations"),
+        (["for i in range(1, 5): x[i] += x[i - 1]", "return x * 1"], "neighbouring row"),
+        (
+            [
+                "out = []",
+                "for row in x: out.append(row * values[0]); values.mul_(len(out) / 2)",
+                "return torch.stack(out)",
+            ],
+            "same operations",
+        ),
+    ],
+)
+def test_near_miss_is_left(lines, reason):
+    assert not assert_left(sourceless(*lines), arguments(), reason, **UNLIFTED).rewrites
+
+
+def test_a_loop_over_weights_is_not_reported():
+    weights = [torch.randn(4, 4) for _ in range(3)]
+    function = torch.compile(
+        lambda x: torch.stack([x[i] @ w for i, w in enumerate(weights)]), backend="jagfuse", **UNLIFTED
+    )
+    report = jagfuse.explain(function, torch.randn(3, 4))
+    assert not report.rewrites
+    assert not report.declined
+
+
+def test_exported_graph():
+    class Rows(torch.nn.Module):
+        def forward(self, x):
+            return torch.stack([(x[i] - x[i].mean()).relu() for i in range(len(x))])
+
+    args, journal = (torch.randn(6, 4),), Journal()
+    module = torch.export.export(Rows(), args).module()
+    before = len(module.graph.nodes)
+    reroll(module, journal)
+    module.recompile()
+    assert len(journal.rewrites) == 1
+    assert len(module.graph.nodes) < before
+    assert_same(observe(module, args), observe(Rows(), args))

@@ -1,0 +1,106 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_batched, assert_same, observe, ragged, without_inductor
+
+import jagfuse
+
+
+@pytest.fixture(autouse=True)
+def reference_ops():
+    with without_inductor():
+        yield
+
+
+def reply(features=3, batch=4):
+    values, lengths, _ = ragged(torch.randint(0, 4, (features * batch,)).tolist())
+    return F.pad(values, (0, 0, 0, 20), value=torch.nan), lengths.view(features, batch)
+
+
+def pooled(per_feature, lengths):
+    return torch.cat(
+        [torch.stack([row.sum(0) for row in v.split(n.tolist())]) for v, n in zip(per_feature, lengths)], 1
+    )
+
+
+def by_slice(padded, lengths):
+    return pooled(padded[: lengths.sum().item()].split(lengths.sum(1).tolist()), lengths)
+
+
+def by_tensor_bound(padded, lengths):
+    return pooled(padded[: lengths.sum(), :].split(lengths.sum(1).tolist()), lengths)
+
+
+def by_narrow(padded, lengths):
+    return pooled(padded.narrow(0, 0, int(lengths.sum())).split(lengths.sum(1).tolist()), lengths)
+
+
+def by_function(padded, lengths):
+    return pooled(jagfuse.ops.unpad(padded, lengths).split(lengths.sum(1).tolist()), lengths)
+
+
+def by_dropped_piece(padded, lengths):
+    sizes = lengths.sum(1).tolist()
+    return pooled(padded.split([*sizes, len(padded) - sum(sizes)])[:-1], lengths)
+
+
+def by_unpacked_pieces(padded, lengths):
+    sizes = lengths.sum(1).tolist()
+    *pieces, _ = padded.split(sizes + [len(padded) - sum(sizes)])  # noqa: RUF005
+    return pooled(pieces, lengths)
+
+
+@pytest.mark.parametrize(
+    "function", [by_slice, by_tensor_bound, by_narrow, by_function, by_dropped_piece, by_unpacked_pieces]
+)
+def test_pooling_after_a_trim_reads_no_scalar(function):
+    report = assert_batched(function, reply(), reply(3, 6), passes=["unpad", "batch"])
+    assert ".item()" not in report.stages[-1].code
+
+
+def test_graph_does_not_grow_with_the_features():
+    sizes = []
+    for features in (3, 100):
+        torch._dynamo.reset()
+        sizes.append(jagfuse.explain(by_slice, *reply(features)).stages[-1].code.count("\n"))
+    assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize("length", [lambda lengths: lengths.sum().item(), lambda lengths: lengths.shape[1]])
+def test_a_layer_never_runs_on_padding(length):
+    layer, (padded, lengths) = torch.nn.Linear(4, 2), reply()
+    padded[length(lengths) :] = torch.nan
+
+    def trimmed_late(padded, lengths):
+        return (layer(padded).relu() * 2)[: length(lengths)]
+
+    def trimmed_early(padded, lengths):
+        return layer(padded[: length(lengths)]).relu() * 2
+
+    compiled, weights = torch.compile(trimmed_late, backend="jagfuse"), list(layer.parameters())
+    assert_same(
+        observe(compiled, (padded, lengths), weights=weights),
+        observe(trimmed_early, (padded, lengths), weights=weights),
+    )
+    assert "moved ahead" in jagfuse.explain(compiled, padded, lengths).rewrites[0].reason
+
+
+def test_a_trim_stays_behind_work_that_mixes_rows():
+    layer = torch.nn.Linear(4, 2)
+    report = jagfuse.explain(lambda x: layer(x).softmax(0)[:3], torch.randn(8, 4))
+    assert not report.rewrites
+
+
+def test_splitting_without_a_trim_says_that_it_looks_padded():
+    def function(padded, lengths):
+        return pooled(padded.split(lengths.sum(1).tolist()), lengths)
+
+    with pytest.raises(RuntimeError, match=r"(?s)split_with_sizes.*looks padded.*jagfuse\.ops\.unpad"):
+        torch.compile(function, backend="jagfuse")(*reply())
+
+
+def test_a_short_reply_gives_both_numbers():
+    padded, lengths = reply()
+    total = int(lengths.sum())
+    with pytest.raises(RuntimeError, match=rf"(?s)(?=.*\b{total}\b)(?=.*\b{total - 2}\b)"):
+        torch.compile(by_slice, backend="jagfuse")(padded[: total - 2], lengths)
