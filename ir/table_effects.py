@@ -18,7 +18,7 @@ _RANDOM = re.compile(
     r"rand|dropout|bernoulli|multinomial|poisson|binomial|rrelu|gumbel|attention|fractional|lstm|gru|rnn|sample|_gamma"
     r"|seed|rng|^(log_)?normal_?$|^(uniform|exponential|cauchy|geometric)_$"
 )
-_CHECK = re.compile(r"_assert|_check|sym_constrain_range")
+_CHECK = re.compile(r"_assert|_check|sym_constrain_range|require$")
 _SWITCH = re.compile(
     r"_?(enter|exit)_|__(enter|exit)__|_?set_(?!$)|.*_(increment|decrement)_nesting|_?(push|pop)_|_sdpa_kernel"
     r"|.*(stream|event)|_saved_tensors_hooks"

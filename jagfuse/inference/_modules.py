@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from jagfuse.ir.table_rows import dequantize, quantized_bag, quantized_embedding, row_bytes
 from jagfuse.ir.tables import Feature, Plan, Result, Table
@@ -80,7 +81,7 @@ class QuantizedEmbeddingBag(_QuantizedTable):
         if input.dim() != 1 + (offsets is None) or (per_sample_weights is not None and self.mode != "sum"):
             raise ValueError("a bag takes 1-D ids with offsets or 2-D ids without, and sample weights only for a sum")
         factors = None if per_sample_weights is None else per_sample_weights.detach()
-        if torch.compiler.is_compiling():
+        if is_compiling():
             settings = self.bits, self.embedding_dim, self.mode, self.include_last_offset, self.padding_idx
             return quantized_bag(self.weight, input, offsets, factors, *settings).to(self.result_type)
         feature = Feature.of_bag(self.mode, offsets, self.include_last_offset, factors, self.padding_idx)
@@ -97,6 +98,6 @@ class QuantizedEmbedding(_QuantizedTable):
         super().__init__(weight, embedding_dim, bits, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return quantized_embedding(self.weight, input, self.bits, self.embedding_dim).to(self.result_type)
         return self._alone(Feature(0), input.flatten()).view(*input.shape, self.embedding_dim)

@@ -9,7 +9,9 @@ struct Integers {
   Integers() = default;
   // Launchers make 2-D operands contiguous, so those are read as if flat.
   explicit Integers(const Operand& of)
-      : data(reinterpret_cast<void*>(of.address)), step(of.inner == 1 ? of.stride : 1), wide(of.dtype == Format_int64) {}
+      : data(reinterpret_cast<void*>(of.address)),
+        step(of.inner == 1 ? of.stride : 1),
+        wide(of.dtype == Format_int64) {}
   INLINE int64_t operator[](int64_t k) const {
     return wide ? static_cast<const int64_t*>(data)[k * step] : static_cast<const int32_t*>(data)[k * step];
   }
@@ -39,7 +41,10 @@ struct Bags {
     end = !offset_count ? begin + bag_size : bag + 1 < offset_count ? offsets[bag + 1] : count;
     return 0 <= begin && begin <= end && end <= count && (bag > 0 || begin == 0);
   }
-  template <class T> INLINE T factor(int64_t item) const { return static_cast<const T*>(factors.data)[item * factors.step]; }
+  template <class T>
+  INLINE T factor(int64_t item) const {
+    return static_cast<const T*>(factors.data)[item * factors.step];
+  }
   INLINE bool masked(int64_t item) const { return weighting == Weighting_mask && !factor<uint8_t>(item); }
   INLINE int32_t order(int64_t item, int64_t seen) const { return weighting == Weighting_order ? factors[item] : seen; }
 };

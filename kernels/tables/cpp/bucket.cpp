@@ -24,7 +24,8 @@ extern "C" int64_t bucket_ids(const Feature* features, const Operand* operands, 
         if (at + gaps[rank] >= word_count) return false;
         words[at] = id - rank * block;
         if (gaps[rank])
-          words[at + gaps[rank]] = bags.weighting == Weighting_scale ? bits_as<int64_t>(double(bags.factor<Real>(item))) : order;
+          words[at + gaps[rank]] =
+              bags.weighting == Weighting_scale ? bits_as<int64_t>(double(bags.factor<Real>(item))) : order;
       }
     }
     return true;

@@ -18,7 +18,8 @@ bool dot_rows(const Feature& feature, const Operand* operands, const Place place
       Vec<Real, kLanes> products = {};
       Real sum = 0;
       for (int64_t column = 0; column + kLanes <= width; column += kLanes)
-        products += Row<format>::template load<Real, kLanes>(row, column, width) * read<decltype(products)>(gradient + column);
+        products +=
+            Row<format>::template load<Real, kLanes>(row, column, width) * read<decltype(products)>(gradient + column);
       for (int64_t column = width / kLanes * kLanes; column < width; ++column)
         sum += Row<format>::template load<Real, 1>(row, column, width)[0] * gradient[column];
       for (int k = 0; k < kLanes; ++k) sum += products[k];

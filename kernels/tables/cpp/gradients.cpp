@@ -73,7 +73,8 @@ uint64_t* sort_keys(uint64_t* keys, uint64_t* spare, int64_t count, int low, int
     int64_t starts[1 << kWidestDigit];
     __builtin_memset(starts, 0, sizeof(int64_t) << digit);
     for (int64_t k = 0; k < count; ++k) ++starts[keys[k] >> shift & mask];
-    for (int64_t bin = 0, before = 0; bin <= int64_t(mask); ++bin) before += starts[bin], starts[bin] = before - starts[bin];
+    for (int64_t bin = 0, before = 0; bin <= int64_t(mask); ++bin)
+      before += starts[bin], starts[bin] = before - starts[bin];
     for (int64_t k = 0; k < count; ++k) spare[starts[keys[k] >> shift & mask]++] = keys[k];
     uint64_t* const filled = spare;
     spare = keys, keys = filled;
@@ -86,7 +87,8 @@ template <int format, int width>
 int64_t sum_runs(const Sorted sorted, const Sink sink, int64_t first, int64_t last, int64_t slot) {
   constexpr int64_t kSharesAhead = 8, kBytesWorthStreaming = 1 << 20;
   constexpr bool whole_lines = Row<format>::element == sizeof(Real) && width * sizeof(Real) % kCacheLine == 0;
-  const bool streams = whole_lines && sink.address % kCacheLine == 0 && sorted.count * width * sizeof(Real) > kBytesWorthStreaming;
+  const bool streams =
+      whole_lines && sink.address % kCacheLine == 0 && sorted.count * width * sizeof(Real) > kBytesWorthStreaming;
   for (int64_t begin = first, end; begin < last; begin = end, ++slot) {
     const int64_t row = sorted.row(begin);
     for (end = begin + 1; end < last && sorted.row(end) == row;) ++end;
@@ -97,7 +99,8 @@ int64_t sum_runs(const Sorted sorted, const Sink sink, int64_t first, int64_t la
       typename T::Values sum[T::vectors] = {};
       for (int64_t item = begin; item < end; ++item) {
         if (tile.first == 0 && item + kSharesAhead < last)
-          prefetch(reinterpret_cast<const char*>(sorted.share(item + kSharesAhead).gradient), lesser(width, 256) * sizeof(Real));
+          prefetch(reinterpret_cast<const char*>(sorted.share(item + kSharesAhead).gradient),
+                   lesser(width, 256) * sizeof(Real));
         const Share share = sorted.share(item);
         if (!share.gradient) continue;
         tile.each([&](int k, int64_t column) INLINED {
@@ -162,7 +165,8 @@ extern "C" int64_t table_gradients(const Feature* features, const Operand* opera
     Share* const shares = reinterpret_cast<Share*>(keys + 2 * room);
     int64_t count = 0;
     for (int64_t k = sink.first; k < sink.first + sink.features; ++k)
-      if (const int64_t f = members[k]; places[f].address && !collect(features[f], operands, places[f], shift, keys, shares, count))
+      if (const int64_t f = members[k];
+          places[f].address && !collect(features[f], operands, places[f], shift, keys, shares, count))
         status = greater<int64_t>(status, 1);
     const Sorted sorted{sort_keys(keys, keys + room, count, shift, row_bits), shares, count, shift};
     const int64_t parts = by_table || count < kIdsWorthThreads ? 1 : threads;

@@ -38,7 +38,8 @@ bool pool(const Feature& feature, const Operand* operands, const Place place, in
 
   int64_t begin, end;
   if (!bags.range(first, begin, end)) return false;
-  for (int64_t item = begin; item < lesser(begin + ahead, bags.count); ++item) prefetch(row_of(bags.ids[item]), fetched);
+  for (int64_t item = begin; item < lesser(begin + ahead, bags.count); ++item)
+    prefetch(row_of(bags.ids[item]), fetched);
 
   bool sound = true;
   for (int64_t bag = first; bag < last; ++bag) {
@@ -78,7 +79,8 @@ bool pool(const Feature& feature, const Operand* operands, const Place place, in
       }
       tile.each([&](int k, int64_t column) INLINED {
         if (takes_max && !seen) pooled[k] = typename T::Values{};
-        if (takes_max && place.winners) write(reinterpret_cast<int32_t*>(place.winners) + bag * width + column, winners[k]);
+        if (takes_max && place.winners)
+          write(reinterpret_cast<int32_t*>(place.winners) + bag * width + column, winners[k]);
         // The mean of no rows is zero for a bag, and NaN for an embedding followed by `mean`.
         if (bags.mode == Mode_mean) pooled[k] /= Real(greater<int64_t>(seen, !feature.reads_padding));
         finish<format, result_format, rounded, T::lanes>(out, column, pooled[k]);

@@ -108,7 +108,9 @@ bool rows_are_sound(const Update& update, const Operand* operands) {
 
 extern "C" int64_t update_tables(const Update* updates, const Operand* operands, const double* settings, int64_t count,
                                  int64_t threads) {
-  const auto chunk_rows = [&](int64_t t) { return 1 + kChunkElements / greater<int64_t>(operands[updates[t].table].inner, 1); };
+  const auto chunk_rows = [&](int64_t t) {
+    return 1 + kChunkElements / greater<int64_t>(operands[updates[t].table].inner, 1);
+  };
   int64_t elements = 0, next = 0;
   for (int64_t t = 0; t < count; ++t) {
     if (!rows_are_sound(updates[t], operands)) return 1 + t;
@@ -120,7 +122,8 @@ extern "C" int64_t update_tables(const Update* updates, const Operand* operands,
     for (int64_t first = 0; first < touched; first += size, ++chunk) {
       if (drawn < chunk) drawn = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED);
       if (drawn == chunk)
-        variant_for(operands[updates[t].table].dtype)(updates[t], operands, settings + 4 * t, first, lesser(first + size, touched));
+        variant_for(operands[updates[t].table].dtype)(updates[t], operands, settings + 4 * t, first,
+                                                      lesser(first + size, touched));
     }
   }
   return 0;
