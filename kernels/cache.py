@@ -64,7 +64,12 @@ def temporary_folder(cause: OSError) -> Path:
 @functools.cache
 def _process_folder(owner: int) -> Path:
     path = tempfile.mkdtemp(prefix="jagfuse-")
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(path, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a forked child
+            shutil.rmtree(path, ignore_errors=True)
+
     return Path(path)
 
 

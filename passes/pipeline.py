@@ -13,6 +13,7 @@ from jagfuse.passes.exchanges.merge import merge_exchanges
 from jagfuse.passes.nested import broadcast_nested
 from jagfuse.passes.padding import remove_padding
 from jagfuse.passes.reroll import reroll
+from jagfuse.passes.scalars import read_sizes_together
 from jagfuse.passes.stages import Census, stage_of
 from jagfuse.passes.tables.group import group_lookups
 from jagfuse.passes.unpad import read_padding_in_place
@@ -24,6 +25,7 @@ PASSES: dict[str, Pass] = {
     "batch": batch_loops,
     "padding": remove_padding,
     "reroll": reroll,
+    "scalars": read_sizes_together,
     "nested": broadcast_nested,
     "exchanges": merge_exchanges,
     "tables": group_lookups,  # Last: a lookup in a row loop is better fused with the rest of that loop.

@@ -53,10 +53,13 @@ class Verifier:
             return graph
 
         def run(*args: Any) -> Any:
-            trial = getattr(self._thread, "trial", None)
-            if trial(args) if trial else self._graph_calls < CALLS:
+            if trial := getattr(self._thread, "trial", None):
+                own, weights, checks = trial
+                self._admit(args, own, weights)
+            else:
+                checks, self._graph_calls = self._graph_calls < CALLS, self._graph_calls + 1
+            if checks:
                 self._check_graph(graph, dict(zip(self._names, args, strict=True)))
-            self._graph_calls += trial is None
             return graph(*args)
 
         return run
@@ -97,8 +100,8 @@ class Verifier:
 
         def run(function: Callable[..., Any], nudge: Nudge | None = None, checks_graph: bool = False) -> Facts:
             def call(own: dict[str, Any]) -> Any:
-                bound = inspect.BoundArguments(signature, own)  # type: ignore[arg-type]
-                self._thread.trial = lambda inputs: self._admit(inputs, own, weights) or checks_graph
+                bound = inspect.BoundArguments(signature, own)
+                self._thread.trial = (own, weights, checks_graph)
                 try:
                     return function(*bound.args, **bound.kwargs)
                 finally:

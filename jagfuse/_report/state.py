@@ -21,7 +21,7 @@ def restored(*roots: Any) -> Iterator[None]:
     """Covers tensors, attributes, lists, dicts, sets, closures and named globals, and the random generators."""
     undo: list[Callable[[], Any]] = []
     seen: dict[int, Any] = {}
-    pending = [*roots, random._inst]  # type: ignore[attr-defined]
+    pending = [*roots, random._inst]
     while pending:
         if id(value := pending.pop()) not in seen:
             seen[id(value)] = value
@@ -101,7 +101,7 @@ def _refill(container: Any, items: list[Any]) -> None:
 
 
 def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin) or tensor.is_meta:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return lambda: None
     contents, gradient = tensor.detach().clone(), tensor.grad if tensor.is_leaf else None
     version = None if tensor.is_inference() else tensor._version
@@ -113,7 +113,7 @@ def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
             with torch.inference_mode(version is None), torch.no_grad():
                 tensor.copy_(contents)
             if version is not None:
-                torch._C._autograd._unsafe_set_version_counter([tensor], [version])
+                torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
         if tensor.is_leaf and tensor.grad is not gradient:
             tensor.grad = gradient
 

@@ -110,9 +110,24 @@ def test_batch_norm_is_updated_once_when_a_call_falls_back():
         (torch.randn(5, 4), torch.tensor([1, 1, 3])),
     )
     with torch.no_grad():
-        assert "ran as written" in jagfuse.explain(compiled := jag(program), own, *arguments).declined[0].reason
+        compiled = jag(program)
+        assert "ran as written" in jagfuse.explain(compiled, own, *arguments).declined[0].reason
         assert_same(compiled(own, *arguments), program(eager, *arguments))
     assert_same(own.state_dict(), eager.state_dict())
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_check_whose_result_nothing_reads_still_raises(grad):
+    def guarded(rows, lengths):
+        for i in range(len(rows)):
+            assert lengths[i] > 0, "an empty row"
+        return rows * 2
+
+    compiled, rows = jag(guarded), torch.randn(3, 2, requires_grad=grad)
+    assert_same(compiled(rows, torch.tensor([1, 2, 3])), rows * 2)
+    assert_batched(compiled, rows, torch.tensor([1, 2, 3]))
+    with pytest.raises(AssertionError, match="an empty row"):
+        compiled(rows, torch.tensor([1, 0, 3]))
 
 
 def test_forward_hooks_run_once_for_each_call():

@@ -1,9 +1,8 @@
 import pytest
-
-from jagfuse import _backend
+from support import without_inductor
 
 
 @pytest.fixture
-def passes_only(monkeypatch):
-    """Rewritten graphs run on the reference operators, for tests that are not about kernels."""
-    monkeypatch.setattr(_backend, "compile_graph", lambda module, *_: module.forward)
+def passes_only():
+    with without_inductor():
+        yield
