@@ -49,7 +49,7 @@ class Context(Control):
             and not (unguarded or is_inside_torch(site.where.file))
         )
 
-    def lifted(self, content: Rows, kind: type, sources: Iterable[Value] = ()) -> RowsVariable:
+    def lifted(self, content: Rows, kind: Any, sources: Iterable[Value] = ()) -> RowsVariable:
         self.has_lifted = True
         inherited = [site for source in sources if isinstance(source, RowsVariable) for site in source.sites]
         return RowsVariable([content], kind, [self.site(), *inherited])

@@ -145,7 +145,7 @@ class Control:
         self.body.note_copy(loop.site, value, result)
         return result
 
-    def owns(self, target: VariableTracker) -> bool:
+    def owns(self, target: Any) -> bool:
         """Whether the list `target` was made in the innermost scope."""
         return not self.scopes or target.mutation_type.scope == current_scope_id()
 
@@ -269,7 +269,7 @@ class Control:
             items = [
                 self._merged(first, left, second, right) for left, right in zip(chosen.items, other.items, strict=True)
             ]
-            return TupleVariable(items) if all(items) else None
+            return variable(tuple(items)) if all(items) else None
         if all(
             isinstance(each, RowsVariable) and isinstance(each.rows, Stacked) and each.rows.listed
             for each in (chosen, other)

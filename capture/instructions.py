@@ -117,9 +117,7 @@ def _compare(context: Context, tx: Any, place: int) -> bool | None:
     (first, repeat, after), (start, bound) = found, (_top(tx, 2), _top(tx))
     shape, variables = flow_of(tx).loop(first, repeat, after), Variables(tx)
     names = [
-        name
-        for name in shape.carried
-        if variables.get(name) is not None and variables.get(name).unwrap() is tx.stack[-2].unwrap()
+        name for name in shape.carried if (value := variables.get(name)) and value.unwrap() is tx.stack[-2].unwrap()
     ]
     if len(names) != 1 or not all(values.is_integer(each) and values.is_number(each) for each in (start, bound)):
         return None
@@ -415,7 +413,7 @@ def _binary(context: Context, tx: Any, place: int) -> bool | None:
         return _replace(tx, 1)
     if kind == _ADD and any(isinstance(each, RowsVariable) for each in (left, right)):
         kinds = {each.python_type() for each in (left, right) if not isinstance(each, int | float | str | type(None))}
-        joined = ListVariable([], mutation_type=ValueMutationNew())
+        joined: Any = ListVariable([], mutation_type=ValueMutationNew())
         if kinds in ({list}, {tuple}) and extend(context, joined, left) and extend(context, joined, right):
             return _replace(tx, 2, joined.derived(joined.rows, kinds.pop()))
     if kind == _MULTIPLY and type(left) is ListVariable and len(left.items) == 1 and isinstance(right, SymNodeVariable):

@@ -98,7 +98,7 @@ def _pack_tensors(items: Sequence[Tensor], before: Layout) -> tuple[Layout, list
 @torch.compiler.disable
 def unpack(kind: str, layout: Layout, *leaves: Any) -> Sequence[Any]:
     items = _unpack(layout, iter(leaves))
-    return _KINDS[kind](items) if kind in _KINDS else items
+    return list(items) if kind == "list" else tuple(items) if kind == "tuple" else items
 
 
 def _unpack(layout: Layout, leaves: Iterator[Any]) -> Sequence[Any]:

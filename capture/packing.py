@@ -37,19 +37,19 @@ class PackedList:
 
     def pack(self, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
         """The layout as text, for Dynamo to guard on, and then the tensors."""
-        items = _follow(self.path, arguments) if self.is_wanted else None
+        items: Any = _follow(self.path, arguments) if self.is_wanted else None
         if type(items) not in (list, tuple):
             return ("",)
         layout, tensors = lists.pack(items, self.layout)
         if layout == lists.OTHER:
             return ("",)
         self.layout = layout
-        return (_as_text(type(items), layout), *tensors)
+        return (_as_text(type(items) is list, layout), *tensors)
 
 
 @functools.lru_cache(256)
-def _as_text(kind: type, layout: lists.Layout) -> str:
-    return repr((kind is list, layout))
+def _as_text(is_list: bool, layout: lists.Layout) -> str:
+    return repr((is_list, layout))
 
 
 @dataclass
@@ -66,17 +66,18 @@ class Packing:
 
 
 def _path(source: str) -> Path | None:
+    """From the way that Dynamo names a value, such as `L['batch']['ids']`."""
+    getters: list[Any] = []
     try:
-        node, getters = ast.parse(source, mode="eval").body, []
-        while not (isinstance(node, ast.Subscript) and isinstance(node.value, ast.Name)):
+        node: Any = ast.parse(source, mode="eval").body
+        while not isinstance(node, ast.Name):
             is_attribute = isinstance(node, ast.Attribute)
-            getters.insert(
-                0, operator.attrgetter(node.attr) if is_attribute else operator.itemgetter(ast.literal_eval(node.slice))
-            )  # type: ignore[attr-defined]
-            node = node.value  # type: ignore[attr-defined]
-        return (ast.literal_eval(node.slice), tuple(getters)) if node.value.id == "L" else None
+            key = node.attr if is_attribute else ast.literal_eval(node.slice)
+            getters.insert(0, operator.attrgetter(key) if is_attribute else operator.itemgetter(key))
+            node = node.value
     except (AttributeError, SyntaxError, ValueError):
         return None
+    return (key, tuple(getters[1:])) if node.id == "L" and getters else None
 
 
 def _follow(path: Path, arguments: Mapping[str, Any]) -> Any:

@@ -1,5 +1,7 @@
 """Lets a batched graph give up at run time, so that the code as written can run instead."""
 
+import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +18,8 @@ from jagfuse.ir.table_effects import arguments
 _FALLIBLE = (ops.require.default, ops.take.default, ops.put.default, ops.broadcast.default, ops.reduce.default)
 # Checkpointing ends a recomputation by raising this through it.
 _NOT_A_FAILURE = getattr(checkpoint, "_StopRecomputationError", ())
+
+_SPLIT_SIZES = re.compile(r"sum exactly to .*split_sizes=(\[[\d, ]*\])")
 
 FIRST_VERSION = "jagfuse_first_version"
 """The key, in an input's `meta`, of its fake tensor's version before the graph ran."""
@@ -63,8 +67,9 @@ def run_as_written(function: Callable[..., Any], args: Any, kwargs: Any, cause: 
     try:
         result = function(*args, **kwargs)
     except Exception as error:
-        if "jagfuse.ops" in str(cause) and len(error.args) == 1:
-            error.args = (f"{error.args[0]}\n{cause}",)
+        if sizes := _SPLIT_SIZES.search(str(error)):
+            hint = f": {cause}" if "jagfuse.ops" in str(cause) else ""
+            error.args = (f"{error}\nThe sizes add up to {sum(json.loads(sizes[1]))}{hint}",)
         raise
     if type(cause) not in ERRORS.values():
         warn_once(f"the compiled {function.__qualname__} failed, so it ran as written: {type(cause).__name__}: {cause}")

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from jagfuse.capture import values
 from jagfuse.capture.values import Value, call, example, method, size
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.symbols import same
+from jagfuse.ir.symbols import expression, same
 
 
 class Rows:
@@ -99,6 +99,7 @@ class Pieces(Rows):
     dim: int
     lengths: Value
     listed: bool = False
+    edges: dict[Any, Value] = field(default_factory=dict, init=False, compare=False)
 
     def count(self) -> Value:
         return size(self.lengths)
@@ -109,10 +110,22 @@ class Pieces(Rows):
         return Stacked(piece, True) if self.listed else piece
 
     def item_at(self, index: int) -> Any:
-        start = 0 if index == 0 else method(method(call(operator.getitem, self.lengths, slice(index)), "sum"), "item")
-        stop = values.add(start, Stacked(self.lengths, True).item_at(index))
+        start, stop = (self._edge(place) for place in (index, values.add(index, 1)))
+        call(torch._check, call(operator.le, start, stop))
         piece = call(torch.ops.aten.slice.Tensor, self.tensor, self.dim, start, stop)
         return Stacked(piece, True) if self.listed else piece
+
+    def _edge(self, place: Value) -> Value:
+        """Where piece `place` starts. Each edge is read once, and all from one tensor."""
+        if place == 0:
+            return 0
+        if None not in self.edges:
+            self.edges[None] = method(self.lengths, "cumsum", 0)
+        if (key := expression(example(place))) not in self.edges:
+            edge = self.edges[key] = Stacked(self.edges[None], True).item_at(values.subtract(place, 1))
+            call(torch._check, call(operator.ge, edge, 0))
+            call(torch._check, call(operator.le, edge, size(self.tensor, self.dim)))
+        return self.edges[key]
 
 
 @dataclass(frozen=True)
@@ -159,14 +172,14 @@ class Records(Rows):
     length: Value = None
 
     def count(self) -> Value:
-        return next(count for count in (self.length, *(field.count() for field in self.fields)) if count is not None)
+        return next(count for count in (self.length, *(each.count() for each in self.fields)) if count is not None)
 
     def item(self, index: Value) -> Value:
-        return self._record([field.item(index) for field in self.fields])
+        return self._record([each.item(index) for each in self.fields])
 
     def item_at(self, index: int) -> Value:
         index = values.add(self.count(), index) if index < 0 and self.length is not None else index
-        return self._record([field.item_at(index) for field in self.fields])
+        return self._record([each.item_at(index) for each in self.fields])
 
     def _record(self, items: Sequence[Any]) -> Value:
         items = [self.wrap(item) for item in items]

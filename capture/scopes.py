@@ -85,7 +85,7 @@ class Loop(Scope):
     """The instruction at which an iteration is over."""
     before: dict[str, VariableTracker] = field(default_factory=dict)
     carried: dict[str, Value] = field(default_factory=dict)
-    growing: dict[str, int] = field(default_factory=dict)
+    growing: dict[str, Value] = field(default_factory=dict)
     """The carried tensors that the body concatenates to, each with the dimension."""
     tails: dict[int, Value] = field(default_factory=dict)
     """For a list whose last item the body reads, that item as an iteration finds it."""

@@ -52,7 +52,7 @@ for _name, _member in vars(VariableTracker).items():
 class RowsVariable(Opaque):
     """A list, a tuple, a range or an iterator of rows. `sites` are where it came from."""
 
-    def __init__(self, parts: Sequence[Rows], kind: type, sites: Iterable[Site], **kwargs: Any) -> None:
+    def __init__(self, parts: Sequence[Rows], kind: Any, sites: Iterable[Site], **kwargs: Any) -> None:
         kwargs.setdefault("mutation_type", ValueMutationExisting() if "source" in kwargs else ValueMutationNew())
         super().__init__(sites, "a list of rows is used in a way that needs its items one by one", **kwargs)
         self.parts, self.kind = list(parts), kind

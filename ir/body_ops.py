@@ -48,7 +48,8 @@ def _basic_part(tensor: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
     skipped = tensor.dim() - sum(map(_dims_used, keys))
     if skipped < 0:
         raise IndexError(f"too many indices for tensor of dimension {tensor.dim()}")
-    view, dim, indices = aten.alias.default(tensor), 0, []
+    view, dim = aten.alias.default(tensor), 0
+    indices: list[Tensor | None] = []
     for each in keys:
         if isinstance(each, bool) or (isinstance(each, Tensor) and not _dims_used(each)):
             raise NotImplementedError("a boolean scalar as an index")
@@ -111,7 +112,7 @@ def narrowed(tensor: Tensor, dim: int, start: int, length: int) -> Tensor:
     return row_loop.piece(tensor, dim, tensor, start, length)
 
 
-def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+def logsumexp(input: Tensor, dim: int | list[int], keepdim: bool = False) -> Tensor:
     wide = input.to(torch.promote_types(input.dtype, torch.float32))
     shift = largest(wide.detach(), dim).nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
     result = (wide - shift).exp().sum(dim, keepdim=True).log() + shift
@@ -139,7 +140,7 @@ def attention(
 
 
 @row_loop.marker
-def largest(tensor: Tensor, dim: int | Sequence[int]) -> Tensor:
+def largest(tensor: Tensor, dim: int | list[int]) -> Tensor:
     """`tensor.amax(dim, keepdim=True)`, but minus infinity for an empty row."""
     return tensor.sum(dim, keepdim=True)
 

@@ -79,6 +79,18 @@ def total(lengths: Tensor) -> int:
     return count
 
 
+@custom_op(
+    "jagfuse::read_integers",
+    mutates_args=(),
+    schema="(Tensor vector, int[] places) -> SymInt[]",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+def read_integers(vector: Tensor, places: Sequence[int]) -> list[int]:
+    """`[vector[place].item() for place in places]`, in one synchronisation."""
+    numbers = vector.tolist()
+    return [numbers[place] for place in places]
+
+
 @custom_op("jagfuse::starts", mutates_args=())
 def starts(lengths: Tensor) -> Tensor:
     """Where each row begins: the sum of the lengths before it."""
@@ -147,6 +159,9 @@ def _resized(tensor: Tensor, count: int) -> Tensor:
 
 rows.register_fake(lambda tensor: tensor.new_empty(tensor.shape))
 total.register_fake(lambda lengths: torch.library.get_ctx().new_dynamic_size())
+read_integers.register_fake(
+    lambda vector, places: [vector.fake_mode.shape_env.create_unbacked_symint() for _ in places]
+)
 starts.register_fake(lambda lengths: lengths.new_empty(lengths.shape))
 positions.register_fake(_resized)
 broadcast.register_fake(lambda tensor, lengths, total: _resized(tensor, total))

@@ -37,7 +37,7 @@ _equal_symbols: weakref.WeakKeyDictionary[ShapeEnv, dict[Hashable, Any]] = weakr
 class Origin:
     """A piece of the user's code in a body. `site` means something only to whoever captured it."""
 
-    site: Hashable
+    site: Any
     where: Location
     summary: str
 

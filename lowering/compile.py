@@ -14,5 +14,5 @@ def compile_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, mode: str | None
 ) -> Callable[..., Any]:
     return compile_around_tables(
-        module, example_inputs, options, lambda *part: compile_with_inductor(*part, options, mode)
+        module, example_inputs, options, lambda part, inputs: compile_with_inductor(part, inputs, options, mode)
     )

@@ -28,7 +28,7 @@ def describe(program: Program, target: str, device: torch.device, check: bool) -
         target=target,
         device=str(device),
         source=renderer.render(),
-        parameters={name: dtype and _name(dtype) for name, dtype in program.parameters()},
+        parameters={name: None if dtype is None else _name(dtype) for name, dtype in program.parameters()},
         unit_dims=[buffer.unit_dim for buffer in program.names],
         results=[result(output, output.buffer in renderer.fills) for output in program.outputs],
         rows=size(program.row.extent),

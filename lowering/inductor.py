@@ -1,7 +1,7 @@
 """Hands a graph to Inductor, with the row-kernel fuser as one of its passes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ def _source_digest() -> str:
 
 def compile_with_inductor(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, mode: str | None
-) -> Callable[..., Any]:
+) -> Any:
     devices = {each.device.type for each in example_inputs if isinstance(each, torch.Tensor)}
     if devices <= {"cpu"} and not cpp.available():
         return module.forward  # On the CPU, Inductor needs a compiler too.

@@ -210,7 +210,7 @@ def _select(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, dim:
 
 @_rule(aten.slice.Tensor, view=True)
 def _slice(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, dim: int = 0, *bounds: Any) -> Expr:
-    start, _, step = (*bounds, *(None, None, 1)[len(bounds) :])
+    start, _, step = [*bounds, *[None, None, 1][len(bounds) :]]
     dim %= len(index)
     first = const(start or 0)
     if first.attr < 0:
@@ -264,14 +264,9 @@ def place_in_view(index: Index, view: fx.Node) -> Index:
     return _reshaped(index, fake(view.args[0]).shape, fake(view).shape)
 
 
-@_rule(aten.full.default, view=True)
-def _full(inliner: Inliner, node: fx.Node, index: Index, _: Any, fill: Any) -> Expr:
-    return _scalar(inliner, node, index, fill)
-
-
-@_rule(aten.scalar_tensor.default, view=True)
-def _scalar(inliner: Inliner, node: fx.Node, index: Index, fill: Any) -> Expr:
-    return rounded(inliner.value(fill), fake(node).dtype)
+@_rule(aten.full.default, aten.scalar_tensor.default, view=True)
+def _scalar(inliner: Inliner, node: fx.Node, index: Index, *args: Any) -> Expr:
+    return rounded(inliner.value(args[-1]), fake(node).dtype)
 
 
 @_rule(prims.iota.default, view=True)
@@ -280,7 +275,7 @@ def _iota(inliner: Inliner, node: fx.Node, index: Index, _: Any) -> Expr:
     return cast(add(start, multiply(index[0], step)), fake(node).dtype)
 
 
-REDUCTIONS = {
+REDUCTIONS: dict[Any, str] = {
     aten.sum.dim_IntList: "sum",
     aten.mean.dim: "sum",
     aten.amax.default: "max",

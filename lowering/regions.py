@@ -22,7 +22,12 @@ MAX_DEPTH = 64
 
 # These write many places for one element of their input, so nothing can be pulled through them.
 STATEMENTS = (ops.put.default, ops.require.default, ops.scan.default, aten.cat.default)
-_LENGTHS_ARGUMENT = {ops.positions.default: 0, ops.broadcast.default: 1, ops.reduce.default: 1, ops.scan.default: 1}
+_LENGTHS_ARGUMENT: dict[Any, int] = {
+    ops.positions.default: 0,
+    ops.broadcast.default: 1,
+    ops.reduce.default: 1,
+    ops.scan.default: 1,
+}
 
 
 def lengths_of(node: fx.Node) -> Any:
@@ -119,7 +124,7 @@ class Region:
             elif node.target is ops.take.default:
                 self.layouts[node] = self._layout_among(node.args[1])
             elif node.target in (ops.reduce.default, ops.starts.default, ops.rows.default):
-                self.layouts[node] = self.layouts.get(lengths_of(node) or node.args[0])
+                self.layouts[node] = self.layouts.get(lengths_of(node) or node.all_input_nodes[0])
             else:
                 self.layouts[node] = None
         elif inline.supported(node) or _is_side_by_side(node):

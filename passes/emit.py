@@ -34,10 +34,8 @@ def is_query(op: Any) -> bool:
 @contextlib.contextmanager
 def faking(graph: fx.Graph) -> Iterator[Any]:
     """Runs torch on the fake values of `graph`, with no gradients and no trace left in the shape environment."""
-    values = (
-        getattr(fake(node), "_values", None) if getattr(fake(node), "is_nested", False) else fake(node)
-        for node in graph.nodes
-    )
+    values: list[Any] = [fake(node) for node in graph.nodes]
+    values += [value._values for value in values if getattr(value, "layout", None) == torch.jagged]
     mode = next(value.fake_mode for value in values if hasattr(value, "fake_mode"))
     with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher(), mode:
         pending = mode.shape_env.pending_fresh_unbacked_symbols

@@ -25,6 +25,11 @@ def argument(node: fx.Node, position: int, name: str, default: Any = None) -> An
     return node.args[position] if len(node.args) > position else node.kwargs.get(name, default)
 
 
+def call_of(node: fx.Node) -> Any:
+    """What to call with the values of its arguments."""
+    return getattr(torch.Tensor, name_of(node)) if node.op == "call_method" else node.target
+
+
 def is_write(node: fx.Node) -> bool:
     name = name_of(node)
     is_marked = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_", "not_")

@@ -20,7 +20,7 @@ from jagfuse.passes.batching.rules.reductions import dims_of
 from jagfuse.passes.batching.tape import Step, Tape
 from jagfuse.passes.batching.views import ONE, ZERO, Frame, View
 from jagfuse.passes.emit import Emitter, autocast_at
-from jagfuse.passes.nodes import is_write, name_of
+from jagfuse.passes.nodes import call_of, is_write, name_of
 
 aten = torch.ops.aten
 
@@ -57,7 +57,7 @@ class Evaluator:
         self.results: dict[fx.Node, Tensor] = {}
         """For each node that reduces the padding away, what it is instead."""
         self.refused: list[fx.Node] = []
-        self._pairs: dict[fx.Node, Sequence[Any]] = {}
+        self.pairs: dict[fx.Node, Sequence[Any]] = {}
 
     def add_source(self, write: fx.Node, padding: Padding, fill: float) -> None:
         batch, grid, item_dim = self._batch, fake(write), 1 - padding.row_dim
@@ -77,8 +77,8 @@ class Evaluator:
 
     def evaluate(self, node: fx.Node, place: fx.Node) -> None:
         """New nodes go before `place`, which is later than `node` only for a mask made before the items were."""
-        if name_of(node) == "getitem" and node.args[0] in self._pairs:
-            return self._define(node, self._pairs[node.args[0]][node.args[1]])  # type: ignore[index]
+        if name_of(node) == "getitem" and node.args[0] in self.pairs:
+            return self._define(node, self.pairs[node.args[0]][node.args[1]])  # type: ignore[index]
         if node not in self._masks and not any(source in self.padded for source in node.all_input_nodes):
             return None
         try:
@@ -119,17 +119,13 @@ class Evaluator:
         elif isinstance(value, Tensor):
             self.results[node] = value
         else:
-            self._pairs[node] = value
+            self.pairs[node] = value
 
     def _run(self, node: fx.Node, place: fx.Node) -> Any:
         traced = {source: stand_in(fake(source)) for source in node.all_input_nodes}
         args, kwargs = fx.map_arg((node.args, node.kwargs), traced.__getitem__)
         with autocast_at(node), Tape(decompose) as tape:
-            result = (
-                getattr(args[0], node.target)(*args[1:], **kwargs)
-                if node.op == "call_method"
-                else node.target(*args, **kwargs)
-            )  # type: ignore[arg-type, operator]
+            result = call_of(node)(*args, **kwargs)
         with self._emitter.before(place):
             values: dict[int, Any] = {
                 id(tensor): self.padded.get(source) or self._batch.shared(self._emitter.tensor(source))

@@ -140,7 +140,7 @@ def _only_adds_dims(node: fx.Node) -> bool:
 def _unused(evaluator: Evaluator, sources: dict[fx.Node, Any]) -> set[fx.Node]:
     """The padded nodes, and the writes that make them, that nothing needs once the reductions are replaced."""
     unused = set(evaluator.results)
-    for node in sorted(evaluator.padded, reverse=True):
+    for node in sorted([*evaluator.padded, *evaluator.pairs], reverse=True):
         writes = [user for user in node.users if user in sources]
         readers = [user for user in node.users if user not in unused and not is_scalar(user)]
         if all(any(_only_feeds(user, write) for write in writes) for user in readers):

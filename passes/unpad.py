@@ -21,6 +21,7 @@ from jagfuse.ir.diagnostics import Journal, Location
 from jagfuse.ir.symbols import fake, is_one, memory, same
 from jagfuse.passes.nodes import argument, insert, is_assert, is_pointwise, is_scalar, is_view, is_write, name_of
 
+_ON_COUNTS = ("full", "cat", "long", "cumsum")
 _ROW_WISE = ("linear", "layer_norm", "rms_norm", "embedding")
 
 
@@ -31,11 +32,12 @@ def read_padding_in_place(module: fx.GraphModule, journal: Journal) -> None:
             journal.rewrote("unpad", Location.of(node), "the trim moved ahead of the row-wise work before it")
     loops = graph.find_nodes(op="call_function", target=row_loop.row_loop)
     movable = sized_by_scalars(graph) if loops else {}
-    for loop in loops:
-        _absorb(loop, movable)
+    absorbed = {node for loop in loops for node in _absorb(loop, movable)}
     for node in reversed(unneeded(movable)):
-        if _trim_length(node) is not None:
-            journal.rewrote("unpad", Location.of(node), "the padded tensor is read in place, with no trim")
+        if name_of(node) == "item" and node in absorbed:
+            journal.rewrote(
+                "unpad", Location.of(node), "the padded tensor is read in place, and its real size stays in a tensor"
+            )
         graph.erase_node(node)
 
 
@@ -126,16 +128,14 @@ def sized_by_scalars(graph: fx.Graph) -> dict[fx.Node, None]:
         if name_of(node) == "item" and isinstance(value, torch.SymInt) and not fake(node.args[0])._version:
             found[node] = None
         elif any(source in found for source in node.all_input_nodes) and node.target is not row_loop.row_loop:
-            is_counts = (
-                isinstance(value, Tensor) and value.dtype == torch.int64 and name_of(node) in ("full", "cat", "long")
-            )
+            is_counts = isinstance(value, Tensor) and value.dtype == torch.int64 and name_of(node) in _ON_COUNTS
             if is_scalar(node) or is_assert(node) or is_view(node) or (is_counts and not value._version):
                 found[node] = None
     return found
 
 
-def _absorb(loop: fx.Node, movable: dict[fx.Node, None]) -> None:
-    """Makes the body of `loop` compute those of its operands that are `movable`."""
+def _absorb(loop: fx.Node, movable: dict[fx.Node, None]) -> list[fx.Node]:
+    """Makes the body of `loop` compute those of its operands that are `movable`. Gives the nodes that it now repeats."""
     body, operands = (
         loop.meta["body"].graph,
         dict(zip(loop.all_input_nodes, loop.meta["body"].graph.nodes, strict=False)),
@@ -162,6 +162,7 @@ def _absorb(loop: fx.Node, movable: dict[fx.Node, None]) -> None:
         operands[operand].replace_all_uses_with(inside(operand))
         body.erase_node(operands.pop(operand))
     loop.args = tuple(operands)
+    return list(copies)
 
 
 def unneeded(movable: dict[fx.Node, None]) -> list[fx.Node]:

@@ -123,5 +123,5 @@ class Batcher:
         data = batch.read(share, Frame(level, share.shape, {}))
         data = data.to(accumulator(data.dtype))
         total = batch.wrap(level.reduce(data, batch.level, carry.fold), Frame(batch.level, share.shape, {}))
-        combine = {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}[carry.fold]
+        combine: Any = {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}[carry.fold]
         return control.result_like(batch, step, batch.map(lambda old, new: combine(old.to(new), new), initial, total))

@@ -291,7 +291,7 @@ LISTS = {
     "tensors": (lambda n: torch.randn(n, 4), lambda items: torch.stack([item.sum(0) for item in items])),
     "tuples": (lambda n: (torch.randn(4, n), n / 2), lambda items: [item.cumsum(1) * k for item, k in items]),
     "dicts": (
-        lambda n: {"name": "x", "ids": torch.arange(n), "weights": torch.rand(n)},
+        lambda n: {"note": None, "ids": torch.arange(n), "weights": torch.rand(n)},
         lambda items: torch.stack([(item["ids"] * item["weights"]).sum() for item in items]),
     ),
 }

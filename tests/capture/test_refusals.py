@@ -8,6 +8,7 @@ from support import assert_batched, assert_left, assert_same, ragged
 from torch import nn
 
 import jagfuse
+from jagfuse.lowering import inductor
 
 
 def recurrence(x):
@@ -227,14 +228,15 @@ class Layers(nn.Module):
         return torch.cat([x[:, 2 * head : 2 * head + 2].softmax(1) for head in range(3)], 1), first * second
 
 
-def test_code_without_rows_gives_the_graph_that_stock_dynamo_does():
+def test_code_without_rows_gives_the_graph_that_stock_dynamo_does(monkeypatch):
+    monkeypatch.setattr(inductor, "compile_fx", lambda module, inputs, **_: graphs.append(module.code) or module)
     model, x, graphs = Layers(), torch.randn(5, 6), []
     torch.compile(model, backend=lambda module, inputs: graphs.append(module.code) or module)(x)
     report = jagfuse.explain(torch.compile(model, backend="jagfuse", options={"strict": True}), x)
     assert not report.rewrites
     assert not report.declined
-    assert len(graphs) == 1
-    assert graphs[0].strip() in report.stages[-1].code
+    stock, ours = graphs
+    assert ours == stock
 
 
 def test_other_backends_are_not_affected():

@@ -1,5 +1,6 @@
 """Indexing by tensors: lookups, scatters, masks and repeats."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -137,37 +138,56 @@ def _everywhere(dim: int, index: Tensor) -> Indices:
     return [index if at == dim % index.dim() else count for at, count in enumerate(grid)]
 
 
-def _scattered(tensor: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool) -> Tensor:
+@composite(aten.index_select)
+def _index_select(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
+    return _lookup(tensor, _along(dim, tensor, index), False)
+
+
+@composite(aten.gather)
+def _gather(tensor: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
+    return _lookup(tensor, _everywhere(dim, index), False)
+
+
+@composite(aten.scatter_.src, aten.scatter_.value)
+def _scatter_along(tensor: Tensor, dim: int, index: Tensor, source: Any, accumulate: bool = False) -> Tensor:
     for at, size in enumerate(index.shape if isinstance(source, Tensor) else ()):
         source = body_ops.narrow(source, at, 0, size)
     source = source if isinstance(source, Tensor) else tensor.new_full((), source)
     return _scatter(tensor, _everywhere(dim, index), False, source, accumulate)
 
 
-composite(aten.index_select)(lambda tensor, dim, index: _lookup(tensor, _along(dim, tensor, index), False))
-composite(aten.gather)(lambda tensor, dim, index, **_: _lookup(tensor, _everywhere(dim, index), False))
-composite(aten.scatter_.src, aten.scatter_.value)(lambda *args: _scattered(*args, False))
-composite(aten.scatter_add_)(lambda *args: _scattered(*args, True))
-composite(aten.index_add_)(
-    lambda tensor, dim, index, source, alpha=1: _scatter(
-        tensor, _along(dim, tensor, index), False, source * alpha, True
-    )
-)
-composite(aten.index_copy_)(
-    lambda tensor, dim, index, source: _scatter(tensor, _along(dim, tensor, index), False, source, False)
-)
-composite(aten.index_fill_.int_Scalar)(
-    lambda tensor, dim, index, value: _scatter(
-        tensor, _along(dim, tensor, index), True, tensor.new_full((), value), False
-    )
-)
+composite(aten.scatter_add_)(functools.partial(_scatter_along, accumulate=True))
 
-for _name in ("index_put", "scatter_add", "index_add", "index_copy"):
-    composite(getattr(aten, _name))(
-        lambda tensor, *args, _name=_name, **kwargs: getattr(aten, _name + "_")(tensor.clone(), *args, **kwargs)
-    )
-composite(aten.scatter.src, aten.scatter.value)(lambda tensor, *args: _scattered(tensor.clone(), *args, False))
-composite(aten.index_fill.int_Scalar)(lambda tensor, *args: tensor.clone().index_fill_(*args))
+
+@composite(aten.index_add_)
+def _index_add(tensor: Tensor, dim: int, index: Tensor, source: Tensor, alpha: Any = 1) -> Tensor:
+    return _scatter(tensor, _along(dim, tensor, index), False, source * alpha, True)
+
+
+@composite(aten.index_copy_)
+def _index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    return _scatter(tensor, _along(dim, tensor, index), False, source, False)
+
+
+@composite(aten.index_fill_.int_Scalar)
+def _index_fill(tensor: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    return _scatter(tensor, _along(dim, tensor, index), True, tensor.new_full((), value), False)
+
+
+def _on_a_copy(in_place: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return in_place(tensor.clone(), *args, **kwargs)
+
+
+for _functional, _in_place in {
+    aten.index_put: aten.index_put_,
+    aten.index_add: aten.index_add_,
+    aten.index_copy: aten.index_copy_,
+    aten.index_fill.int_Scalar: aten.index_fill_,
+    aten.scatter.src: aten.scatter_,
+    aten.scatter.value: aten.scatter_,
+    aten.scatter_add: aten.scatter_add_,
+}.items():
+    composite(_functional)(functools.partial(_on_a_copy, _in_place))
 
 
 @composite(aten.flip)
@@ -180,7 +200,7 @@ def _flip(tensor: Tensor, dims: Sequence[int]) -> Tensor:
 
 @composite(aten.nonzero)
 def _nonzero(tensor: Tensor) -> Tensor:
-    flat, columns = aten.repeat_interleave.Tensor((tensor != 0).reshape(-1).long()), []
+    flat, columns = aten.repeat_interleave.Tensor((tensor != 0).reshape(-1).long()), list[Tensor]()
     for size in reversed(tensor.shape[1:]):
         columns.insert(0, flat % size)
         flat = flat if is_one(size) else flat // size

@@ -42,9 +42,9 @@ def _partition(batch: Batch, step: Step, lengths: View, total: Any, error: str, 
         ends = ops.starts(counts) + counts
         batch.require((counts >= 0) & (counts <= limit) & (ends <= limit), error, message)
         return batch.require((rows.numbers < rows.size - 1) | (ends >= limit), error, short)
-    limit, used = batch.scalar(size), batch.reduce(lengths, [0], "sum")
-    batch.require_all(batch.map(lambda n, most: (n >= 0) & (n <= most), lengths, limit), error, message)
-    batch.require_all(batch.map(torch.eq, used, limit), error, message)
+    whole, used = batch.scalar(size), batch.reduce(lengths, [0], "sum")
+    batch.require_all(batch.map(lambda n, most: (n >= 0) & (n <= most), lengths, whole), error, message)
+    batch.require_all(batch.map(torch.eq, used, whole), error, message)
 
 
 @rule(row_loop.piece)

@@ -109,6 +109,8 @@ def _zero(target: Tensor) -> Tensor:
 
 @composite(IN_PLACE)
 def _in_place(op: Any, target: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if isinstance(out := kwargs.pop("out", None), Tensor):
+        return out.copy_(op.overloadpacket(target, *args, **kwargs))
     functional = getattr(aten, op.overloadpacket.__name__[:-1], None) if op.namespace == "aten" else None
     if functional is None or not op.overloadpacket.__name__.endswith("_") or torch.Tag.inplace_view in op.tags:
         raise Declined(f"{op} changes a tensor in a way that has no batching rule")

@@ -70,7 +70,10 @@ def decompose(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _with_vmap(batch: Batch, step: Step, *args: Any, **kwargs: Any) -> Any:
     leaves, structure = tree_flatten((args, kwargs))
     views = [leaf for leaf in leaves if isinstance(leaf, View)]
-    sizes = [*(size for view in views for size in view.shape), *(batch.expr(n) for n in leaves if isinstance(n, SYMBOLIC))]
+    sizes = [
+        *(size for view in views for size in view.shape),
+        *(batch.expr(n) for n in leaves if isinstance(n, SYMBOLIC)),
+    ]
     hint = "move it out of the loop, or write it with simpler operators"
     if any(map(batch.varies, sizes)) or torch.Tag.dynamic_output_shape in step.op.tags:
         raise Declined(f"{step.op} has no batching rule for sizes that differ from row to row", hint)
@@ -79,7 +82,9 @@ def _with_vmap(batch: Batch, step: Step, *args: Any, **kwargs: Any) -> Any:
     def call(*tensors: torch.Tensor) -> Any:
         supply = iter(tensors)
         values = [next(supply) if isinstance(leaf, View) else leaf for leaf in leaves]
-        args, kwargs = tree_unflatten([batch.number(batch.expr(v)) if isinstance(v, SYMBOLIC) else v for v in values], structure)
+        args, kwargs = tree_unflatten(
+            [batch.number(batch.expr(v)) if isinstance(v, SYMBOLIC) else v for v in values], structure
+        )
         return step.op(*args, **kwargs)
 
     shared = [batch.scope_of([view]) is batch.root for view in views]

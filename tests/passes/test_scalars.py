@@ -1,0 +1,92 @@
+"""Code that cuts by feature, torchrec's own among it, reads its sizes once and not once for each key."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_batched, assert_same, ragged, without_inductor
+
+import jagfuse
+
+
+def reads_of_data(call, make):
+    call(*make())
+    args = make()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call(*args)
+    names = ("aten::_local_scalar_dense", "jagfuse::read_integers", "jagfuse::total")
+    return sum(event.name in names for event in profile.events())
+
+
+def test_sizes_are_read_together():
+    def function(values, ends):
+        first, second = ends[0].item(), ends[1].item()
+        return values[:first].sum(0), values[first:second] * 2
+
+    args = (torch.randn(9, 2), torch.tensor([2, 7]))
+    assert_batched(function, args, passes=["scalars"])
+    assert reads_of_data(torch.compile(function, backend="jagfuse"), lambda: args) == 1
+
+
+def test_numbers_that_cut_nothing_are_read_as_written():
+    report = jagfuse.explain(lambda x, n: x * n[0].item() + n[1].item(), torch.ones(3), torch.tensor([2, 7]))
+    assert not report.rewrites
+
+
+@pytest.fixture
+def torchrec():
+    with without_inductor():
+        yield pytest.importorskip("torchrec")
+
+
+def keyed(torchrec, keys, prefix="k"):
+    values, lengths, _ = ragged(torch.randint(1, 4, (keys * 3,)).tolist())
+    return torchrec.KeyedJaggedTensor([f"{prefix}{k}" for k in range(keys)], values[:, 0].contiguous(), lengths=lengths)
+
+
+def assert_reads_do_not_grow(function, make):
+    reads = []
+    for keys in (3, 5):
+        torch._dynamo.reset()
+        compiled = torch.compile(function, backend="jagfuse")
+
+        def fresh(keys=keys):
+            torch.manual_seed(keys)
+            return make(keys)
+
+        assert_same(compiled(*fresh()), function(*fresh()))
+        reads.append(reads_of_data(compiled, fresh))
+    assert reads[0] == reads[1]
+    return jagfuse.explain(compiled, *fresh())
+
+
+def test_construct_jagged_tensors_inference(torchrec):
+    from torchrec.modules.utils import construct_jagged_tensors_inference
+
+    def function(padded, lengths):
+        names = [f"k{k}" for k in range(len(lengths))]
+        features = construct_jagged_tensors_inference(padded, lengths, padded, names, remove_padding=True)
+        return [(each.values() * 2, each.lengths()) for each in features.values()]
+
+    def make(keys):
+        values, lengths, _ = ragged(torch.randint(0, 4, (keys * 4,)).tolist())
+        return F.pad(values, (0, 0, 0, 9), value=torch.nan), lengths.view(keys, 4)
+
+    report = assert_reads_do_not_grow(function, make)
+    assert report.rewrites
+    assert not report.declined
+
+
+def test_keyed_jagged_tensors_as_arguments(torchrec):
+    def function(left, right):
+        both = torchrec.KeyedJaggedTensor.concat([left, right])
+        return [both[key].values() * 2 for key in both.keys()]  # noqa: SIM118
+
+    report = assert_reads_do_not_grow(function, lambda keys: (keyed(torchrec, keys), keyed(torchrec, 2, "other")))
+    assert [finding.pass_name for finding in report.rewrites].count("scalars") == 1
+
+
+def test_keyed_jagged_tensor_to_dict(torchrec):
+    def function(features):
+        return {key: each.values().sum() for key, each in features.to_dict().items()}
+
+    assert assert_reads_do_not_grow(function, lambda keys: (keyed(torchrec, keys),)).rewrites
