@@ -29,7 +29,7 @@ def install(options_of: Callable[[Any], Options | None], rewrite: Callable[..., 
 
         def client_of(compiler: Any) -> session.Client | None:
             options = options_of(compiler)
-            return options and session.Client(options, functools.partial(rewrite, options=options))
+            return None if options is None else session.Client(options, functools.partial(rewrite, options=options))
 
         hook.install(client_of)
     except (AttributeError, ImportError, KeyError, TypeError) as error:

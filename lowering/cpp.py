@@ -331,7 +331,7 @@ class CppRenderer(Renderer):
         if expr.op == "reduce" and expr not in scope.kept:
             return self._reduce(expr, scope).name
         if expr.op in ("check", "window") and expr not in scope.kept:
-            operands = [self.value(arg, scope) for arg in expr.args if not arg.is_axis or arg is expr.args[0]]
+            operands = [self.value(arg, scope) for arg in expr.args[: 2 if expr.op == "check" else 3]]
             self.line(f"if (!jf::fits({', '.join(operands)})) return {self.program.code(expr.attr)};")
             return operands[0]
         text, name = self._formula(expr, scope), self.fresh("v")
