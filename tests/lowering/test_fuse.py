@@ -3,9 +3,15 @@
 import pytest
 import torch
 from support import assert_compiles_for_gpus, assert_same, observe, ragged
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from jagfuse.ir.jagged import ops
+from jagfuse.ir.options import Options
 from jagfuse.kernels import watch
+from jagfuse.kernels.row_kernel import RowKernel
+from jagfuse.lowering.fuse import fuse_rows
 
 
 def spread(per_row, lengths, items):
@@ -139,3 +145,22 @@ def test_lengths_that_leave_the_tensor_raise(lengths, target, device):
     compiled = torch.compile(mean, backend="jagfuse", options={"target": target, "check": True})
     with pytest.raises(RuntimeError, match="row lengths"):
         compiled(values, torch.tensor(lengths, device=device), per_row)
+
+
+@pytest.mark.parametrize(("check", "reports"), [(False, False), (True, True)])
+def test_cuda_graph_is_one_launch_that_synchronises_only_on_request(check, reports):
+    """Fake CUDA tensors go as far as the launch, with no GPU."""
+    with FakeTensorMode(shape_env=ShapeEnv()):
+        args = (torch.empty(50, 64, device="cuda"), torch.empty(5, dtype=torch.long, device="cuda"))
+        graph = make_fx(lambda values, lengths: ops.reduce(values * values, lengths, "sum"))(*args).graph
+    fuse_rows(graph, Options(check=check))
+    (launch,) = (node for node in graph.nodes if "jagfuse" in str(node.target))
+    kernel = RowKernel.parse(launch.args[0])
+    assert (kernel.target, kernel.device, bool(kernel.failures)) == ("triton", "cuda:0", reports)
+    assert ("device_assert" in kernel.source) != reports
+    assert_compiles_for_gpus([kernel.record()])
+
+
+def test_no_rows_launch_nothing(target, device):
+    values, lengths, per_row = arguments(device)
+    assert compile_for(target, mean)(values[:0], lengths[:0], per_row[:0]).shape == (0, 6)
