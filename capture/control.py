@@ -56,7 +56,8 @@ class Control:
         self.body.origins.append(row_loop.Origin(site, site.where, summary))
         symbols = self.body.symbols()
         loop = Loop(tx, call(row_loop.each, count), symbols, site, count, is_row_loop)
-        self.outer_loops |= {site: outer.site for outer in self.loops[-1:]}
+        if self.loops:
+            self.outer_loops[site] = self.loops[-1].site
         self.scopes.append(loop)
         return loop
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.bytecode_transformation import transform_code_object
+from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.eval_frame import skip_code
 
 from jagfuse.capture.packing import HIDDEN, Packing
@@ -117,6 +118,14 @@ def with_retry(
     return _entry(original, "return {run}({closure}, {arguments})", run=run_checked if check else run)
 
 
+def _frame_converter() -> Any:
+    """Dynamo's callback for new frames, which is what is calling us."""
+    frame: Any = inspect.currentframe()
+    while frame is not None and frame.f_code is not CatchErrorsWrapper.__call__.__code__:
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
+
+
 def with_packing(original: types.CodeType, namespace: dict[str, Any], packing: Packing) -> types.CodeType:
     def add_parameter(instructions: Any, options: dict[str, Any]) -> None:
         place = options["co_argcount"] + options["co_kwonlyargcount"]
@@ -127,9 +136,17 @@ def with_packing(original: types.CodeType, namespace: dict[str, Any], packing: P
     if packing.code is None:
         packing.code = transform_code_object(original, add_parameter)[0]
 
+    converter = _frame_converter()
+
     @_untraced
     def run(closure: Any, arguments: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        kwargs[HIDDEN] = _without_dynamo(packing.pack, arguments)
-        return types.FunctionType(packing.code, namespace, None, None, closure)(*args, **kwargs)
+        callback = set_eval_frame(None)
+        try:
+            kwargs[HIDDEN] = packing.pack(arguments)
+            # Under fullgraph=True, Dynamo turns itself off for what compiled code calls.
+            set_eval_frame(converter if callback is None else callback)
+            return types.FunctionType(packing.code, namespace, None, None, closure)(*args, **kwargs)
+        finally:
+            set_eval_frame(callback)
 
     return _entry(original, "return {run}({closure}, {locals}, {arguments})", run=run)

@@ -1,4 +1,4 @@
-"""The one place that patches Dynamo.
+"""Patches Dynamo so that loops can be lifted.
 
 `convert_frame._compile` stays wrapped, and does nothing for other backends. The other patches are in place
 only while a frame is compiled for this backend, and act only on the thread that compiles it.

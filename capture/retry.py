@@ -13,7 +13,7 @@ from jagfuse.capture import records
 from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log, warn_once
 from jagfuse.ir.jagged import ERRORS, AssumptionFailed, ops
 from jagfuse.ir.symbols import fake
-from jagfuse.ir.table_effects import arguments
+from jagfuse.ir.table_effects import arguments, is_collective
 
 _FALLIBLE = (ops.require.default, ops.take.default, ops.put.default, ops.broadcast.default, ops.reduce.default)
 # Checkpointing ends a recomputation by raising this through it.
@@ -53,11 +53,9 @@ def _updates_statistic(call: fx.Node, operand: fx.Node) -> bool:
 
 
 def may_retry(module: fx.GraphModule, has_other_checks: bool) -> bool:
-    """Whether the graph can fail, and can then be run again. Another process has seen a collective, whatever follows."""
+    """Whether the graph can fail, and can then be run again. A collective cannot be taken back."""
     nodes = [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
-    communicates = any(
-        "c10d" in str(node.target) or "distributed" in (getattr(node.target, "__module__", "") or "") for node in nodes
-    )
+    communicates = any(is_collective(node) or "c10d" in str(node.target) for node in nodes)
     return not communicates and (has_other_checks or any(node.target in _FALLIBLE for node in nodes))
 
 

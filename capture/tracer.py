@@ -134,13 +134,9 @@ class Tracer(Context):
 
     def refuse(self, refusal: Refusal) -> NoReturn:
         sites = refusal.variable.sites
-        if self.loops or self.closing:
-            if (
-                not isinstance(refusal.variable, RowsVariable)
-                or any(loop.site in sites for loop in self.loops)
-                or sites & self.finished
-            ):
-                self._leave_loop(Declined(refusal.reason))
+        is_from_a_loop = sites & {*self.finished, *(loop.site for loop in self.loops)}
+        if (self.loops or self.closing) and (is_from_a_loop or not isinstance(refusal.variable, RowsVariable)):
+            self._leave_loop(Declined(refusal.reason))
         self._leave_sites(sites, Declined(refusal.reason))
 
     def _leave_rows(self, declined: Declined) -> NoReturn:

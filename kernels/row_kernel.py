@@ -182,8 +182,8 @@ def _skip_dispatcher(op: Any) -> None:
     dispatch = op._op
 
     def call(kernel: str, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
-        is_real = inputs and type(inputs[0]) in (Tensor, torch.nn.Parameter) and not torch._C._len_torch_dispatch_stack()
-        if is_real and not torch.autograd.profiler._is_profiler_enabled:
+        is_real = inputs and type(inputs[0]) in (Tensor, torch.nn.Parameter)
+        if is_real and not torch._C._len_torch_dispatch_stack() and not torch.autograd.profiler._is_profiler_enabled:
             return _launcher(kernel)(inputs, sizes)
         return dispatch(kernel, inputs, sizes)
 

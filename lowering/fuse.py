@@ -57,9 +57,9 @@ def _drop_idle_asserts(graph: fx.Graph) -> None:
     totals = {expression(fake(node)) for node in graph.find_nodes(op="call_function", target=ops.total.default)}
     for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
         claim: Any = node.args[0]
-        if isinstance(claim, fx.Node) and claim.target is operator.ge and claim.args[1] == 0:
-            if expression(fake(claim.args[0])) in totals:
-                graph.erase_node(node)
+        is_about_sign = isinstance(claim, fx.Node) and claim.target is operator.ge and claim.args[1] == 0
+        if is_about_sign and expression(fake(claim.args[0])) in totals:
+            graph.erase_node(node)
 
 
 class _Fuser:
@@ -173,7 +173,7 @@ class _Fuser:
             launch = self._call(last, op, row_kernel.prepare(kernel), tensors, sizes)
             outputs = [node for node in stored if node.target is not ops.require.default]
             results = {
-                [node, *self._region.rearrangements.get(node, ())][-1]: self._call(node, operator.getitem, launch, place)
+                self._region.stored_as(node): self._call(node, operator.getitem, launch, place)
                 for place, node in enumerate(outputs)
             }
         for node in set(stored) - set(outputs):

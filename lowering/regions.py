@@ -84,6 +84,10 @@ class Region:
             is_transposed |= node.target is aten.permute.default
         return []
 
+    def stored_as(self, node: fx.Node) -> fx.Node:
+        """The node whose value a kernel writes when it makes `node`."""
+        return self.rearrangements.get(node, [node])[-1]
+
     def is_stored(self, node: fx.Node) -> bool:
         """Whether a kernel makes `node` when something needs it in memory. Views and copies need none."""
         passive = node.target in inline.VIEWS or node.target in (ops.rows.default, ops.starts.default)

@@ -73,7 +73,7 @@ class ProgramBuilder:
     def _add(self, node: fx.Node) -> None:
         arguments: Any = node.args
         views = self._region.rearrangements.get(node, [])
-        buffer, lead = _result_buffer([node, *views][-1]), self._lead(self._region.driver(node))
+        buffer, lead = _result_buffer(self._region.stored_as(node)), self._lead(self._region.driver(node))
         initial = None
         if node.target is ops.put.default:
             initial = self._put(buffer, lead, *arguments)

@@ -8,7 +8,7 @@ Additions to a place that two rows may share are atomic, so their order can vary
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -28,7 +28,7 @@ _OPERATORS = INFIX | {"quotient": "//", "modulo": "%", "flat": "+"}
 class _Scope(Scope):
     """`masks` says where each open axis is in range, and where each check has passed."""
 
-    masks: dict[Expr, str] | None = None
+    masks: dict[Expr, str] = field(default_factory=dict)
 
 
 class TritonRenderer(Renderer):
@@ -44,7 +44,9 @@ class TritonRenderer(Renderer):
         self._dims = {program.row: 0} | dict.fromkeys(items, 1) | {axis: 1 + bool(items) + axis.attr for axis in lanes}
         self._rank = 1 + max(self._dims.values())
         self._blocks = self._choose_blocks(lanes, items)
-        self._resident = [axis for axis in lanes if axis.extent.op == "const" and axis.extent.attr <= self._blocks[axis]]
+        self._resident = [
+            axis for axis in lanes if axis.extent.op == "const" and axis.extent.attr <= self._blocks[axis]
+        ]
         self.rows_per_program = self._blocks[program.row]
 
     def _choose_blocks(self, lanes: list[Expr], items: list[Expr]) -> dict[Expr, int]:
@@ -72,7 +74,8 @@ class TritonRenderer(Renderer):
         with self.block(f"def {program.name}({', '.join(parameters)}):"):
             for place in range(len(program.sizes)):
                 self.line(f"size{place} = tl.cast(size{place}, tl.int64)")
-            scope = self._open(program.row, f"tl.program_id(0).to(tl.int64) * {self.rows_per_program}", _Scope(masks={}))
+            first = f"tl.program_id(0).to(tl.int64) * {self.rows_per_program}"
+            scope = self._open(program.row, first, _Scope())
             for axis in self._resident:
                 scope = self._open(axis, "0", scope)
             for statements in self.sweeps():
@@ -100,7 +103,9 @@ class TritonRenderer(Renderer):
             mask = self._mask([item, *store.axes], (), inner)
             terms = self._assign("v", f"tl.where({mask}, {self.value(store.value, inner)}, tl.zeros_like({total}))")
             blocked = item in self._dims
-            self._store(store, self._assign("v", f"{total} + " + (f"tl.cumsum({terms}, 1)" if blocked else terms)), inner)
+            self._store(
+                store, self._assign("v", f"{total} + " + (f"tl.cumsum({terms}, 1)" if blocked else terms)), inner
+            )
             self.line(f"{total} += " + (f"tl.sum({terms}, 1, keep_dims=True)" if blocked else terms))
 
     def _store(self, store: Store, value: str, scope: _Scope) -> None:
@@ -121,7 +126,7 @@ class TritonRenderer(Renderer):
         self._hoist([axis, *exprs], axis, scope)
         # Rows that have failed a check may have any length, so they do not count.
         parents = axis.axes - {axis}
-        passed = [check for check in scope.masks or {} if not check.is_axis and check.axes <= parents]
+        passed = [check for check in scope.masks if not check.is_axis and check.axes <= parents]
         extent = self.value(axis.extent, scope)
         longest = f"tl.max(tl.where({self._mask(parents, passed, scope)}, {extent}, 0))" if parents else extent
         stop, first = self._assign("stop", longest), self._assign("first", "tl.full([], 0, tl.int64)")
@@ -141,7 +146,8 @@ class TritonRenderer(Renderer):
         if axis.op == "item":
             mask += f" & {self._mask(axis.axes - {axis}, (), scope)}"
         names, masks = (
-            {expr: text for expr, text in known.items() if axis not in expr.axes} for known in (scope.names, scope.masks or {})
+            {expr: text for expr, text in known.items() if axis not in expr.axes}
+            for known in (scope.names, scope.masks)
         )
         return _Scope(scope.axes | {axis}, names | {axis: name}, masks | {axis: self._assign("mask", mask)})
 
@@ -163,7 +169,7 @@ class TritonRenderer(Renderer):
         return shape
 
     def _mask(self, axes: Iterable[Expr], index: Iterable[Expr], scope: _Scope) -> str:
-        masks = scope.masks or {}
+        masks = scope.masks
         wanted = {*axes, *(expr for expr in walk(index) if expr.op in ("check", "window"))}
         return " & ".join(name for expr, name in masks.items() if expr in wanted)
 
@@ -183,10 +189,10 @@ class TritonRenderer(Renderer):
             status = f"status + tl.zeros({self._shape(axes)}, tl.int32)"
             self.line(f"tl.store({status}, {self.program.code(failure)}, mask={failed})")
         else:
-            self.line(f"tl.device_assert({failed} == 0, {ascii(failure.message)})")
+            self.line(f"tl.device_assert({failed} == 0, {failure.message!a})")
 
     def compute(self, expr: Expr, scope: Scope) -> str:
-        assert isinstance(scope, _Scope) and scope.masks is not None
+        assert isinstance(scope, _Scope)
         if expr.op == "reduce":
             return self._reduce(expr, scope)
         operands = [self.value(arg, scope) for arg in expr.args]
@@ -198,7 +204,10 @@ class TritonRenderer(Renderer):
             self._fail_unless(scope.masks[expr], expr.attr, expr.axes, scope)
             return start
         if expr.op == "load":
-            address, mask = self._address(expr.attr, expr.args, expr.axes, scope), self._mask(expr.axes, expr.args, scope)
+            address, mask = (
+                self._address(expr.attr, expr.args, expr.axes, scope),
+                self._mask(expr.axes, expr.args, scope),
+            )
             load = f"tl.load({address}, mask={mask}, other=0)" if mask else f"tl.load({address})"
             return self._assign("v", _converted(load, expr.attr.dtype, expr.dtype))
         return self._assign("v", _formula(expr, operands))
@@ -209,7 +218,9 @@ class TritonRenderer(Renderer):
         total = self._assign("total", f"tl.broadcast_to({empty}, {shape})")
         with self._loops([] if axis in self._resident else [axis], [term], scope) as inner:
             value = self._assign("v", f"tl.where({self._mask([axis], (), inner)}, {self.value(term, inner)}, {empty})")
-            self.line(f"{total} = " + (f"{total} + {value}" if expr.attr == "sum" else _extreme(expr.attr, total, value)))
+            self.line(
+                f"{total} = " + (f"{total} + {value}" if expr.attr == "sum" else _extreme(expr.attr, total, value))
+            )
         if axis not in self._dims:
             return total
         along = f"{self._dims[axis]}, keep_dims=True"
@@ -220,7 +231,7 @@ class TritonRenderer(Renderer):
 
     def literal(self, constant: Expr) -> str:
         value = constant.attr
-        text = f'float("{value}")' if isinstance(value, float) and not math.isfinite(value) else repr(value + 0 * (type(value) is bool))
+        text = repr(int(value) if isinstance(value, bool) else value) if math.isfinite(value) else f'float("{value}")'
         return f"tl.full([], {text}, {_type(constant.dtype)})"
 
 

@@ -132,8 +132,12 @@ class Evaluator:
                 for source, tensor in traced.items()
                 if isinstance(tensor, Tensor)
             }
+
+            def value_of(tensor: Tensor) -> Any:
+                return values[id(tensor)]
+
             for step in tape.steps:
-                args, kwargs = tree_map_only(Tensor, lambda tensor: values[id(tensor)], (step.args, step.kwargs))
+                args, kwargs = tree_map_only(Tensor, value_of, (step.args, step.kwargs))
                 outputs = self._step(step, args, kwargs)
                 values |= {
                     id(old): new for old, new in zip(tree_leaves(step.result), tree_leaves(outputs), strict=True)
@@ -217,7 +221,7 @@ class Evaluator:
             [
                 dim
                 for dim, size in enumerate(shape)
-                if not is_one(size) or shape is before and dim in (value.row_dim, value.item_dim)
+                if not is_one(size) or (shape is before and dim in (value.row_dim, value.item_dim))
             ]
             for shape in (before, after)
         )

@@ -87,7 +87,7 @@ def _evaluate(graph: fx.Graph, emitter: Emitter, sources: dict[fx.Node, Any]) ->
 def _masks(
     graph: fx.Graph, sources: dict[fx.Node, Any], rows: Any, length: Any
 ) -> dict[fx.Node, tuple[fx.Node, int, int, bool]]:
-    """The comparisons of positions with lengths that meet a padded tensor: the lengths, the dimensions, and the sense."""
+    """The comparisons of positions with lengths that meet a padded tensor: the lengths, two dimensions, the sense."""
     reached = {write.all_input_nodes[0] for write in sources}
     for node in graph.nodes:
         if not is_scalar(node) and any(source in reached for source in node.all_input_nodes):
@@ -102,9 +102,10 @@ def _masks(
             side, sense = _MASKS[name_of(node)]
             counting, limits = node.all_input_nodes[side], node.all_input_nodes[1 - side]
             item_dim, row_dim = _varying_dim(counting, fake(node).dim()), _varying_dim(limits, fake(node).dim())
-            if _counts_from_zero(counting) and item_dim is not None and row_dim not in (None, item_dim):
-                if same(fake(node).shape[item_dim], length) and same(fake(node).shape[row_dim], rows):
-                    masks[node] = (limits, row_dim, item_dim, sense)
+            if item_dim is None or row_dim is None or row_dim == item_dim or not _counts_from_zero(counting):
+                continue
+            if same(fake(node).shape[item_dim], length) and same(fake(node).shape[row_dim], rows):
+                masks[node] = (limits, row_dim, item_dim, sense)
         if is_view(node) or is_pointwise(node) or name_of(node) in ("to", "type_as", "long", "int", "bool", "repeat"):
             pending += node.all_input_nodes
     return masks

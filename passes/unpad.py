@@ -135,7 +135,7 @@ def sized_by_scalars(graph: fx.Graph) -> dict[fx.Node, None]:
 
 
 def _absorb(loop: fx.Node, movable: dict[fx.Node, None]) -> list[fx.Node]:
-    """Makes the body of `loop` compute those of its operands that are `movable`. Gives the nodes that it now repeats."""
+    """Makes the body of `loop` compute those of its operands that are `movable`. Gives the nodes that it repeats."""
     body, operands = (
         loop.meta["body"].graph,
         dict(zip(loop.all_input_nodes, loop.meta["body"].graph.nodes, strict=False)),

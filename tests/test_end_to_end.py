@@ -127,8 +127,10 @@ def test_mode_reaches_inductor(monkeypatch):
 
 def test_a_second_process_needs_no_compiler_run(tmp_path):
     script = (
-        "import logging, torch; from cases import core; logging.basicConfig(); logging.getLogger('jagfuse').setLevel('INFO');"
-        "f, args = core.case_rows_max_by_item(7, 0); assert torch.equal(torch.compile(f, backend='jagfuse')(*args), f(*args))"
+        "import logging, torch; from cases import core;"
+        "logging.basicConfig(); logging.getLogger('jagfuse').setLevel('INFO');"
+        "f, args = core.case_rows_max_by_item(7, 0);"
+        "assert torch.equal(torch.compile(f, backend='jagfuse')(*args), f(*args))"
     )
     environment = os.environ | {"JAGFUSE_CACHE_DIR": str(tmp_path), "PYTHONPATH": str(Path(__file__).parent)}
     logs = [

@@ -79,9 +79,7 @@ def _binary(context: Context, tx: Any, place: int) -> bool | None:
         joined: Any = ListVariable([], mutation_type=ValueMutationNew())
         if kinds in ({list}, {tuple}) and extend(context, joined, left) and extend(context, joined, right):
             return replace(tx, 2, joined.derived(joined.rows, kinds.pop()))
-    if kind == _MULTIPLY and type(left) is ListVariable and len(left.items) == 1 and isinstance(right, SymNodeVariable):
-        if context.scopes and values.is_number(left.items[0]) and context.may_lift():
-            return replace(
-                tx, 2, context.lifted(rows.Repeated(plain(left.items[0]), values.at_least_zero(right)), list)
-            )
+    repeats = kind == _MULTIPLY and type(left) is ListVariable and isinstance(right, SymNodeVariable)
+    if repeats and context.scopes and len(left.items) == 1 and values.is_number(left.items[0]) and context.may_lift():
+        return replace(tx, 2, context.lifted(rows.Repeated(plain(left.items[0]), values.at_least_zero(right)), list))
     return None

@@ -242,7 +242,7 @@ def _fronted(data: Tensor, dims: list[int]) -> Tensor:
 
 
 def _arranged(data: Tensor, labels: Labels, rank: int) -> Tensor:
-    """Puts dimension `k + 1` at `labels[k] + 1` of `rank + 1`. Unlabelled dimensions have size 1, and so do new ones."""
+    """Puts dimension `k + 1` at `labels[k] + 1` of `rank + 1`. Unlabelled and new dimensions have size 1."""
     places = sorted((label, dim) for dim, label in enumerate(labels, 1) if label is not None)
     if len(labels) == rank and all(label + 1 == dim for label, dim in places):
         return data

@@ -51,7 +51,7 @@ class Storage:
 
 @dataclass(frozen=True)
 class Term:
-    """A place along a storage's axis: `start + step * p`, where `p` is a position along `dim` or an entry of `index`."""
+    """A place along a storage's axis: `start + step * p`, for a position along `dim` or an entry of `index`."""
 
     start: sympy.Expr = ZERO
     step: int = 1

@@ -298,11 +298,12 @@ LISTS = {
 
 
 @pytest.mark.parametrize("kind", LISTS)
-def test_list_of_a_new_length_does_not_recompile(kind):
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_list_of_a_new_length_does_not_recompile(kind, fullgraph):
     make, function = LISTS[kind]
     calls = [([make(n) for n in sizes],) for sizes in ([2, 0, 3], [4, 1, 1, 5], [3, 3, 6, 0, 2, 2], [7, 2])]
     counters.clear()
-    assert_batched(function, *calls)
+    assert_batched(function, *calls, fullgraph=fullgraph)
     assert counters["stats"]["unique_graphs"] <= 2
 
 
