@@ -26,7 +26,7 @@ def compile_kernel(path: str, name: str, signature: dict[str, str], capability: 
 def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever the compiler prints must not mix with the answers
-    while sys.stdin.buffer.peek(1):
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         request = pickle.load(sys.stdin.buffer)
         try:
             answer = compile_kernel(*request)
