@@ -77,7 +77,7 @@ class RowsVariable(Opaque):
         result.copies = self.copies
         return result
 
-    def var_getattr(self, tx: Any, name: str) -> VariableTracker:  # type: ignore[override]
+    def var_getattr(self, tx: Any, name: str) -> VariableTracker:
         return GetAttrVariable(self, name) if name in ("append", "extend") else self.refuse()
 
     def python_type(self) -> type:  # type: ignore[override]

@@ -28,7 +28,7 @@ def rebatch(requests: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor] 
         return None
     first, first_lengths = requests[0]
     dtype, trailing, counts, features = first.dtype, first.shape[1:], first_lengths.dtype, first_lengths.shape[0]
-    tracks_gradients, table = torch.is_grad_enabled() and first.is_floating_point(), []
+    tracks_gradients, table = torch.is_grad_enabled() and first.is_floating_point(), list[int]()
     for values, lengths in requests:
         shape, grid = values.shape, lengths.shape
         is_plain = type(values) is type(lengths) is Tensor and values.is_cpu and lengths.is_cpu

@@ -210,7 +210,7 @@ def _select(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, dim:
 
 @_rule(aten.slice.Tensor, view=True)
 def _slice(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, dim: int = 0, *bounds: Any) -> Expr:
-    start, _, step = [*bounds, *[None, None, 1][len(bounds) :]]
+    start, step = bounds[0] if bounds else None, bounds[2] if len(bounds) > 2 else 1
     dim %= len(index)
     first = const(start or 0)
     if first.attr < 0:

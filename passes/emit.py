@@ -53,7 +53,7 @@ def autocast_at(place: fx.Node) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for entry in entries:
             if entry < place and all(place < end for end in entry.users):
-                stack.enter_context(torch.autocast(*entry.args))  # type: ignore[arg-type]
+                stack.enter_context(torch.autocast(*entry.args))
         yield
 
 

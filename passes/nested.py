@@ -36,7 +36,7 @@ def broadcast_nested(module: fx.GraphModule, journal: Journal) -> None:
     unwrapped: dict[fx.Node, _Unwrapped] = {}
     for node in list(module.graph.nodes):
         if node.target == "values" and node.args[0] in unwrapped:
-            node.replace_all_uses_with(unwrapped[node.args[0]].values)  # type: ignore[index]
+            node.replace_all_uses_with(unwrapped[node.args[0]].values)
             module.graph.erase_node(node)
         elif _is_jagged(node) and is_pointwise(node):
             has_dense_rows = any(_has_rows(operand, node) for operand in node.all_input_nodes)

@@ -125,7 +125,7 @@ class View:
         result = self.rearranged([*kept[:first], *[None] * len(block), *kept[first:]], shape)
         inner = list(itertools.chain([None] * first, range(len(block)), [None] * (len(kept) - first)))
         terms = (
-            replace(new, index=indices[old.dim].rearranged(inner, shape)) if old.dim in indices else new  # type: ignore[index]
+            replace(new, index=indices[old.dim].rearranged(inner, shape)) if old.dim in indices else new
             for old, new in zip(self.terms, result.terms, strict=True)
         )
         return replace(result, terms=tuple(terms))

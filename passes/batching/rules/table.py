@@ -95,13 +95,14 @@ def _with_vmap(batch: Batch, step: Step, *args: Any, **kwargs: Any) -> Any:
         results = tree_map_only(torch.Tensor, batch.shared, call(*data))
     else:
         # vmap's own fallback is a loop over the rows, which is what this pass removes.
-        had_fallback = torch._C._functorch._is_vmap_fallback_enabled()
-        torch._C._functorch._set_vmap_fallback_enabled(False)
+        functorch: Any = torch._C._functorch
+        had_fallback = functorch._is_vmap_fallback_enabled()
+        functorch._set_vmap_fallback_enabled(False)
         try:
             batched = torch.vmap(call, in_dims=tuple(None if is_shared else 0 for is_shared in shared))(*data)
         except (RuntimeError, ValueError) as error:
             raise Declined(f"{step.op} has no batching rule", hint) from error
         finally:
-            torch._C._functorch._set_vmap_fallback_enabled(had_fallback)
+            functorch._set_vmap_fallback_enabled(had_fallback)
         results = tree_map_only(torch.Tensor, lambda tensor: batch.wrap(tensor, frame), batched)
     return tree_map_only(View, lambda view: batch.borrow(view, *views), results) if step.op.is_view else results
