@@ -17,6 +17,7 @@ AS_WRITTEN = "jagfuse_as_written"
 """The key, in a node's `meta["custom"]`, that puts it in a `jagfuse.as_written()` region."""
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+)')
+_JAGFUSE = str(Path(__file__).parent.parent) + "/"
 _TORCH = str(Path(torch.__file__).parent) + "/"
 
 
@@ -35,7 +36,7 @@ class Location(NamedTuple):
     def of(cls, node: fx.Node) -> "Location":
         """The innermost line outside torch itself that produced `node`."""
         frames = [cls(m["file"], int(m["line"])) for m in _FRAME.finditer(node.stack_trace or "")]
-        own = [frame for frame in frames if not is_inside_torch(frame.file)]
+        own = [frame for frame in frames if not is_inside_torch(frame.file) and not frame.file.startswith(_JAGFUSE)]
         return (own or frames or [cls()])[-1]
 
 
