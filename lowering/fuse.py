@@ -5,6 +5,7 @@ items again instead of having them saved, and a forward kernel stores only the p
 """
 
 import operator
+import sys
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -70,6 +71,7 @@ class _Fuser:
         _merge_equal_integers(graph)
         starts = graph.find_nodes(op="call_function", target=ops.starts.default)
         self._starts = {node.all_input_nodes[0]: node for node in reversed(starts)}
+        self._telescope_starts()
         self._reads: dict[fx.Node, set[fx.Node]] = {}
         self._region = Region(graph)
         self._sizes = self._find_sizes()
@@ -102,6 +104,18 @@ class _Fuser:
         for lengths in dict.fromkeys(filter(None, map(lengths_of, self._graph.nodes))):
             with self._graph.inserting_after(lengths if lengths.op != "placeholder" else self._last_input()):
                 self._call(lengths, ops.starts.default, lengths)
+
+    def _telescope_starts(self) -> None:
+        """Where lengths are the differences of offsets, their sums are those offsets again, and need no scan."""
+        for node in self._graph.find_nodes(op="call_function", target=ops.starts.default):
+            lengths = node.all_input_nodes[0]
+            if (offsets := _offsets_behind(lengths)) is not None:
+                with self._graph.inserting_before(node):
+                    first = self._call(node, aten.slice.Tensor, offsets, 0, 0, 1)
+                    starts = self._call(node, aten.sub.Tensor, lengths.args[1], first)
+                node.replace_all_uses_with(starts)
+                if self._starts[lengths] is node:
+                    self._starts[lengths] = starts
 
     def _last_input(self) -> fx.Node:
         return self._graph.find_nodes(op="placeholder")[-1]
@@ -206,6 +220,17 @@ class _Fuser:
         with self._fake_mode:
             node.meta["val"] = target(*fx.map_arg(args, fake))
         return node
+
+
+def _offsets_behind(lengths: fx.Node) -> Any:
+    """`offsets`, if `lengths` is `rows(offsets[1:]) - rows(offsets[:-1])`."""
+    sides: Any = lengths.args if lengths.target is aten.sub.Tensor and not lengths.kwargs else ()
+    cuts = [side.args[0] for side in sides if getattr(side, "target", None) is ops.rows.default]
+    if len(cuts) != 2 or any(cut.target is not aten.slice.Tensor for cut in cuts):
+        return None
+    (offsets, *later), (other, *earlier) = (cut.args for cut in cuts)
+    is_shifted = later == [0, 1, sys.maxsize] and earlier == [0, 0, -1]
+    return offsets if offsets is other and is_shifted else None
 
 
 def _merge_equal_integers(graph: fx.Graph) -> None:

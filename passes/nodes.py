@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from jagfuse.ir import table_effects
 from jagfuse.ir.symbols import SYMBOLIC, fake, memory
 
 aten = torch.ops.aten
@@ -16,9 +17,8 @@ SPLITS = ("split", "split_with_sizes", "unbind")
 
 
 def name_of(node: Any) -> str:
-    if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
-        return ""
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "").partition(".")[0]
+    """The name of what it calls, and "" for any other argument."""
+    return table_effects.name_of(node) if isinstance(node, fx.Node) else ""
 
 
 def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import assert_compiles_for_gpus, assert_same, observe, ragged
+from support import assert_batched, assert_compiles_for_gpus, assert_same, observe, ragged, without_inductor
 
 from jagfuse import ops
 from jagfuse.kernels import watch
@@ -60,6 +60,17 @@ def test_rebatch_compiled_with_gradients(function, target, device):
     assert_same(actual, observe(function, args))
     assert any("take" in kernel.name for kernel in kernels)
     assert_compiles_for_gpus(kernels)
+
+
+def test_the_way_back_written_as_loops_is_batched():
+    def unbatch_by_loops(values, lengths, batch_sizes):
+        counts = torch.stack([part.sum(1) for part in lengths.split(batch_sizes, 1)], 1)
+        per_feature = values.split(lengths.sum(1).tolist())
+        pieces = [feature.split(count.tolist()) for feature, count in zip(per_feature, counts)]
+        return [torch.cat([piece[number] for piece in pieces]) for number in range(len(batch_sizes))]
+
+    with without_inductor():
+        assert_batched(unbatch_by_loops, (*request(7), [2, 0, 5]))
 
 
 def test_unpad_is_a_view_of_the_real_rows():
