@@ -298,10 +298,9 @@ class Evaluator:
                 self._spare,
             )
         length = batch.map(torch.add, self._spare, batch.scalar(self._count))
-        if picks_one := kind in ("max", "min"):
-            batch.require_all(
-                batch.map(lambda size: size > 0, length), "IndexError", "every row is empty, so there is no maximum"
-            )
+        batch.require_all(
+            batch.map(lambda size: size > 0, length), "IndexError", "every row is empty, so there is no maximum"
+        )
         beats = torch.gt if kind.endswith("max") else torch.lt
 
         def choose(own: Tensor, fill: Tensor, spare: Tensor, count: Tensor) -> Tensor:
@@ -310,7 +309,7 @@ class Evaluator:
             )
 
         extreme = batch.map(choose, reduced.items, reduced.fill, self._spare, batch.scalar(self._count))
-        if picks_one or not extreme.dtype.is_floating_point:
+        if kind in ("max", "min") or not extreme.dtype.is_floating_point:
             return extreme
         # `amax` shares its gradient among all that tie, and each padded place is one of them.
         own, padded = (

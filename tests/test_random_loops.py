@@ -202,7 +202,7 @@ def compare(source, args, grad, on_kernels):
 
 
 def test_random_loops_equal_eager():
-    tally = collections.Counter()
+    tally, faults = collections.Counter(), []
 
     @seed(int(os.environ.get("JAGFUSE_SEED", 0)))
     @settings(
@@ -214,9 +214,17 @@ def test_random_loops_equal_eager():
     )
     @given(programs(), inputs(), st.booleans())
     def run(source, args, grad):
-        tally[compare(source, args, grad, tally.total() % KERNEL_SHARE == KERNEL_SHARE - 1)] += 1
+        on_kernels = tally.total() % KERNEL_SHARE == KERNEL_SHARE - 1
+        try:
+            tally[compare(source, args, grad, on_kernels)] += 1
+        except Exception as error:  # A long run goes on, to show every kind of fault at once.
+            tally["faulty"] += 1
+            faults.append(error)
+            print(f"\n{source}\n{grad=} {on_kernels=} {args[1:3]} {args[8:10]}\n{error!r:.600}", flush=True)
 
     run()
     print(dict(tally))
+    if faults:
+        raise faults[0]
     assert tally["batched"] > 2 * tally["left"]
     assert tally["batched"] > tally.total() / 2

@@ -14,9 +14,10 @@ from jagfuse.ir.jagged import accumulator, identity
 from jagfuse.passes.batching import control
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.carries import Carry, Dataflow
+from jagfuse.passes.batching.overlap import require_apart
 from jagfuse.passes.batching.rules import rule_for
 from jagfuse.passes.batching.rules.shapes import cat
-from jagfuse.passes.batching.tape import Step
+from jagfuse.passes.batching.tape import SHARES_MEMORY, Step
 from jagfuse.passes.batching.views import Frame, View
 
 
@@ -46,6 +47,9 @@ class Batcher:
                     result = self._carry_in(step)
                 elif step.op is row_loop.carry_out:
                     result = self._carry_out(step)
+                elif step.op is SHARES_MEMORY:
+                    require_apart(self._batch, *self.view(step.args))
+                    continue
                 else:
                     result = rule_for(step.op)(self._batch, step, *self.view(step.args), **self.view(step.kwargs))
                 self._define(step.result, result)

@@ -12,15 +12,18 @@ import torch
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined, Location
+from jagfuse.ir.symbols import memory
 from jagfuse.passes.emit import is_query
 
 aten = torch.ops.aten
 
 Decomposer = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
+SHARES_MEMORY = "shares memory"
+"""The `op` of a step that precedes a write. It holds the target, an operand, and whether the two may be the same."""
 
 
 @dataclass(eq=False)
@@ -72,14 +75,23 @@ class Tape(TorchDispatchMode):
             raise Declined(
                 f"{op} draws random numbers, which depend on the order of the rows", "draw them before the loop"
             )
-        if op._schema.is_mutable and not self.differentiable:
-            raise Declined("the loop changes a tensor in place under no_grad")
+        if op._schema.is_mutable:
+            self._before_write(op, args, kwargs)
         with _Reentry(self):
             result = self._decompose(op, args, kwargs)
         if result is NotImplemented:
             result = op(*args, **kwargs)
             self.steps.append(Step(op, args, kwargs, result, self.where))
         return result if self.differentiable else tree_map_only(Tensor, self._detached, result)
+
+    def _before_write(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if not self.differentiable:
+            raise Declined("the loop changes a tensor in place under no_grad")
+        target, *operands = tree_leaves((kwargs.get("out", ()), args))
+        is_pointwise = op is aten.copy_.default or torch.Tag.pointwise in op.tags
+        for operand in operands:
+            if memory(operand) == memory(target):
+                self.steps.append(Step(SHARES_MEMORY, (target, operand, is_pointwise), {}, None, self.where))
 
     def _detached(self, tensor: Tensor) -> Tensor:
         self.steps.append(Step(aten.detach.default, (tensor,), {}, aten.detach.default(tensor), self.where))

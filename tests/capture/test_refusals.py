@@ -201,6 +201,44 @@ def test_no_rows_are_no_iterations():
     assert compiled(values, torch.tensor([0]))[0] is function(values, torch.tensor([0]))[0]
 
 
+def shifted_by(statement):
+    source = f"""
+def function(x, shifts):
+    for i, k in enumerate(shifts.tolist()):
+        row = x[i]
+        {statement}
+    return x * 1
+"""
+    exec(source, namespace := {"torch": torch})
+    return namespace["function"]
+
+
+@pytest.mark.parametrize(
+    ("statement", "harmless"),
+    [
+        ("row[:2] -= row[k : k + 2]", (0, 2, 3)),
+        ("row[:2] = row[k : k + 2]", (0, 2, 3)),
+        ("row[:2].mul_(row[k])", (2, 3, 4)),
+        ("row[:2].index_copy_(0, torch.arange(2), row[k : k + 2])", (2, 2, 3)),
+    ],
+)
+def test_an_operand_that_overlaps_its_target_raises_as_in_eager(statement, harmless):
+    function, x = shifted_by(statement), torch.randn(3, 6, 2)
+    assert_batched(function, (x, torch.tensor(harmless)), grad=False)
+    for call in (function, torch.compile(function, backend="jagfuse")):
+        with pytest.raises(RuntimeError, match="single memory location"):
+            call(x.clone(), torch.tensor([2, 1, 2]))
+
+
+def test_interleaved_parts_of_a_row_do_not_overlap():
+    assert_batched(shifted_by("row[::2] += row[1::2]"), (torch.randn(3, 6, 2), torch.tensor([0, 0, 0])), grad=False)
+
+
+def test_a_detached_view_of_the_target_is_left():
+    args = (torch.randn(3, 6, 2), torch.tensor([2, 3, 4]))
+    assert_left(shifted_by("row[:2] -= row[k].detach()"), args, "detached or reshaped view")
+
+
 def test_strict_makes_a_loop_that_is_left_an_error():
     with pytest.raises(jagfuse.UnbatchedLoopError, match="`state` is carried"):
         torch.compile(recurrence, backend="jagfuse", options={"strict": True})(torch.randn(5, 3))

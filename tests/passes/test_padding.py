@@ -94,3 +94,13 @@ def test_mask_of_other_lengths_is_checked():
     assert_batched(function, (values, lengths, torch.tensor([2, 0, 9])), passes=["padding"])
     assert_left(function, (values, lengths, torch.tensor([1, 0, 5])), "a mask does not mark")
     assert jagfuse.explain(function, values, lengths, lengths).rewrites
+
+
+@pytest.mark.parametrize("reduce", [lambda grid: grid.amax(1), lambda grid: grid.min(1).values])
+def test_extreme_of_only_empty_rows_raises(reduce):
+    def function(values, lengths):
+        return reduce(pad_sequence(values.split(lengths.tolist()), batch_first=True))
+
+    compiled, args = torch.compile(function, backend="jagfuse"), ragged([0, 0])[:2]
+    with pytest.raises(IndexError, match="non-zero size"):
+        compiled(*args)
