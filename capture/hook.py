@@ -124,6 +124,13 @@ def _patched(frame: _Frame) -> Iterator[None]:
         frame.session.allow_data_dependence(None, False)
 
 
+def _without_profiler_marks() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo marks its own bytecode for the profiler with two calls, which are a quarter of what an entry costs."""
+    config = torch._dynamo.config
+    has_marks = getattr(config, "record_runtime_overhead", False)
+    return config.patch(record_runtime_overhead=False) if has_marks else contextlib.nullcontext()
+
+
 def has_run_passes() -> bool:
     """Whether the graph that the backend is being given has been through the passes."""
     return getattr(_thread, "frame", None) is not None
@@ -150,7 +157,7 @@ def install(recognise: Callable[[Any], Client | None]) -> None:
             return compile_frame(*args, **kwargs)
         code, namespace = arguments["code"], arguments["globals"]
         session = Session(client, packing_for(code))
-        with records.paused(), _patched(_Frame(session)), finish.reporting(session, code):
+        with records.paused(), _patched(_Frame(session)), finish.reporting(session, code), _without_profiler_marks():
             result = compile_frame(*args, **kwargs)
         guarded = result.guarded_code
         if guarded is None:
