@@ -1,5 +1,6 @@
 """Turns Triton source into a kernel that can be launched, interpreted, or compiled for a named GPU."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -11,6 +12,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy
+import torch
 
 from jagfuse.kernels import cache
 
@@ -26,6 +30,11 @@ def load(source: str, name: str) -> Any:
     return getattr(_module(source, interpreting()), name)
 
 
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device's current stream. Its interpreter must not warn of NaN."""
+    return torch.cuda.device(device) if device.type == "cuda" else numpy.errstate(all="ignore")
+
+
 @dataclass(frozen=True)
 class Compiled:
     asm: dict[str, Any]
@@ -33,7 +42,7 @@ class Compiled:
 
 
 def compile_for(source: str, name: str, signature: Mapping[str, str], capability: int, **options: Any) -> Compiled:
-    """Compiles with no GPU. `signature` gives each parameter's Triton type."""
+    """Compiles with no GPU. `signature` gives each parameter's Triton type, with `:16` for a multiple of 16."""
     with _worker_lock:
         worker = _worker(os.getpid())
         assert worker.stdin is not None and worker.stdout is not None

@@ -17,8 +17,9 @@ def compile_kernel(path: str, name: str, signature: dict[str, str], capability: 
     namespace: dict[str, Any] = {"__name__": name}
     with open(path, encoding="utf-8") as file:
         exec(compile(file.read(), path, "exec"), namespace)
-    pointers = [position for position, kind in enumerate(signature.values()) if kind.startswith("*")]
-    program = ASTSource(namespace[name], signature, attrs={(at,): [["tt.divisibility", 16]] for at in pointers})
+    aligned = [at for at, kind in enumerate(signature.values()) if kind.startswith("*") or kind.endswith(":16")]
+    kinds = {parameter: kind.removesuffix(":16") for parameter, kind in signature.items()}
+    program = ASTSource(namespace[name], kinds, attrs={(at,): [["tt.divisibility", 16]] for at in aligned})
     assembly = triton.compile(program, target=GPUTarget("cuda", capability, 32), options=options).asm
     return {form: assembly[form] for form in ("ptx", "cubin")}
 

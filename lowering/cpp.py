@@ -5,20 +5,22 @@ for the compiler to vectorise. Reductions, checked indices, and values that woul
 lane are kept in small buffers. Wide values are computed where they are used, and never stored.
 """
 
-import collections
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from jagfuse.ir.jagged import identity
-from jagfuse.lowering.program import ZERO, Expr, Output, Program, Requirement, Store, const, run_of, walk
+from jagfuse.lowering.cpp_plan import MAX_STACK_ELEMENTS, STREAMED_BYTES, Plan, gather_at, loop_order, may_stream
+from jagfuse.lowering.program import ZERO, Buffer, Expr, Program, Requirement, Store, const, run_of, walk
 from jagfuse.lowering.render import INFIX, Renderer, Scope
 
 # Long sums go through partial sums of this many items, which keeps their rounding error near eager's.
 SUM_CHUNK = 256
-MAX_STACK_ELEMENTS = 1024
+# How many items ahead a table's rows are requested. On a Zen 3, 16 beat 8 and 32 for rows of 256 bytes.
+ITEMS_AHEAD = 16
 
 TYPES = {
     torch.float16: "jf::Half",
@@ -59,42 +61,53 @@ class CppRenderer(Renderer):
 
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self._prefixes = [expr for expr in program.exprs if expr.op == "prefix"]
+        self._plan = Plan(program)
         self._slots = 0
-        # Rows may run at once if each writes under its own index, or in runs that prove to be in order.
-        scattered = [store for store in program.stores if store.is_scatter and not any(map(_is_own_row, store.index))]
-        self._runs = {store: run for store in scattered if (run := _run_written(store, program)) is not None}
-        self._is_serial = len(self._runs) < len(scattered)
-        self._gapless = [store for store in self._runs if self._could_cover(store)]
-        self.fills = {store.buffer for store in self._gapless}
+        self._is_in_row = False
+        self._prefetched: set[Expr] = set()
+        self.fills = {store.buffer for store in self._plan.gapless}
 
     def render(self) -> str:
+        plan, row = self._plan, self.program.row
         self.line('#include "row_kernel.h"')
         self.line()
-        self.line(f"using Survey = jf::Survey<{len(self._prefixes)}, {len(self._runs)}>;")
-        self._function("survey_row", "Survey&", self._survey)
-        self._function("run_row", "const Survey&", self._row)
-        self.line()
-        with self.block(f'extern "C" int {self.program.name}(const int64_t* arguments, int threads) {{', "}"):
-            self._unpack()
-            rows = self.value(self.program.row.extent, _Scope())
-            self.line("Survey survey;")
-            self.line(f"if (int status = survey.take<survey_row>(arguments, {rows})) return status;")
-            for store in self._gapless:
-                name, count = self.program.names[store.buffer], self._product(store.buffer.shape, _Scope())
-                self.line(f"if (!{self._covers(store)}) jf::zero({name}, {count}, threads);")
-            threads = "1" if self._is_serial else "survey.in_order() ? threads : 1"
-            self.line(f"return jf::for_rows<run_row>(arguments, survey, {rows}, {threads});")
+        self.line(f"using Survey = jf::Survey<{len(plan.prefixes)}, {len(plan.runs)}, {len(plan.totals)}>;")
+        totals = {expr: f"{TYPES[expr.dtype]}(survey.totals[{place}])" for place, expr in enumerate(plan.totals)}
+        if surveys := bool(plan.prefixes or plan.runs):
+            with self._function("static inline int survey_row", "Survey& survey, int64_t row, jf::Scratch& scratch"):
+                self._survey(_Scope(names=dict(totals)).inside(row, "row"))
+                self.line("return 0;")
+        parameters = "const Survey& survey, int64_t row, jf::Scratch& scratch, const jf::Share& share"
+        with self._function("JF_OUTLINE int run_row", parameters):
+            self._row(_Scope(names=dict(totals)).inside(row, "row"))
+            self.line("return 0;")
+        with self._function(f'extern "C" int {self.program.name}', "int threads"):
+            self._entry(surveys)
         return self.text()
 
-    def _function(self, name: str, survey: str, body: Body) -> None:
+    def _entry(self, surveys: bool) -> None:
+        plan, scope = self._plan, _Scope()
+        rows = self.value(self.program.row.extent, scope)
+        self.line("Survey survey;")
+        if plan.totals:
+            self.line("jf::Scratch scratch;")
+        for place, total in enumerate(plan.totals):
+            self.line(f"survey.totals[{place}] = {self.value(total, scope)};")
+        if surveys:
+            self.line(f"if (int status = survey.take<survey_row>(arguments, {rows})) return status;")
+        for store in plan.gapless:
+            name, count = self.program.names[store.buffer], self._product(store.buffer.shape, scope)
+            self.line(f"if (!{self._covers(store)}) jf::zero({name}, {count}, threads);")
+        threads = "1" if plan.is_serial else "survey.in_order() ? threads : 1"
+        splits = "true" if plan.split else "false"
+        self.line(f"return jf::for_rows<run_row, {splits}>(arguments, survey, {rows}, {threads});")
+
+    @contextlib.contextmanager
+    def _function(self, head: str, parameters: str) -> Iterator[None]:
         self.line()
-        parameters = f"const int64_t* arguments, {survey} survey, int64_t row, jf::Scratch& scratch"
-        with self.block(f"static inline int {name}({parameters}) {{", "}"):
-            if body != self._survey or self._prefixes or self._runs:
-                self._unpack()
-            body(_Scope().inside(self.program.row, "row"))
-            self.line("return 0;")
+        with self.block(f"{head}(const int64_t* arguments, {parameters}) {{", "}"):
+            self._unpack()
+            yield
 
     def _unpack(self) -> None:
         for place, (name, dtype) in enumerate(self.program.parameters()):
@@ -105,37 +118,62 @@ class CppRenderer(Renderer):
                 self.line(f"auto* {name} = reinterpret_cast<{element}*>(arguments[{place}]);")
 
     def _survey(self, scope: _Scope) -> None:
-        for place, prefix in enumerate(self._prefixes):
+        for place, prefix in enumerate(self._plan.prefixes):
             self.line(f"survey.extend({place}, row, {self.value(prefix.args[0], scope)});")
-        for place, run in enumerate(self._runs.values()):
+        for place, run in enumerate(self._plan.runs.values()):
             self.line(f"survey.runs[{place}].add({self.value(run, scope)}, {self.value(run.args[1], scope)});")
 
     def _row(self, scope: _Scope) -> None:
         for statements in self.sweeps():
             first = statements[0]
             stores = [each for each in statements if isinstance(each, Store)]
+            if not self._is_in_row and (stores or any(expr.op == "item" for expr in walk(first.operands))):
+                self._defer_if_long(scope)
             if isinstance(first, Requirement):
                 self._require(first, scope)
             elif first.mode == "scan":
                 self._scan(first, scope)
-            elif first in self._gapless:
+            elif first in self._plan.gapless:
                 with self.block(f"if ({self._covers(first)}) {{", "}"):
                     self._store(stores, "set", scope.copy())
                 with self.block("else {", "}"):
                     self._store(stores, "add", scope.copy())
             else:
                 self._store(stores, first.mode, scope)
+        self._is_in_row = False
 
-    def _could_cover(self, store: Store) -> bool:
-        """Whether the runs that `store` adds to zeros may turn out to be all of its buffer."""
-        zeros = [Output(store.buffer, const(0, dtype)) for dtype in (torch.int64, torch.float64)]
-        whole = all(place is ZERO or place.op == "lane" for place in store.index[1:])
-        return store.mode == "add" and whole and any(output in zeros for output in self.program.outputs)
+    def _defer_if_long(self, scope: _Scope) -> None:
+        """From here on, the row's items may be shared among threads."""
+        for axis, limit in self._plan.split.items():
+            self.line(f"if (share.may_defer && {self.value(axis.extent, scope)} > {limit}) return jf::kDeferred;")
+        self._is_in_row = True
+
+    def _span(self, axis: Expr, scope: _Scope) -> tuple[str, str]:
+        """The part of `axis` that this thread runs over."""
+        extent = self.value(axis.extent, scope)
+        if not self._is_shared(axis):
+            return "0", extent
+        first, stop = self.fresh("first"), self.fresh("stop")
+        self.line(f"const int64_t {first} = share.first({extent}), {stop} = share.stop({extent});")
+        return first, stop
+
+    def _is_shared(self, axis: Expr) -> bool:
+        return self._is_in_row and axis in self._plan.split
 
     def _covers(self, store: Store) -> str:
-        return f"survey.runs[{list(self._runs).index(store)}].cover({self.value(store.buffer.shape[0], _Scope())})"
+        place = list(self._plan.runs).index(store)
+        return f"survey.runs[{place}].cover({self.value(store.buffer.shape[0], _Scope())})"
 
     def _store(self, stores: Sequence[Store], mode: str, scope: _Scope) -> None:
+        axes, exprs = stores[0].axes, [expr for store in stores for expr in store.operands]
+        if self._plan.split and not any(map(self._is_shared, axes)):
+            # Every thread takes part in the reductions, and then one writes.
+            self._hoist(exprs, frozenset(axes), scope)
+            with self.block("if (share.leads()) {", "}"):
+                return self._write(stores, mode, exprs, scope.copy())
+        self._write(stores, mode, exprs, scope)
+
+    def _write(self, stores: Sequence[Store], mode: str, exprs: Sequence[Expr], scope: _Scope) -> None:
         def body(inner: _Scope) -> None:
             for store in stores:
                 self.line(
@@ -143,9 +181,28 @@ class CppRenderer(Renderer):
                 )
 
         axes = stores[0].axes
+        if mode == "set" and all(map(may_stream, stores)):
+            self._hoist(exprs, frozenset(axes), scope)
+            return self._nest(axes[:-1], exprs, scope, lambda outer: self._write_lines(stores, exprs, outer))
         # Two items of a row may be sent to one place, and then their order matters.
         distinct = not (axes and stores[0].is_scatter) or any(axes[-1] in (at, run_of(at)[1]) for at in stores[0].index)
-        self._nest(axes, [expr for store in stores for expr in store.operands], scope, body, "" if distinct else None)
+        self._nest(axes, exprs, scope, body, "" if distinct else None)
+
+    def _write_lines(self, stores: Sequence[Store], exprs: Sequence[Expr], scope: _Scope) -> None:
+        """Gathers the last dimension on the stack, from where a large result can be written past the caches."""
+        lane, lines = stores[0].axes[-1], {store: self.fresh("line") for store in stores}
+        for store, line in lines.items():
+            self.line(f"alignas(64) {_stored_type(store.buffer.dtype)} {line}[{lane.extent.attr}];")
+
+        def body(inner: _Scope) -> None:
+            for store, line in lines.items():
+                self.line(f"{line}[{inner.names[lane]}] = {self.value(store.value, inner)};")
+
+        self._nest([lane], exprs, scope, body, "")
+        for store, line in lines.items():
+            buffer, elements = store.buffer, STREAMED_BYTES // store.buffer.dtype.itemsize
+            start = f"{self.program.names[buffer]} + {self.offset(buffer, (*store.index[:-1], ZERO), scope)}"
+            self.line(f"jf::write_lines({start}, {line}, {self._product(buffer.shape, scope)} >= {elements});")
 
     def _place(self, store: Store, scope: _Scope) -> str:
         return f"{self.program.names[store.buffer]}[{self.offset(store.buffer, store.index, scope)}]"
@@ -186,7 +243,7 @@ class CppRenderer(Renderer):
         if not axes:
             return body(scope)
         axis, name = axes[0], self.fresh("j" if axes[0].op == "item" else "d")
-        first, stop = span or ("0", self.value(axis.extent, scope))
+        first, stop = span or self._span(axis, scope)
         if len(axes) == 1 and simd is not None and axis not in self.program.serial:
             self.line(f"#pragma omp simd {simd}".rstrip())
         with self.block(f"for (int64_t {name} = {first}; {name} < {stop}; ++{name}) {{", "}"):
@@ -215,25 +272,33 @@ class CppRenderer(Renderer):
         if expr.op == "reduce":
             scope.kept[expr] = self._reduce(expr, scope)
             return
-        axes = _ordered(expr.axes - scope.axes, expr)
+        axes = loop_order(expr.axes - scope.axes, expr)
         self._hoist(expr.args, frozenset(axes), scope)
         kept = self._declare(expr.dtype, axes, scope)
 
         def body(inner: _Scope) -> None:
             inner.names[expr] = self.compute(expr, inner)
             self.line(f"{self._element(kept, inner)} = {inner.names[expr]};")
-            self._prefetch(expr, inner)
+            if expr.op == "check" and (gather := gather_at(expr, self.program)).ids is None:
+                self._prefetch(gather.tables, inner.names[expr], inner)
 
         self._nest(axes, expr.args, scope, body, None if expr.op in _ALWAYS_KEPT else "")
         scope.kept[expr] = kept
 
-    def _prefetch(self, index: Expr, scope: _Scope) -> None:
-        """Asks for the rows of a table as their ids are checked, so that the cache misses overlap."""
-        tables = {load.attr for load in self.program.exprs if load.op == "load" and load.args[:1] == (index,)}
-        for table in sorted(tables, key=self.program.inputs.index) if index.op == "check" else ():
-            if len(table.shape) == 2 and table.unit_dim == 1:
-                start = f"{self.program.names[table]} + {self.offset(table, (index, ZERO), scope)}"
-                self.line(f"jf::prefetch({start}, {self.value(table.shape[1], scope)});")
+    def _prefetch_ahead(self, check: Expr, scope: _Scope) -> None:
+        """In the first loop that reads a table, asks for a later item's row. That may belong to a later row."""
+        gather = gather_at(check, self.program)
+        if gather.ids and gather.place and gather.tables and check not in self._prefetched:
+            self._prefetched.add(check)
+            place = f"{self.value(gather.place, scope)} + {ITEMS_AHEAD}"
+            place = f"jf::minimum({place}, {self.value(gather.ids.shape[0], scope)} - 1)"
+            step = self.program.strides(gather.ids)[0] or 1
+            self._prefetch(gather.tables, f"{self.program.names[gather.ids]}[{place} * {step}]", scope)
+
+    def _prefetch(self, tables: Sequence[Buffer], row: str, scope: _Scope) -> None:
+        for table in tables:
+            offset = f"{row} * {self.program.strides(table)[0]}"
+            self.line(f"jf::prefetch({self.program.names[table]}, {offset}, {self.value(table.shape[1], scope)});")
 
     def _declare(self, dtype: torch.dtype, axes: Sequence[Expr], scope: _Scope) -> _Kept:
         name, extents = self.fresh("t"), [axis.extent for axis in axes]
@@ -263,7 +328,7 @@ class CppRenderer(Renderer):
 
     def _reduce(self, expr: Expr, scope: _Scope) -> _Kept:
         axis = expr.args[1]
-        order = _ordered((expr.axes - scope.axes) | {axis}, expr)
+        order = loop_order((expr.axes - scope.axes) | {axis}, expr)
         self._hoist(expr.args, frozenset(order), scope)
         result = self._declare(expr.dtype, [each for each in order if each is not axis], scope)
         outer, inner = order[: order.index(axis)], order[order.index(axis) + 1 :]
@@ -272,8 +337,8 @@ class CppRenderer(Renderer):
             self._assign(result, "=", lambda _: self._identity(expr), inner, here)
             if expr.attr != "sum" or not expr.dtype.is_floating_point or _is_short(axis):
                 return self._accumulate(expr, result, inner, here)
-            first, stop = self.fresh("first"), self.value(axis.extent, here)
-            with self.block(f"for (int64_t {first} = 0; {first} < {stop}; {first} += {SUM_CHUNK}) {{", "}"):
+            first, (start, stop) = self.fresh("first"), self._span(axis, here)
+            with self.block(f"for (int64_t {first} = {start}; {first} < {stop}; {first} += {SUM_CHUNK}) {{", "}"):
                 chunk = here.copy()
                 part = self._declare(expr.dtype, inner, chunk)
                 self._assign(part, "=", lambda _: "0", inner, chunk)
@@ -281,6 +346,11 @@ class CppRenderer(Renderer):
                 self._assign(result, "+=", lambda at: self._element(part, at), inner, chunk)
 
         self._nest(outer, expr.args, scope, sweep)
+        if self._is_shared(axis):
+            values = result.name if result.axes else f"&{result.name}"
+            count = self._product([each.extent for each in result.axes], scope) or 1
+            combine = f"jf::{'sum' if expr.attr == 'sum' else expr.attr + 'imum'}<{TYPES[expr.dtype]}>"
+            self.line(f"if (int status = share.merge({values}, {count}, {combine})) return status;")
         return result
 
     def _identity(self, reduction: Expr) -> str:
@@ -334,6 +404,8 @@ class CppRenderer(Renderer):
             operands = [self.value(arg, scope) for arg in expr.args[: 2 if expr.op == "check" else 3]]
             self.line(f"if (!jf::fits({', '.join(operands)})) return {self.program.code(expr.attr)};")
             return operands[0]
+        if expr.op == "check":
+            self._prefetch_ahead(expr, scope)
         text, name = self._formula(expr, scope), self.fresh("v")
         self.line(f"const {TYPES[expr.dtype]} {name} = {text};")
         return name
@@ -344,7 +416,7 @@ class CppRenderer(Renderer):
         if expr.op == "load":
             return f"{self.program.names[expr.attr]}[{self.offset(expr.attr, expr.args, scope)}]"
         if expr.op == "prefix":
-            return f"survey.prefix({self._prefixes.index(expr)}, row)"
+            return f"survey.prefix({self._plan.prefixes.index(expr)}, row)"
         operands = [self.value(arg, scope) for arg in expr.args]
         if expr.op in _OPERATORS:
             return f" {_OPERATORS[expr.op]} ".join(operands)
@@ -378,25 +450,3 @@ def _is_worth_keeping(expr: Expr, free: frozenset[Expr], user_axes: frozenset[Ex
     if not expr.dtype.is_floating_point or expr.op == "load":
         return False
     return free < user_axes or (expr.op in _SLOW and all(axis.op == "item" for axis in free))
-
-
-def _ordered(axes: Iterable[Expr], expr: Expr) -> list[Expr]:
-    """Items go outside, and the lane along which most loads are contiguous goes inside."""
-    loads = [each for each in walk([expr]) if each.op == "load" and each.attr.unit_dim is not None]
-    contiguous = collections.Counter(axis for load in loads for axis in load.args[load.attr.unit_dim].axes)
-    return sorted(
-        axes, key=lambda axis: (1, contiguous[axis], axis.attr) if axis.op == "lane" else (0, 0, len(axis.axes))
-    )
-
-
-def _is_own_row(index: Expr) -> bool:
-    """Whether `index` is the row's own number plus a constant."""
-    if index.op == "add":
-        return any(_is_own_row(arg) and not other.axes for arg, other in (index.args, index.args[::-1]))
-    return index.op == "row" or (index.op == "check" and _is_own_row(index.args[0]))
-
-
-def _run_written(store: Store, program: Program) -> Expr | None:
-    """The window of the first dimension that a row writes, if it writes just one."""
-    start, _ = run_of(store.index[0])
-    return start if start.op == "window" and start.axes <= {program.row} else None

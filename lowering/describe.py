@@ -3,13 +3,17 @@
 import torch
 
 from jagfuse.ir.jagged import AssumptionFailed
-from jagfuse.kernels.row_kernel import Result, RowKernel, Size
+from jagfuse.ir.symbols import fake
+from jagfuse.kernels.row_kernel import Result, RowKernel, Schedule, Size
 from jagfuse.lowering.cpp import CppRenderer
 from jagfuse.lowering.program import Buffer, Expr, Output, Program
 from jagfuse.lowering.triton import TritonRenderer
+from jagfuse.lowering.triton_schedules import other_schedules
 
 
-def describe(program: Program, target: str, device: torch.device, check: bool) -> RowKernel:
+def describe(program: Program, target: str, device: torch.device, check: bool, tuned: bool = True) -> RowKernel:
+    """Unless `tuned`, a Triton kernel gets just one schedule."""
+
     def size(expr: Expr) -> Size:
         return expr.attr if expr.op == "const" else f"size{program.sizes.index(expr)}"
 
@@ -17,24 +21,34 @@ def describe(program: Program, target: str, device: torch.device, check: bool) -
         initial = None if filled_by_kernel else output.initial
         fill = initial.attr if isinstance(initial, Expr) else None
         copy = program.inputs.index(initial) if isinstance(initial, Buffer) else None
-        return Result(_name(output.buffer.dtype), [size(extent) for extent in output.buffer.shape], fill, copy)
+        shape = output.buffer.shape if output.shape is None else output.shape
+        return Result(_name(output.buffer.dtype), [size(extent) for extent in shape], fill, copy)
 
     # A failed assumption is no error, so it cannot be left to a device assert.
     assumes = any(failure.error == AssumptionFailed.__name__ for failure in program.failures)
     reports = bool(program.failures) and (check or assumes or device.type == "cpu")
     renderer = CppRenderer(program) if target == "cpp" else TritonRenderer(program, reports)
+    source, schedules = renderer.render(), []
+    if isinstance(renderer, TritonRenderer):
+        schedules = [Schedule(source, renderer.rows_per_program), *(other_schedules(program, reports) if tuned else ())]
     return RowKernel(
         name=program.name,
         target=target,
         device=str(device),
-        source=renderer.render(),
+        source=source,
         parameters={name: None if dtype is None else _name(dtype) for name, dtype in program.parameters()},
-        unit_dims=[buffer.unit_dim for buffer in program.names],
+        unit_dims=[buffer.unit_dim for buffer in program.inputs],
         results=[result(output, output.buffer in renderer.fills) for output in program.outputs],
         rows=size(program.row.extent),
-        rows_per_program=renderer.rows_per_program,
+        schedules=list({schedule.source: schedule for schedule in schedules}.values()),
+        aligned=[name for buffer in program.inputs for name in _aligned_strides(program, buffer)],
         failures=[[failure.error, failure.message] for failure in program.failures] if reports else [],
     )
+
+
+def _aligned_strides(program: Program, buffer: Buffer) -> list[str]:
+    traced = zip(program.strides(buffer), fake(buffer.key).stride(), strict=True)
+    return [name for name, stride in traced if name and isinstance(stride, int) and stride % 16 == 0]
 
 
 def _name(dtype: torch.dtype) -> str:

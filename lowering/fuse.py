@@ -20,7 +20,7 @@ from jagfuse.ir.diagnostics import Location, log
 from jagfuse.ir.jagged import is_ours, ops
 from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import Sizes, expression, fake
-from jagfuse.kernels import row_kernel, targets
+from jagfuse.kernels import launches, targets
 from jagfuse.lowering.describe import describe
 from jagfuse.lowering.inline import RULES
 from jagfuse.lowering.program import Program
@@ -44,7 +44,7 @@ def fuse_rows(graph: fx.Graph, options: Options) -> None:
     _drop_idle_asserts(graph)
     if chosen and "aten" not in chosen.values():
         _Fuser(graph, chosen, options).run()
-    for target in (ops.require.default, ops.launch_checks.default):
+    for target in (ops.require.default, *launches.CHECKING):
         for node in graph.find_nodes(op="call_function", target=target):
             node.meta["partitioner_tag"] = "must_be_in_backward" if is_backward(node) else "must_be_in_forward"
 
@@ -183,11 +183,11 @@ class _Fuser:
         tensors = [buffer.key for buffer in program.inputs]
         sizes = [self._size(size.attr) for size in program.sizes]
         with self._graph.inserting_before(last.next):
-            op = ops.launch_checks.default if program.requirements else ops.launch.default
-            launch = self._call(last, op, row_kernel.prepare(kernel), tensors, sizes)
+            op = launches.operator_for(kernel, bool(program.requirements))
+            launch = self._call(last, op, launches.prepare(kernel), tensors, sizes)
             outputs = [node for node in stored if node.target is not ops.require.default]
             results = {
-                self._region.stored_as(node): self._call(node, operator.getitem, launch, place)
+                self._region.returned_as(node): self._call(node, operator.getitem, launch, place)
                 for place, node in enumerate(outputs)
             }
         for node in set(stored) - set(outputs):
@@ -198,7 +198,7 @@ class _Fuser:
         """The same work as a Triton kernel, for a report to show where there is no GPU."""
         try:
             program = ProgramBuilder(self._region, self._starts, False, members).build(stored)
-            return row_kernel.prepare(describe(program, "triton", torch.device("cuda"), self._options.check))
+            return describe(program, "triton", torch.device("cuda"), self._options.check, tuned=False).description()
         except Exception:  # This must never stop a compile for the CPU.
             log.debug("a kernel could not be rendered for CUDA", exc_info=True)
             return ""

@@ -14,6 +14,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from jagfuse.ir.jagged import is_ours
 from jagfuse.ir.options import Options
 from jagfuse.kernels import cache, cpp, triton_loader
+from jagfuse.lowering.direct import DirectCompiler
 from jagfuse.lowering.fuse import fuse_rows
 
 
@@ -56,4 +57,7 @@ def compile_with_inductor(
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     if any(is_ours(node.target) for graph in graphs for node in graph.nodes):
         patches["joint_custom_pre_pass"] = _FuseRows(options, torch._inductor.config.joint_custom_pre_pass)
+        direct = DirectCompiler(example_inputs)
+        compiled = compile_fx(module, example_inputs, inner_compile=direct, config_patches=patches)
+        return direct.whole or compiled
     return compile_fx(module, example_inputs, config_patches=patches)

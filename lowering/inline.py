@@ -221,10 +221,10 @@ def _slice(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, dim: 
 
 
 RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+CONTIGUOUS_VIEWS = (*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
 
 
-@_rule(*RESHAPES, view=True)
-@_rule(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default, view=True)
+@_rule(*CONTIGUOUS_VIEWS, view=True)
 def _reshape(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, *_: Any) -> Expr:
     return inliner.value(source, _reshaped(index, fake(node).shape, fake(source).shape))
 
@@ -247,14 +247,7 @@ def _reshaped(index: Index, shape: Sequence[Any], other: Sequence[Any]) -> Index
     return tuple(result)
 
 
-REARRANGING = (
-    *RESHAPES,
-    aten.unsqueeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-    aten.permute.default,
-    aten.clone.default,
-)
+REARRANGING = (*CONTIGUOUS_VIEWS, aten.permute.default, aten.clone.default)
 
 
 def place_in_view(index: Index, view: fx.Node) -> Index:
@@ -276,6 +269,7 @@ def _iota(inliner: Inliner, node: fx.Node, index: Index, _: Any) -> Expr:
 
 
 REDUCTIONS: dict[Any, str] = {
+    aten.sum.default: "sum",
     aten.sum.dim_IntList: "sum",
     aten.mean.dim: "sum",
     aten.amax.default: "max",
@@ -287,6 +281,8 @@ REDUCTIONS: dict[Any, str] = {
 @_rule(*REDUCTIONS)
 def _reduce_lanes(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, *_: Any) -> Expr:
     shape, dims, dtype = fake(source).shape, reduced_dims(node), fake(node).dtype
+    if not shape:
+        return rounded(inliner.value(source), dtype)
     axes = dict(zip(dims, lanes((shape[dim] for dim in dims), index), strict=True))
     kept = iter(index if len(index) < len(shape) else (at for dim, at in enumerate(index) if dim not in axes))
     result = cast(inliner.value(source, tuple(axes.get(dim) or next(kept) for dim in range(len(shape)))), dtype)

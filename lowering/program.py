@@ -9,6 +9,7 @@ Expressions are interned, so equal ones are identical, and each knows the axes t
 all a renderer needs to turn reductions into sweeps, and to choose what to keep between them.
 """
 
+import math
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ import torch
 from jagfuse.ir.jagged import accumulator
 
 INDEX = torch.int64
+_USUAL_EXTENT = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,6 +164,8 @@ class Output:
 
     buffer: Buffer
     initial: Expr | Buffer | None = None
+    shape: tuple[Expr, ...] | None = None
+    """The shape that it is returned in, if not the buffer's."""
 
 
 @dataclass(frozen=True)
@@ -203,7 +207,7 @@ class Program:
     ) -> None:
         self.name, self.row, self.requirements, self.stores, self.outputs = name, row, requirements, stores, outputs
         statements: list[Requirement | Store] = [*requirements, *stores]
-        shapes = [size for output in outputs for size in output.buffer.shape]
+        shapes = [size for output in outputs for size in (*output.buffer.shape, *(output.shape or ()))]
         self.exprs = list(walk([row, *(operand for each in statements for operand in each.operands), *shapes]))
         loaded = [expr.attr for expr in self.exprs if expr.op == "load"]
         copied = [output.initial for output in outputs if isinstance(output.initial, Buffer)]
@@ -215,20 +219,40 @@ class Program:
         # An item axis with items of its own is walked one at a time, like a row.
         self.serial = {expr.args[1] for expr in self.exprs if expr.op == "item"} | {row}
         self.names = {buffer: f"in{k}" for k, buffer in enumerate(self.inputs)}
-        self.names |= {output.buffer: f"out{k}" for k, output in enumerate(outputs)}
+        self.results = {output.buffer: f"out{k}" for k, output in enumerate(outputs)}
+        self.names |= self.results
 
     def code(self, failure: Failure) -> int:
         """The status that a kernel reports for `failure`. Zero is success."""
         return self.failures.index(failure) + 1
 
+    def splittable_axes(self) -> list[Expr]:
+        """The axes over a row's own items, if workers can each take a part of them and merge their reductions."""
+        items = [expr for expr in self.exprs if expr.op == "item" and expr.args[1] is self.row]
+        is_ordered = any(
+            store.mode == "scan" or (store.is_scatter and not any(run_of(at)[1] in items for at in store.index))
+            for store in self.stores
+        )
+        is_nested = any(
+            expr.op == "reduce" and expr.args[1] in items and any(axis.op == "item" for axis in expr.axes)
+            for expr in self.exprs
+        )
+        return [] if is_ordered or is_nested else items
+
+    def item_elements(self, item: Expr) -> int:
+        """About how many elements the widest value has for each `item`."""
+        extents = ([axis.extent for axis in expr.axes - item.axes] for expr in self.exprs if item in expr.axes)
+        return max(math.prod(max(1, e.attr) if e.op == "const" else _USUAL_EXTENT for e in each) for each in extents)
+
     def strides(self, buffer: Buffer) -> list[str | None]:
-        """The name of each stride parameter, or None where the stride is 1."""
+        """The name of each stride parameter of an input, or None where the stride is 1."""
         name = self.names[buffer]
         return [None if dim == buffer.unit_dim else f"{name}_stride{dim}" for dim in range(len(buffer.shape))]
 
     def parameters(self) -> list[tuple[str, torch.dtype | None]]:
         """Names in launch order, with the element type of those that are pointers."""
         parameters: list[tuple[str, torch.dtype | None]] = [(f"size{k}", None) for k in range(len(self.sizes))]
-        for buffer, name in self.names.items():
-            parameters += [(name, buffer.dtype), *((stride, None) for stride in self.strides(buffer) if stride)]
-        return parameters
+        for buffer in self.inputs:
+            strides = ((stride, None) for stride in self.strides(buffer) if stride)
+            parameters += [(self.names[buffer], buffer.dtype), *strides]
+        return parameters + [(name, buffer.dtype) for buffer, name in self.results.items()]

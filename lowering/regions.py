@@ -22,6 +22,7 @@ MAX_DEPTH = 64
 
 # These write many places for one element of their input, so nothing can be pulled through them.
 STATEMENTS = (ops.put.default, ops.require.default, ops.scan.default, aten.cat.default)
+_IN_ORDER = (*inline.CONTIGUOUS_VIEWS, aten.alias.default, aten.clone.default)
 _LENGTHS_ARGUMENT: dict[Any, int] = {
     ops.positions.default: 0,
     ops.broadcast.default: 1,
@@ -63,7 +64,8 @@ class Region:
             if any(self._is_outside(user) or (user in escaping and not self.is_stored(user)) for user in node.users):
                 escaping.add(node)
             if node not in self.layouts:
-                if inline.supported(node) and _is_cheap(node, node not in escaping):
+                reduces_region = node.target in inline.REDUCTIONS and node.args[0] in self.layouts
+                if inline.supported(node) and _is_cheap(node, node not in escaping) and not reduces_region:
                     self.absorbed.add(node)
             elif node.target is ops.reduce.default or (node in escaping and self._is_costly(node)):
                 self.anchors.add(node)
@@ -88,6 +90,14 @@ class Region:
         """The node whose value a kernel writes when it makes `node`."""
         return self.rearrangements.get(node, [node])[-1]
 
+    def returned_as(self, node: fx.Node) -> fx.Node:
+        """A result that is only reshaped and returned is allocated in its last shape, which saves making a view."""
+        last = stored = self.stored_as(node)
+        while len(last.users) == 1 and (user := next(iter(last.users))).target in _IN_ORDER:
+            last = user
+        is_returned = [user.op for user in last.users] == ["output"]
+        return last if is_returned and node.target is not ops.put.default else stored
+
     def is_stored(self, node: fx.Node) -> bool:
         """Whether a kernel makes `node` when something needs it in memory. Views and copies need none."""
         passive = node.target in inline.VIEWS or node.target in (ops.rows.default, ops.starts.default)
@@ -101,6 +111,8 @@ class Region:
             return lengths is None or inline.parent_of(index[0], lengths) is not None
         if node not in self.absorbed:
             return False
+        if node.target in inline.REDUCTIONS:  # Anywhere else, each sum would be taken many times.
+            return all(place.op in ("row", "const") for place in index)
         if node.target in inline.RESHAPES and not _only_moves_ones(node):
             return node.args[0] in self.layouts or node.args[0] in self.absorbed
         varies = any(axis.op == "row" for place in index for axis in place.axes)
@@ -180,8 +192,8 @@ def _is_side_by_side(node: fx.Node) -> bool:
 
 
 def _is_cheap(node: fx.Node, only_feeds_region: bool) -> bool:
-    if node.target in inline.REDUCTIONS:
-        return False
+    if node.target in inline.REDUCTIONS:  # Lengths are summed where they are used, to save a call.
+        return only_feeds_region and fake(node.args[0]).dtype in (torch.int32, torch.int64)
     return node.target in inline.VIEWS or only_feeds_region or not fake(node).is_floating_point()
 
 

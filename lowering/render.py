@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from jagfuse.lowering.program import Buffer, Expr, Program, Requirement, Store
+from jagfuse.lowering.program import ONE, ZERO, Buffer, Expr, Program, Requirement, Store
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 INFIX |= {"and": "&", "or": "|"}
@@ -24,7 +24,6 @@ class Scope:
 
 class Renderer:
     indent: str
-    rows_per_program = 1
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -53,11 +52,21 @@ class Renderer:
         return f"{stem}{next(self._numbers)}"
 
     def offset(self, buffer: Buffer, index: tuple[Expr, ...], scope: Scope) -> str:
+        if buffer in self.program.results:
+            return self._contiguous_offset(buffer, index, scope)
         terms = [
             self.value(place, scope) + (f" * {stride}" if stride else "")
             for place, stride in zip(index, self.program.strides(buffer), strict=True)
             if not (place.op == "const" and place.attr == 0)
         ]
+        return " + ".join(terms) or "0"
+
+    def _contiguous_offset(self, buffer: Buffer, index: tuple[Expr, ...], scope: Scope) -> str:
+        terms = []
+        for dim, place in enumerate(index):
+            factors = [place, *(extent for extent in buffer.shape[dim + 1 :] if extent is not ONE)]
+            if place is not ZERO:
+                terms.append(" * ".join(self.value(factor, scope) for factor in factors))
         return " + ".join(terms) or "0"
 
     def value(self, expr: Expr, scope: Scope) -> str:

@@ -39,7 +39,9 @@ class ProgramBuilder:
         return Program(f"rows_{name}"[:48], self._row(nodes[0]), self._requirements, self._stores, self._outputs)
 
     def _inlines(self, node: fx.Node, index: Index) -> bool:
-        possible = self._region.can_inline(node, index)
+        # Only C++ has a place for work that comes before the rows.
+        waits = node.target in inline.REDUCTIONS and node in self._region.absorbed and not self._inliner.has_prefix
+        possible = self._region.can_inline(node, index) and not waits
         if node not in self._region.anchors and possible:
             return True
         if possible and self._is_own_row(node, index[0]):
@@ -86,7 +88,9 @@ class ProgramBuilder:
             assert value is not None, f"{node} is not defined over its own rows"
             place = functools.reduce(inline.place_in_view, views, index)
             self._store(buffer, place, value, index, "scan" if scans else "set")
-        self._outputs.append(Output(buffer, initial))
+        returned = self._region.returned_as(node)
+        shape = None if returned is self._region.stored_as(node) else _result_buffer(returned).shape
+        self._outputs.append(Output(buffer, initial, shape))
 
     def _put(
         self, buffer: Buffer, lead: Expr, base: fx.Node, indices: list[fx.Node], values: fx.Node, accumulate: bool

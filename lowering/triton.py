@@ -18,14 +18,14 @@ from jagfuse.lowering.render import INFIX, Renderer, Scope
 
 # 8 elements for each thread of 4 warps. Chosen to compile without spills; not yet tuned on a GPU.
 BLOCK_ELEMENTS = 1024
-MAX_BLOCK_ITEMS = 32
+BLOCK_ITEMS = 8
 DYNAMIC_BLOCK_LANES = 64
 
 _OPERATORS = INFIX | {"quotient": "//", "modulo": "%", "flat": "+"}
 
 
 @dataclass
-class _Scope(Scope):
+class BlockScope(Scope):
     """`masks` says where each open axis is in range, and where each check has passed."""
 
     masks: dict[Expr, str] = field(default_factory=dict)
@@ -34,10 +34,12 @@ class _Scope(Scope):
 class TritonRenderer(Renderer):
     indent = "    "
 
-    def __init__(self, program: Program, reports: bool) -> None:
+    more_parameters: tuple[str, ...] = ()
+
+    def __init__(self, program: Program, reports: bool, block_items: int = BLOCK_ITEMS) -> None:
         """With `reports`, a failure is written to a status word. Without, it is a device assert."""
         super().__init__(program)
-        self._reports = reports
+        self._reports, self._block_items = reports, block_items
         axes = [expr for expr in program.exprs if expr.is_axis]
         lanes = [axis for axis in axes if axis.op == "lane"]
         items = [axis for axis in axes if axis.op == "item" and axis not in program.serial]
@@ -62,8 +64,8 @@ class TritonRenderer(Renderer):
 
         while (width := max(map(elements, shapes))) > BLOCK_ELEMENTS:
             blocks[max(max(shapes, key=elements), key=blocks.__getitem__)] //= 2
-        depth = min(MAX_BLOCK_ITEMS, BLOCK_ELEMENTS // width) if items else 1
-        rows = min(128, max(1, BLOCK_ELEMENTS // (width * depth * (4 if items else 1))))
+        depth = min(self._block_items, BLOCK_ELEMENTS // width) if items else 1
+        rows = min(128, max(1, BLOCK_ELEMENTS // (width * depth)))
         return blocks | dict.fromkeys(items, depth) | {self.program.row: rows}
 
     def render(self) -> str:
@@ -71,18 +73,30 @@ class TritonRenderer(Renderer):
         for text in ("import triton", "import triton.language as tl", "", "", "@triton.jit"):
             self.line(text)
         parameters = [name for name, _ in program.parameters()] + ["status"] * self._reports
-        with self.block(f"def {program.name}({', '.join(parameters)}):"):
+        with self.block(f"def {program.name}({', '.join([*parameters, *self.more_parameters])}):"):
             for place in range(len(program.sizes)):
                 self.line(f"size{place} = tl.cast(size{place}, tl.int64)")
-            first = f"tl.program_id(0).to(tl.int64) * {self.rows_per_program}"
-            scope = self._open(program.row, first, _Scope())
-            for axis in self._resident:
-                scope = self._open(axis, "0", scope)
-            for statements in self.sweeps():
-                self._sweep(statements, scope)
+            self._program()
         return self.text()
 
-    def _sweep(self, statements: Sequence[Requirement | Store], scope: _Scope) -> None:
+    def _program(self) -> None:
+        self._statements(self._open_rows(f"tl.program_id(0).to(tl.int64) * {self.rows_per_program}"))
+
+    def _open_rows(self, first: str) -> BlockScope:
+        scope = self._open(self.program.row, first, BlockScope())
+        for axis in self._resident:
+            scope = self._open(axis, "0", scope)
+        return scope
+
+    def _statements(self, scope: BlockScope) -> None:
+        for statements in self.sweeps():
+            self._sweep(statements, scope)
+
+    def _steps(self, axis: Expr) -> tuple[str, int]:
+        """Where this program's first block of `axis` starts, and how far apart its blocks are."""
+        return "tl.full([], 0, tl.int64)", self._blocks.get(axis, 1)
+
+    def _sweep(self, statements: Sequence[Requirement | Store], scope: BlockScope) -> None:
         first, exprs = statements[0], [expr for each in statements for expr in each.operands]
         # Lanes go outside, so that a reduction over items is not repeated for each block of items.
         axes = sorted((axis for axis in first.axes if axis not in self._resident), key=lambda axis: axis.op == "item")
@@ -96,9 +110,9 @@ class TritonRenderer(Renderer):
                 else:
                     self._fail_unless(self.value(each.condition, inner), each.failure, each.axes, inner)
 
-    def _scan(self, store: Store, item: Expr, scope: _Scope) -> None:
+    def _scan(self, store: Store, item: Expr, scope: BlockScope) -> None:
         lanes = {self.program.row, *store.axes} - {item}
-        total = self._assign("total", f"tl.zeros({self._shape(lanes)}, {_type(store.value.dtype)})")
+        total = self._assign("total", f"tl.zeros({self._shape(lanes)}, {type_name(store.value.dtype)})")
         with self._loops([item], store.operands, scope) as inner:
             mask = self._mask([item, *store.axes], (), inner)
             terms = self._assign("v", f"tl.where({mask}, {self.value(store.value, inner)}, tl.zeros_like({total}))")
@@ -108,7 +122,7 @@ class TritonRenderer(Renderer):
             )
             self.line(f"{total} += " + (f"tl.sum({terms}, 1, keep_dims=True)" if blocked else terms))
 
-    def _store(self, store: Store, value: str, scope: _Scope) -> None:
+    def _store(self, store: Store, value: str, scope: BlockScope) -> None:
         axes = {self.program.row, *store.axes}
         address, mask = self._address(store.buffer, store.index, axes, scope), self._mask(axes, store.index, scope)
         value = f"tl.broadcast_to({_converted(value, store.value.dtype, store.buffer.dtype)}, {self._shape(axes)})"
@@ -118,7 +132,7 @@ class TritonRenderer(Renderer):
             self.line(f"tl.store({address}, {value}, mask={mask})")
 
     @contextlib.contextmanager
-    def _loops(self, axes: Sequence[Expr], exprs: Sequence[Expr], scope: _Scope) -> Iterator[_Scope]:
+    def _loops(self, axes: Sequence[Expr], exprs: Sequence[Expr], scope: BlockScope) -> Iterator[BlockScope]:
         if not axes:
             yield scope
             return
@@ -129,18 +143,16 @@ class TritonRenderer(Renderer):
         passed = [check for check in scope.masks if not check.is_axis and check.axes <= parents]
         extent = self.value(axis.extent, scope)
         longest = f"tl.max(tl.where({self._mask(parents, passed, scope)}, {extent}, 0))" if parents else extent
-        stop, first = self._assign("stop", longest), self._assign("first", "tl.full([], 0, tl.int64)")
+        start, step = self._steps(axis)
+        stop, first = self._assign("stop", longest), self._assign("first", start)
         with self.block(f"while {first} < {stop}:"):
             with self._loops(axes[1:], exprs, self._open(axis, first, scope)) as inner:
                 yield inner
-            self.line(f"{first} += {self._blocks.get(axis, 1)}")
+            self.line(f"{first} += {step}")
 
-    def _open(self, axis: Expr, first: str, scope: _Scope) -> _Scope:
+    def _open(self, axis: Expr, first: str, scope: BlockScope) -> BlockScope:
         """The scope in which `axis` is a block from `first`. A reduction may open an axis that is already open."""
-        places = first
-        if axis in self._dims:
-            spread = ", ".join(":" if dim == self._dims[axis] else "None" for dim in range(self._rank))
-            places = f"{first} + tl.arange(0, {self._blocks[axis]}).to(tl.int64)[{spread}]"
+        places = f"{first} + {self._places_along(axis, self._blocks[axis])}" if axis in self._dims else first
         name = self._assign({"row": "row", "item": "j", "lane": "d"}[axis.op], places)
         mask = f"({name} < {self.value(axis.extent, scope)})"
         if axis.op == "item":
@@ -149,9 +161,13 @@ class TritonRenderer(Renderer):
             {expr: text for expr, text in known.items() if axis not in expr.axes}
             for known in (scope.names, scope.masks)
         )
-        return _Scope(scope.axes | {axis}, names | {axis: name}, masks | {axis: self._assign("mask", mask)})
+        return BlockScope(scope.axes | {axis}, names | {axis: name}, masks | {axis: self._assign("mask", mask)})
 
-    def _hoist(self, exprs: Iterable[Expr], axis: Expr, scope: _Scope) -> None:
+    def _places_along(self, axis: Expr, count: int) -> str:
+        spread = ", ".join(":" if dim == self._dims[axis] else "None" for dim in range(self._rank))
+        return f"tl.arange(0, {count}).to(tl.int64)[{spread}]"
+
+    def _hoist(self, exprs: Iterable[Expr], axis: Expr, scope: BlockScope) -> None:
         pending, seen = list(exprs)[::-1], set()
         while pending:
             if (expr := pending.pop()) not in seen:
@@ -168,12 +184,12 @@ class TritonRenderer(Renderer):
                 shape[self._dims[axis]] = self._blocks[axis]
         return shape
 
-    def _mask(self, axes: Iterable[Expr], index: Iterable[Expr], scope: _Scope) -> str:
+    def _mask(self, axes: Iterable[Expr], index: Iterable[Expr], scope: BlockScope) -> str:
         masks = scope.masks
         wanted = {*axes, *(expr for expr in walk(index) if expr.op in ("check", "window"))}
         return " & ".join(name for expr, name in masks.items() if expr in wanted)
 
-    def _address(self, buffer: Buffer, index: tuple[Expr, ...], axes: Iterable[Expr], scope: _Scope) -> str:
+    def _address(self, buffer: Buffer, index: tuple[Expr, ...], axes: Iterable[Expr], scope: BlockScope) -> str:
         offset = self.offset(buffer, index, scope)
         return f"{self.program.names[buffer]} + ({offset} + tl.zeros({self._shape(axes)}, tl.int64))"
 
@@ -182,7 +198,7 @@ class TritonRenderer(Renderer):
         self.line(f"{name} = {text}")
         return name
 
-    def _fail_unless(self, condition: str, failure: Failure, axes: Iterable[Expr], scope: _Scope) -> None:
+    def _fail_unless(self, condition: str, failure: Failure, axes: Iterable[Expr], scope: BlockScope) -> None:
         axes = {self.program.row, *axes}
         failed = self._assign("failed", f"({condition} == 0) & {self._mask(axes, (), scope)}")
         if self._reports:
@@ -192,7 +208,7 @@ class TritonRenderer(Renderer):
             self.line(f"tl.device_assert({failed} == 0, {failure.message!a})")
 
     def compute(self, expr: Expr, scope: Scope) -> str:
-        assert isinstance(scope, _Scope)
+        assert isinstance(scope, BlockScope)
         if expr.op == "reduce":
             return self._reduce(expr, scope)
         operands = [self.value(arg, scope) for arg in expr.args]
@@ -212,40 +228,43 @@ class TritonRenderer(Renderer):
             return self._assign("v", _converted(load, expr.attr.dtype, expr.dtype))
         return self._assign("v", _formula(expr, operands))
 
-    def _reduce(self, expr: Expr, scope: _Scope) -> str:
+    def _reduce(self, expr: Expr, scope: BlockScope) -> str:
         (term, axis), shape = expr.args, self._shape(expr.axes | {expr.args[1]})
         empty = self.literal(const(identity(expr.attr, expr.dtype), expr.dtype))
         total = self._assign("total", f"tl.broadcast_to({empty}, {shape})")
         with self._loops([] if axis in self._resident else [axis], [term], scope) as inner:
             value = self._assign("v", f"tl.where({self._mask([axis], (), inner)}, {self.value(term, inner)}, {empty})")
-            self.line(
-                f"{total} = " + (f"{total} + {value}" if expr.attr == "sum" else _extreme(expr.attr, total, value))
-            )
-        if axis not in self._dims:
-            return total
+            self.line(f"{total} = {combined(expr.attr, total, value)}")
+        return self._fold(expr, total) if axis in self._dims else total
+
+    def _fold(self, expr: Expr, total: str) -> str:
+        """Reduces a block of partial results of `expr` along its axis."""
+        axis = expr.args[1]
         along = f"{self._dims[axis]}, keep_dims=True"
         result = f"tl.{expr.attr}({total}, {along})"
         if expr.attr != "sum" and expr.dtype.is_floating_point:
             result += f" + tl.sum(tl.where({total} != {total}, {total}, 0), {along})"  # tl.max loses NaN
-        return self._assign("v", f"({result}).to({_type(expr.dtype)})")
+        return self._assign("v", f"({result}).to({type_name(expr.dtype)})")
 
     def literal(self, constant: Expr) -> str:
         value = constant.attr
         text = repr(int(value) if isinstance(value, bool) else value) if math.isfinite(value) else f'float("{value}")'
-        return f"tl.full([], {text}, {_type(constant.dtype)})"
+        return f"tl.full([], {text}, {type_name(constant.dtype)})"
 
 
-def _type(dtype: torch.dtype) -> str:
+def type_name(dtype: torch.dtype) -> str:
     return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
 
 
 def _converted(value: str, source: torch.dtype, dtype: torch.dtype) -> str:
     if dtype == torch.bool:
         return f"({value} != 0)"
-    return value if source == dtype else f"{value}.to({_type(dtype)})"
+    return value if source == dtype else f"{value}.to({type_name(dtype)})"
 
 
-def _extreme(kind: str, left: str, right: str) -> str:
+def combined(kind: str, left: str, right: str) -> str:
+    if kind == "sum":
+        return f"{left} + {right}"
     return f"tl.where(({left} {'>' if kind == 'max' else '<'} {right}) | ({left} != {left}), {left}, {right})"
 
 
@@ -253,12 +272,12 @@ def _formula(expr: Expr, operands: list[str]) -> str:
     if expr.op in _OPERATORS:
         return f" {_OPERATORS[expr.op]} ".join(operands)
     if expr.op in ("maximum", "minimum"):
-        return _extreme(expr.op[:3], *operands)
+        return combined(expr.op[:3], *operands)
     if expr.op == "neg":
         return f"-{operands[0]}"
     if expr.op == "cast":
         return _converted(operands[0], expr.args[0].dtype, expr.dtype)
     if expr.op == "round":
-        return f"{operands[0]}.to({_type(expr.attr)}).to({_type(expr.dtype)})"
+        return f"{operands[0]}.to({type_name(expr.attr)}).to({type_name(expr.dtype)})"
     exact_root = expr.op == "sqrt" and expr.dtype == torch.float32
     return f"tl.{'sqrt_rn' if exact_root else expr.op}({', '.join(operands)})"

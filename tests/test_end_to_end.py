@@ -119,7 +119,7 @@ def test_mode_reaches_inductor(monkeypatch):
     monkeypatch.setattr(
         jagfuse.lowering.inductor,
         "compile_fx",
-        lambda module, inputs, config_patches: seen.append(config_patches) or module,
+        lambda module, inputs, config_patches, **_: seen.append(config_patches) or module,
     )
     torch.compile(scale, backend="jagfuse", mode="max-autotune")(*ragged([2, 1])[:2])
     assert seen[0]["max_autotune"]

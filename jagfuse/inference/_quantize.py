@@ -12,7 +12,7 @@ from jagfuse.inference._modules import QuantizedEmbedding, QuantizedEmbeddingBag
 from jagfuse.ir.diagnostics import warn_once
 from jagfuse.ir.table_rows import row_bytes, torch_rows
 from jagfuse.ir.table_shards import is_sharded
-from jagfuse.kernels.tables.scratch import prefer_huge_pages
+from jagfuse.kernels.memory import prefer_huge_pages
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -1,70 +1,18 @@
-// What generated row kernels share: bounds checks, scratch memory, and the loop over rows.
+// What generated row kernels share: bounds checks, the survey, and the loop over rows.
 // A row returns 0, or a status that the launcher turns into an exception once every thread has stopped.
 #pragma once
 
-#include <cstdlib>
-#include <initializer_list>
+#include <omp.h>
 
-#include "scalar.h"
+#include "team.h"
 
 namespace jf {
-
-constexpr int kOutOfMemory = -1;
 
 JF_INLINE bool fits(int64_t index, int64_t bound) { return uint64_t(index) < uint64_t(bound); }
 
 JF_INLINE bool fits(int64_t start, int64_t count, int64_t bound) {
   return count == 0 || (count > 0 && start >= 0 && start <= bound - count);
 }
-
-// Past a few cache lines, the hardware sees the stream by itself.
-template <class T>
-JF_INLINE void prefetch(const T* row, int64_t count) {
-  const int64_t bytes = minimum<int64_t>(count * sizeof(T), 512);
-  for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(reinterpret_cast<const char*>(row) + at);
-}
-
-// One thread's buffers. Each grows to the longest row that it has met.
-class Scratch {
- public:
-  Scratch() = default;
-  Scratch(const Scratch&) = delete;
-  ~Scratch() {
-    for (int slot = 0; slot < count_; ++slot) std::free(slots_[slot].memory);
-    std::free(slots_);
-  }
-
-  template <class T>
-  JF_INLINE T* get(int slot, std::initializer_list<int64_t> extents) {
-    int64_t bytes = sizeof(T);
-    for (int64_t extent : extents) {
-      if (__builtin_mul_overflow(bytes, maximum<int64_t>(extent, 1), &bytes)) return nullptr;
-    }
-    return static_cast<T*>(slot < count_ && bytes <= slots_[slot].bytes ? slots_[slot].memory : grow(slot, bytes));
-  }
-
- private:
-  struct Slot {
-    void* memory;
-    int64_t bytes;
-  };
-
-  __attribute__((noinline)) void* grow(int slot, int64_t bytes) {
-    if (slot >= count_) {
-      auto* slots = static_cast<Slot*>(std::realloc(slots_, (slot + 1) * sizeof(Slot)));
-      if (!slots) return nullptr;
-      for (slots_ = slots; count_ <= slot; ++count_) slots_[count_] = {nullptr, 0};
-    }
-    std::free(slots_[slot].memory);
-    bytes = maximum<int64_t>(bytes, 4096);
-    void* memory = std::malloc(bytes);
-    slots_[slot] = {memory, memory ? bytes : 0};
-    return memory;
-  }
-
-  Slot* slots_ = nullptr;
-  int count_ = 0;
-};
 
 // The runs of a buffer that rows write, seen in the order of the rows.
 struct Runs {
@@ -81,14 +29,14 @@ struct Runs {
   JF_INLINE bool cover(int64_t size) const { return gapless && end == size; }
 };
 
-// What one quick pass over the rows finds out before they run at once: prefix sums, and where they write.
-template <int Prefixes, int Written>
+// What one quick pass over the rows finds out before they run at once: totals, prefix sums, and where they write.
+template <int Prefixes, int Written, int Totals>
 struct Survey {
   Runs runs[Written + 1];
+  int64_t totals[Totals + 1];
 
   template <auto SurveyRow>
   int take(const int64_t* arguments, int64_t rows) {
-    if (Prefixes + Written == 0) return 0;
     prefixes_ = memory_.get<int64_t>(0, {rows + 1, Prefixes});
     if (!prefixes_) return kOutOfMemory;
     for (int which = 0; which < Prefixes; ++which) prefixes_[which] = 0;
@@ -120,29 +68,83 @@ void zero(T* data, int64_t count, int threads) {
   for (int64_t place = 0; place < count; ++place) data[place] = 0;
 }
 
-// Threads draw small blocks of rows as they finish, which balances them by items and not by rows.
-// The status returned is that of the first row to fail, whatever the timing.
-template <auto RunRow, class RowSurvey>
-int for_rows(const int64_t* arguments, const RowSurvey& survey, int64_t rows, int threads) {
-  constexpr int64_t kBlocksPerThread = 16;
-  const int64_t block = maximum<int64_t>(1, rows / (threads * kBlocksPerThread));
-  int64_t first_failure = rows;
-  int result = 0;
-#pragma omp parallel num_threads(threads) if (threads > 1 && rows > 1)
-  {
-    Scratch scratch;
-#pragma omp for schedule(dynamic) nowait
-    for (int64_t first = 0; first < rows; first += block) {
-      for (int64_t row = first, stop = minimum(rows, first + block); row < stop; ++row) {
-        if (const int status = RunRow(arguments, survey, row, scratch)) {
+// The status of the first row to fail.
+struct Outcome {
+  int64_t row = INT64_MAX;
+  int status = 0;
+
+  __attribute__((noinline)) void note(int64_t failed, int cause) {
 #pragma omp critical
-          if (row < first_failure) first_failure = row, result = status;
+    if (failed < row && cause != kAbandoned) row = failed, status = cause;
+  }
+};
+
+// Threads draw blocks of rows as they finish, which balances them by items and not by rows.
+template <class Body>
+JF_INLINE void draw_rows(int64_t rows, int64_t block, int threads, Outcome& outcome, Body body) {
+  int64_t next = 0;
+  const auto work = [&] {
+    Scratch scratch;
+    for (int64_t first; (first = __atomic_fetch_add(&next, block, __ATOMIC_RELAXED)) < rows;) {
+      for (int64_t row = first, stop = minimum(rows, first + block); row < stop; ++row) {
+        if (const int status = body(row, scratch)) {
+          outcome.note(row, status);
           break;
         }
       }
     }
+    end_streaming();
+  };
+  if (threads == 1) return work();
+#pragma omp parallel num_threads(threads)
+  work();
+}
+
+template <class Body>
+JF_INLINE void share_rows(const int64_t* rows, int64_t count, int threads, Outcome& outcome, Body body) {
+  Team team;
+#pragma omp parallel num_threads(minimum(threads, kLargestTeam))
+  {
+    Scratch scratch, outbox;
+    const Share share{&team, &outbox, omp_get_thread_num(), omp_get_num_threads()};
+    for (int64_t at = 0; at < count; ++at) {
+      if (const int status = body(rows[at], scratch, share)) {
+        outcome.note(rows[at], status);
+        team.leave();
+        break;
+      }
+    }
+    end_streaming();
   }
-  return result;
+}
+
+// Long rows wait until the end. If they are too few to keep the threads busy, all threads work on each.
+template <auto RunRow, bool kSplits, class RowSurvey>
+int for_rows(const int64_t* arguments, const RowSurvey& survey, int64_t rows, int threads) {
+  constexpr int64_t kBlocksPerThread = 16, kLongRowsPerThread = 4;
+  const auto run = [&](int64_t row, Scratch& scratch, const Share& share) {
+    return RunRow(arguments, survey, row, scratch, share);
+  };
+  Outcome outcome;
+  Scratch memory;
+  int64_t long_count = 0, *long_rows = kSplits && threads > 1 ? memory.get<int64_t>(0, {rows}) : nullptr;
+  const Share trial{nullptr, nullptr, 0, 1, long_rows != nullptr};
+  const int64_t block = maximum<int64_t>(1, rows / (threads * kBlocksPerThread));
+  draw_rows(rows, block, threads, outcome, [&](int64_t row, Scratch& scratch) {
+    const int status = run(row, scratch, trial);
+    if (!kSplits || status != kDeferred) return status;
+    long_rows[__atomic_fetch_add(&long_count, 1, __ATOMIC_RELAXED)] = row;
+    return 0;
+  });
+  if (!kSplits || !long_count || outcome.status) return outcome.status;
+  if (long_count < kLongRowsPerThread * threads) {
+    share_rows(long_rows, long_count, threads, outcome, run);
+  } else {
+    draw_rows(long_count, 1, threads, outcome, [&](int64_t at, Scratch& scratch) {
+      return run(long_rows[at], scratch, Share{});
+    });
+  }
+  return outcome.status;
 }
 
 }  // namespace jf

@@ -7,6 +7,7 @@
 #include <limits>
 
 #define JF_INLINE inline __attribute__((always_inline))
+#define JF_OUTLINE static __attribute__((noinline, noclone))
 
 namespace jf {
 
@@ -25,6 +26,7 @@ JF_INLINE To bits_as(From from) {
 struct BFloat16 {
   uint16_t bits;
 
+  BFloat16() = default;
   JF_INLINE BFloat16(float value) { *this = value; }
   JF_INLINE void operator=(float value) {
     const uint32_t wide = bits_as<uint32_t>(value);
@@ -37,6 +39,7 @@ struct BFloat16 {
 struct Half {
   uint16_t bits;
 
+  Half() = default;
   JF_INLINE Half(float value) { *this = value; }
   JF_INLINE void operator=(float value) {
     const uint32_t wide = bits_as<uint32_t>(value);

@@ -1,7 +1,5 @@
-"""Large blocks of CPU memory, where page faults and address translation can cost more than the data does."""
+"""Reuses large blocks of CPU memory, since page faults can cost more than the data does."""
 
-import ctypes
-import mmap
 import weakref
 from collections import deque
 
@@ -11,15 +9,6 @@ from torch import Tensor
 
 _WORTH_KEEPING = 1 << 20
 _ALIGNMENT = 64
-_HUGE_PAGE = 1 << 21
-
-
-def prefer_huge_pages(tensor: Tensor) -> None:
-    """For a new, still unwritten table, whose rows will be read at random. Linux is free to ignore the advice."""
-    start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
-    size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
-    if tensor.device.type == "cpu" and size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
 class Scratch:

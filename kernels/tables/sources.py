@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from ctypes import c_int64
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from jagfuse.ir.diagnostics import Kernel
@@ -64,7 +63,7 @@ def launch_triton(source: str, name: str, programs: int, first: torch.Tensor, *o
     """Launches on the current stream of the device of `first`."""
     if programs:
         watch.launched(Kernel(name, "triton", source))
-        with torch.cuda.device(first.get_device()) if first.is_cuda else np.errstate(all="ignore"):
+        with triton_loader.on_device(first.device):
             triton_loader.load(source, name)[(programs,)](first, *others)
 
 

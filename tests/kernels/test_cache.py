@@ -16,7 +16,7 @@ from support import assert_same, observe
 
 import jagfuse
 from jagfuse.ir.diagnostics import warn_once
-from jagfuse.kernels import cache, cpp, row_kernel
+from jagfuse.kernels import cache, cpp, launches
 
 SOURCE = 'extern "C" int answer() { return 42; }'
 
@@ -25,7 +25,7 @@ SOURCE = 'extern "C" int answer() { return 42; }'
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("JAGFUSE_CACHE_DIR", str(tmp_path / "cache"))
     warn_once.cache_clear()
-    row_kernel._launcher.cache_clear()
+    launches.launcher_for.cache_clear()
     return tmp_path / "cache"
 
 

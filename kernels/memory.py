@@ -1,0 +1,46 @@
+"""Allocates results. For a short kernel the dispatcher can cost more than the data does, and for a long one, paging."""
+
+import ctypes
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 1 << 21
+# From this size on, glibc maps fresh pages for every allocation.
+_ALWAYS_FRESH = 1 << 25
+
+# Inductor's own shortcut past the dispatcher.
+_empty_on_cpu = getattr(
+    getattr(getattr(torch._C, "_dynamo", None), "guards", None),
+    "_empty_strided_cpu",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
+)
+
+
+class Allocator:
+    """Makes contiguous tensors of one shape and type, on the CPU."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        strides, elements = [], 1
+        for extent in reversed(shape):
+            strides.append(elements)
+            elements *= max(extent, 1)
+        self.elements = elements
+        self._arguments = tuple(shape), tuple(strides[::-1]), dtype
+        self._is_large = elements * dtype.itemsize >= _ALWAYS_FRESH
+
+    def new(self) -> Tensor:
+        tensor = _empty_on_cpu(*self._arguments)
+        if self._is_large:
+            prefer_huge_pages(tensor)
+        return tensor
+
+
+def prefer_huge_pages(tensor: Tensor) -> None:
+    """For a new, still unwritten tensor: fewer faults, and fewer translations. Linux is free to ignore the advice."""
+    start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
+    if tensor.device.type == "cpu" and size > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

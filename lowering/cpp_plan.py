@@ -1,0 +1,96 @@
+"""What the C++ renderer decides before it writes: what threads may share, and how memory is best reached."""
+
+import collections
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from jagfuse.lowering.program import ZERO, Buffer, Expr, Output, Program, Store, const, run_of, walk
+
+MAX_STACK_ELEMENTS = 1024
+# A row with this many elements takes some tens of microseconds, which pays for its threads' meetings.
+LONG_ROW_ELEMENTS = 2**18
+# On a Zen 3, streaming a 12 MiB result was 1.3 to 1.7 times as fast. A smaller one is worth more in the caches.
+STREAMED_BYTES = 8 * 2**20
+_CACHE_LINE = 64
+
+
+class Plan:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.prefixes = [expr for expr in program.exprs if expr.op == "prefix"]
+        same_for_all = (expr for expr in program.exprs if expr.op == "reduce" and not expr.axes)
+        self.totals = [expr for expr in same_for_all if not expr.dtype.is_floating_point]
+        """Reductions that are computed once, before the rows."""
+        scattered = [store for store in program.stores if store.is_scatter and not any(map(_is_own_row, store.index))]
+        self.runs = {store: run for store in scattered if (run := self._run_written(store)) is not None}
+        self.is_serial = len(self.runs) < len(scattered)
+        """Rows may run at once only if each writes under its own index, or in runs that prove to be in order."""
+        self.gapless = [store for store in self.runs if self._could_cover(store)]
+        items = [] if self.is_serial else program.splittable_axes()
+        self.split = {axis: max(LONG_ROW_ELEMENTS // program.item_elements(axis), 16) for axis in items}
+        """The item axes that threads can share, each with the length from which they do."""
+
+    def _run_written(self, store: Store) -> Expr | None:
+        """The window of the first dimension that a row writes, if it writes just one."""
+        start, _ = run_of(store.index[0])
+        return start if start.op == "window" and start.axes <= {self._program.row} else None
+
+    def _could_cover(self, store: Store) -> bool:
+        """Whether the runs that `store` adds to zeros may turn out to be all of its buffer."""
+        zeros = [Output(store.buffer, const(0, dtype)) for dtype in (torch.int64, torch.float64)]
+        whole = all(place is ZERO or place.op == "lane" for place in store.index[1:])
+        return store.mode == "add" and whole and any(output in zeros for output in self._program.outputs)
+
+
+def may_stream(store: Store) -> bool:
+    """Whether `store` writes whole cache lines of a result that may be too large for the caches."""
+    lane, width, size = store.index[-1:], store.buffer.shape[-1:], store.buffer.dtype.itemsize
+    if not (lane and lane == store.axes[-1:] and lane[0].op == "lane" and lane[0].extent is width[0]):
+        return False
+    if store.mode == "scan" or any(lane[0] in place.axes for place in store.index[:-1]) or width[0].op != "const":
+        return False
+    is_static = all(extent.op == "const" for extent in store.buffer.shape)
+    if is_static and math.prod(extent.attr for extent in store.buffer.shape) * size < STREAMED_BYTES:
+        return False
+    return 0 < width[0].attr <= MAX_STACK_ELEMENTS and width[0].attr * size % _CACHE_LINE == 0
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Rows of `tables` are read at a checked index, which is the element `place` of `ids` if that is known."""
+
+    tables: list[Buffer]
+    ids: Buffer | None = None
+    place: Expr | None = None
+
+
+def gather_at(check: Expr, program: Program) -> Gather:
+    loaded = {load.attr for load in program.exprs if load.op == "load" and load.args[:1] == (check,)}
+    tables = [table for table in program.inputs if table in loaded and len(table.shape) == 2 and table.unit_dim == 1]
+    source = check.args[0]
+    while source.op in ("cast", "where"):  # A negative id wraps in the other arm.
+        source = source.args[-1]
+    if source.op == "load" and len(source.args) == 1:
+        start, item = run_of(source.args[0])
+        if item is not None and start.op == "window" and start.args[2] is source.attr.shape[0]:
+            return Gather(tables, source.attr, source.args[0])
+    return Gather(tables)
+
+
+def loop_order(axes: Iterable[Expr], expr: Expr) -> list[Expr]:
+    """Items go outside, and the lane along which most loads are contiguous goes inside."""
+    loads = [each for each in walk([expr]) if each.op == "load" and each.attr.unit_dim is not None]
+    contiguous = collections.Counter(axis for load in loads for axis in load.args[load.attr.unit_dim].axes)
+    return sorted(
+        axes, key=lambda axis: (1, contiguous[axis], axis.attr) if axis.op == "lane" else (0, 0, len(axis.axes))
+    )
+
+
+def _is_own_row(index: Expr) -> bool:
+    """Whether `index` is the row's own number plus a constant."""
+    if index.op == "add":
+        return any(_is_own_row(arg) and not other.axes for arg, other in (index.args, index.args[::-1]))
+    return index.op == "row" or (index.op == "check" and _is_own_row(index.args[0]))

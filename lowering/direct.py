@@ -1,0 +1,104 @@
+"""Runs an inference graph that is little more than launches as a plain function.
+
+Inductor has nothing to fuse in such a graph, and its wrapper and AOTAutograd's can take longer than the kernels.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._guards import TracingContext
+from torch._inductor.compile_fx import compile_fx_inner
+
+from jagfuse.ir.symbols import SYMBOLIC, fake
+from jagfuse.kernels import launches
+
+# A few eager ops on lengths and offsets cost less than the wrapper that would fuse them.
+MAX_INTEGER_OPS = 6
+
+
+class DirectCompiler:
+    """Stands in for Inductor's inner compiler, and passes on the graphs that need it."""
+
+    def __init__(self, example_inputs: Sequence[Any]) -> None:
+        self._inputs = example_inputs
+        self.whole: Callable[..., Any] | None = None
+        """The function, if it also needs none of AOTAutograd's wrappers."""
+
+    def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
+        if not (settings.get("is_inference") and _is_direct(module.graph)):
+            return compile_fx_inner(module, inputs, **settings)
+        function = _as_function(module.graph)
+        if len(inputs) == len(self._inputs) and _needs_no_wrappers(self._inputs):
+            self.whole = function
+
+        def boxed(args: list[Any]) -> Any:
+            return function(*args)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+
+def _is_direct(graph: fx.Graph) -> bool:
+    if torch._functorch.config.bundled_autograd_cache or any(not each.is_cpu for each in _tensors(graph)):
+        return False
+    calls = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    others = [node for node in calls if node.target not in launches.OPERATORS and not _is_free(node)]
+    has_launch = any(node.target in launches.OPERATORS for node in calls)
+    return has_launch and len(others) <= MAX_INTEGER_OPS and all(map(_is_integer_op, others))
+
+
+def _tensors(graph: fx.Graph) -> list[Tensor]:
+    return [value for value in map(fake, graph.nodes) if isinstance(value, Tensor)]
+
+
+def _is_free(node: fx.Node) -> bool:
+    """A view, a launch's result, or arithmetic on sizes that were not read from data."""
+    if node.op != "call_function" or node.meta.get("unbacked_bindings"):
+        return False
+    is_view = getattr(node.target, "is_view", False) and node.target.namespace == "aten"  # type: ignore[union-attr]
+    return is_view or node.target is operator.getitem or isinstance(fake(node), SYMBOLIC)
+
+
+def _is_integer_op(node: fx.Node) -> bool:
+    target: Any = node.target
+    if getattr(target, "namespace", None) != "aten" or node.is_impure() or node.meta.get("unbacked_bindings"):
+        return False
+    values = [value for value in map(fake, [node, *node.all_input_nodes]) if not isinstance(value, SYMBOLIC)]
+    return all(isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64) for value in values)
+
+
+def _needs_no_wrappers(inputs: Sequence[Any]) -> bool:
+    """They unpack subclasses, write inputs back, rebuild views of inputs and switch the gradient mode."""
+    context = TracingContext.try_get()
+    if context is None or (facts := context.fw_metadata) is None:
+        return False
+    return (
+        not any(map(torch.utils._python_dispatch.is_traceable_wrapper_subclass, inputs))
+        and not any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
+        and all(each.output_type is OutputType.non_alias and each.raw_type is not int for each in facts.output_info)
+        and facts.grad_enabled_mutation is None
+        and not facts.tokens
+    )
+
+
+def _as_function(source: fx.Graph) -> Callable[..., Any]:
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+
+    def returned(node: fx.Node) -> fx.Node:
+        """To autograd, a view of a result that nobody else can see must be a tensor of its own."""
+        is_view = isinstance(fake(node), Tensor) and getattr(node.target, "is_view", False)
+        return graph.call_method("detach", (copies[node],)) if is_view else copies[node]
+
+    for node in source.nodes:
+        if node.op == "output":
+            graph.output(fx.map_arg(node.args[0], returned))
+        elif node.target in launches.OPERATORS:
+            description, *operands = fx.map_arg(node.args, copies.__getitem__)
+            copies[node] = graph.call_function(launches.bind(node.target, description), tuple(operands))
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    return fx.GraphModule({}, graph).forward
