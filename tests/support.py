@@ -23,6 +23,16 @@ def ragged(lengths, width=4, dtype=torch.float32, device="cpu"):
     return values, lengths, F.pad(lengths.cumsum(0), (1, 0))
 
 
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def _is_float(value):
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 

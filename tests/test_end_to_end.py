@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import core, idioms
-from support import assert_compiles_for_gpus, assert_same, observe, ragged
+from support import assert_compiles_for_gpus, assert_same, observe, ragged, threads
 from torch.utils._pytree import tree_map_only
 
 import jagfuse
@@ -71,9 +71,8 @@ def scale(values, lengths):
 def test_bad_input_raises_as_eager_does_on_two_threads(function, spoil, error, message):
     values, lengths, offsets = ragged([8] * 4096, 16)
     args = (values, torch.randint(len(values), (len(values),)), offsets) if function is pool else (values, lengths)
-    compiled, threads = torch.compile(function, backend="jagfuse"), torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
+    compiled = torch.compile(function, backend="jagfuse")
+    with threads(2):
         with watch.launches() as kernels:
             assert_same(compiled(*args), function(*args))
         assert kernels
@@ -81,8 +80,6 @@ def test_bad_input_raises_as_eager_does_on_two_threads(function, spoil, error, m
         for call in (function, compiled):
             with pytest.raises(error, match=message):
                 call(*args)
-    finally:
-        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])

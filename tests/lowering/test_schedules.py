@@ -1,0 +1,130 @@
+"""Long rows shared among threads and programs, Triton's other schedules, and results written past the caches."""
+
+import pytest
+import torch
+from jagged_graphs import arguments, attention, compile_for, extremes, mean, padded, pairs, scale_and_shift
+from support import assert_same, observe, threads
+
+from jagfuse.ir.jagged import ops
+from jagfuse.kernels import row_launchers, triton_loader, tuning, watch
+from jagfuse.lowering import triton_schedules
+
+FEW_LONG, MANY_LONG = (3, 0, 9001, 1, 4500), (4200, 2, *[4100] * 12)
+
+
+def assert_near(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("graph", [scale_and_shift, extremes, attention])
+def test_threads_share_long_rows(graph):
+    compiled = compile_for("cpp", graph, dynamic=False)
+    args = arguments("cpu", FEW_LONG, 64)
+    expected = observe(graph, args)
+    for count in (2, 3):
+        with threads(count), watch.launches() as kernels:
+            assert_near(observe(compiled, args), expected)
+    assert "for_rows<run_row, true>" in next(iter(kernels)).source
+
+
+def test_many_long_rows_go_to_one_thread_each():
+    args, compiled = arguments("cpu", MANY_LONG, 64), compile_for("cpp", mean)
+    with threads(1):
+        alone = compiled(*args)
+    with threads(2):
+        assert torch.equal(compiled(*args), alone)
+    assert_same(alone, mean(*args))
+
+
+def pooled(table, ids, lengths):
+    return ops.reduce(ops.take(table, [ids]), lengths, "sum")
+
+
+@pytest.mark.parametrize("place", [10, 9000])
+def test_a_bad_index_in_a_shared_row_raises_and_strands_no_thread(place):
+    args = torch.randn(50, 64), torch.randint(50, (sum(FEW_LONG),)), torch.tensor(FEW_LONG)
+    compiled = compile_for("cpp", pooled)
+    with threads(3):
+        assert_near(compiled(*args), pooled(*args))
+        args[1][place] = 2**40
+        with pytest.raises(IndexError):
+            compiled(*args)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_result_is_streamed(dtype):
+    args = arguments("cpu", (100,) * 700, 64, dtype)
+    with threads(2), watch.launches() as kernels:
+        assert_same(compile_for("cpp", scale_and_shift)(*args), scale_and_shift(*args), dtype)
+    assert "write_lines" in next(iter(kernels)).source
+
+
+@pytest.fixture
+def schedule(monkeypatch):
+    """Forces the schedule that its argument picks from a kernel's list, and gives those that were launched."""
+    launched, launch = [], row_launchers.TritonLauncher._launch
+    if triton_loader.interpreting():  # Full-sized grids would take minutes.
+        monkeypatch.setattr(triton_schedules, "LONG_ROW_ELEMENTS", 64 * 16)
+        for module in (triton_schedules, row_launchers):
+            monkeypatch.setattr(module, "PARTS", 2)
+            monkeypatch.setattr(module, "QUEUED_ROWS", 2)
+
+    def force(pick):
+        def forced(self, _, *args):
+            launched.append(pick(self._kernel.schedules))
+            launch(self, launched[-1], *args)
+
+        monkeypatch.setattr(row_launchers.TritonLauncher, "_launch", forced)
+        return launched
+
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield force
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["triton"])
+@pytest.mark.parametrize("graph", [scale_and_shift, extremes, attention, padded])
+def test_programs_share_long_rows_and_those_past_the_queue_still_run(graph, target, device, schedule):
+    launched = schedule(lambda schedules: schedules[-1])
+    lengths = (3, 0, 50, 17, 1, 33) if device == "cpu" or graph is padded else (3, 0, 50_000, *[1100] * 40)
+    args = arguments(device, lengths, 64)
+    assert_near(observe(compile_for(target, graph), args), observe(graph, args))
+    assert launched[0].phases
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["triton"])
+@pytest.mark.parametrize(("graph", "way"), [(attention, 1), (attention, 2), (pairs, 2)])
+def test_other_blocks_give_the_same_result(graph, way, target, device, schedule):
+    launched = schedule(lambda schedules: schedules[way])
+    args = arguments(device, (3, 0, 70 if graph is attention else 9, 1))
+    assert_same(compile_for(target, graph)(*args), graph(*args))
+    assert len(launched) == 1
+
+
+@pytest.fixture
+def stopwatch(monkeypatch, tmp_path):
+    """Stands in for a GPU, on which a trial takes as long as it says."""
+    monkeypatch.setenv("JAGFUSE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "can_time", lambda device: True)
+    monkeypatch.setattr(tuning, "model_of", lambda device: "a GPU")
+    monkeypatch.setattr(tuning, "milliseconds", lambda run: run())
+
+
+def choice(times, elements=tuning.TUNED_ELEMENTS):
+    return tuning.Tuner("kernel", 3).choose(torch.device("cpu"), 1000, elements, times.__getitem__)
+
+
+@pytest.mark.usefixtures("stopwatch")
+def test_the_fastest_schedule_is_remembered_for_its_size(tmp_path):
+    assert choice([5, 4, 2]) == 2
+    assert choice([]) == 2
+    assert choice([5, 1, 2], 100 * tuning.TUNED_ELEMENTS) == 1
+    for path in tmp_path.rglob("*.choice"):
+        path.write_text("7")
+    assert choice([5, 4.9, 6]) == 0
+
+
+@pytest.mark.usefixtures("stopwatch")
+def test_small_inputs_are_not_timed():
+    assert choice([], 1000) == 0
