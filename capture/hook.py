@@ -21,7 +21,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase, ReturnValu
 from torch._dynamo.utils import orig_code_map
 from torch._dynamo.variables.builder import VariableBuilder
 
-from jagfuse.capture import entry, finish, packing, records, retry, values
+from jagfuse.capture import entry, finish, guard_columns, packing, records, retry, values
 from jagfuse.capture.packing import Packing
 from jagfuse.capture.session import Client, Session
 from jagfuse.capture.tracer import Tracer
@@ -33,8 +33,8 @@ _thread = threading.local()
 class _Frame:
     """The hooks for one frame. Each gets Dynamo's own function first."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, session: Session, owns_guards: bool) -> None:
+        self.session, self._owns_guards = session, owns_guards
         self._tracer: Tracer | None = None
 
     def tracer(self, output: Any) -> Tracer:
@@ -81,6 +81,8 @@ class _Frame:
         session, tracer = self.session, self.tracer(output)
         verifier = Verifier(module, session.journal, session.client.options) if session.client.options.verify else None
         compiled = finish.compile_graph(tracer, module, lambda: original(output, module, inputs))
+        if session.journal.rewrites and self._owns_guards:
+            guard_columns.fold_guards(output)
         if verifier and session.journal.rewrites and frames.is_repeatable(output, session.packing):
             session.check = frames.checker(verifier, session.packing)
         return verifier.around(compiled) if verifier else compiled
@@ -157,7 +159,10 @@ def install(recognise: Callable[[Any], Client | None]) -> None:
             return compile_frame(*args, **kwargs)
         code, namespace = arguments["code"], arguments["globals"]
         session = Session(client, packing_for(code))
-        with records.paused(), _patched(_Frame(session)), finish.reporting(session, code), _without_profiler_marks():
+        # Guards that are to be filtered or saved must stay of Dynamo's own kinds.
+        is_watched = getattr(arguments.get("hooks"), "guard_filter_fn", None) or arguments.get("package")
+        frame = _Frame(session, owns_guards=not is_watched)
+        with records.paused(), _patched(frame), finish.reporting(session, code), _without_profiler_marks():
             result = compile_frame(*args, **kwargs)
         guarded = result.guarded_code
         if guarded is None:

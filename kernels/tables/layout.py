@@ -58,6 +58,7 @@ class Layout:
         self._result_widths = np.add.reduceat(self.widths, self._firsts).tolist()
         self._element_sizes = np.array([result.dtype.itemsize for result in plan.results])[self.result_of]
         self._checked = b""
+        self._last_places: tuple[object, np.ndarray] = None, np.empty(0)
 
     def _records(self) -> tuple[np.ndarray, list[tuple[int, ...]]]:
         """The features, and each distinct (format, width, result format, rounded, takes max, weighted) among them."""
@@ -118,6 +119,17 @@ class Layout:
     ) -> np.ndarray:
         """Where each feature lies in `blocks`, which are the results or their gradients."""
         located = [(0, 0) if block is None else (block.data_ptr(), block.stride(0)) for block in blocks]
+        if gradients or winners is not None:
+            return self._places(batch, located, winners, gradients)
+        # In serving, the allocator tends to hand back the results of the call before.
+        key, (last_key, places) = (located, batch.bags.tobytes()), self._last_places
+        if key != last_key:
+            self._last_places = key, (places := self._places(batch, located, None, False))
+        return places
+
+    def _places(
+        self, batch: Batch, located: list[tuple[int, int]], winners: Tensor | None, gradients: bool
+    ) -> np.ndarray:
         addresses, strides = np.array(located, np.int64)[self.result_of].T
         starts = self._columns
         if self._any_stacked:

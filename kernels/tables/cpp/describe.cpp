@@ -14,19 +14,23 @@ struct Getters {
 
 // A handle is the address of a pointer to the tensor's implementation.
 extern "C" void describe(const Getters* get, const void* const* tensors, int64_t count, Operand* operands) {
+  // The address lies in another object than the rest. In a short loop of its own, the cache misses overlap.
+  for (int64_t k = 0; k < count; ++k) {
+    void* data;
+    operands[k] = {get->data(tensors + k, &data) ? 0 : int64_t(data), 0, 0, 0, 0, -1};
+  }
   for (int64_t k = 0; k < count; ++k) {
     const Handle tensor = tensors + k;
-    void* data;
+    const int64_t data = operands[k].address;
     int64_t dim, *sizes, *strides;
     int32_t dtype, device_type, device_index;
-    operands[k] = {0, 0, 0, 0, 0, -1};
-    if (get->dim(tensor, &dim) || dim < 1 || dim > 2 || get->data(tensor, &data) || get->sizes(tensor, &sizes) ||
-        get->strides(tensor, &strides) || get->dtype(tensor, &dtype) || get->device_type(tensor, &device_type) ||
-        get->device_index(tensor, &device_index))
+    operands[k].address = 0;
+    if (get->dim(tensor, &dim) || dim < 1 || dim > 2 || get->sizes(tensor, &sizes) || get->strides(tensor, &strides) ||
+        get->dtype(tensor, &dtype) || get->device_type(tensor, &device_type) || get->device_index(tensor, &device_index))
       continue;
     const int64_t inner = dim == 2 ? sizes[1] : 1;
     const bool readable = sizes[0] * inner == 0 || (data && (inner == 1 || strides[1] == 1));
     const int64_t form = dim + 4 * (device_type + 256 * (device_index + 1));
-    operands[k] = {int64_t(data), sizes[0], inner, strides[0], dtype, readable ? form : -1};
+    operands[k] = {data, sizes[0], inner, strides[0], dtype, readable ? form : -1};
   }
 }

@@ -9,9 +9,12 @@
 
 // How far ahead rows are requested. On a Zen 3, 16 rows beat 8, 32 and 64 for float and 8-bit rows of width 64.
 constexpr int64_t kRowsAhead = 16, kLinesAhead = 96;
+// A feature's part of a result is strided, so the hardware cannot fetch it ahead. On a Zen 3, streaming 13 MiB saved
+// a tenth of the time.
+constexpr int64_t kStreamedBytes = 8 << 20;
 
 template <int format, int result_format, bool rounded, int N, class Values>
-INLINE void finish(char* out, int64_t column, Values value) {
+INLINE void finish(char* out, int64_t column, Values value, bool streams) {
   if constexpr (rounded && format != result_format) {
     constexpr bool quantized = format == Format_uint8 || format == Format_uint4;
     using Own = Row<quantized ? Format_float32 : format>;
@@ -19,6 +22,7 @@ INLINE void finish(char* out, int64_t column, Values value) {
     Own::template store<N>(stored, 0, value);
     value = Own::template load<Real, N>(stored, 0);
   }
+  if (streams) return stream(out + column * sizeof(float), convert<float, N>(value));
   Row<result_format>::template store<N>(out, column, value);
 }
 
@@ -35,6 +39,9 @@ bool pool(const Feature& feature, const Operand* operands, const Place place, in
   const auto row_of = [&](int64_t id) INLINED {
     return reinterpret_cast<const char*>(table.address + id * table.stride * Stored::element);
   };
+
+  const bool whole_lines = (place.address | place.stride | width * sizeof(float)) % kCacheLine == 0;
+  const bool streams = result_format == Format_float32 && whole_lines && place.bags * place.stride >= kStreamedBytes;
 
   int64_t begin, end;
   if (!bags.range(first, begin, end)) return false;
@@ -83,10 +90,11 @@ bool pool(const Feature& feature, const Operand* operands, const Place place, in
           write(reinterpret_cast<int32_t*>(place.winners) + bag * width + column, winners[k]);
         // The mean of no rows is zero for a bag, and NaN for an embedding followed by `mean`.
         if (bags.mode == Mode_mean) pooled[k] /= Real(greater<int64_t>(seen, !feature.reads_padding));
-        finish<format, result_format, rounded, T::lanes>(out, column, pooled[k]);
+        finish<format, result_format, rounded, T::lanes>(out, column, pooled[k], streams);
       });
     });
   }
+  if (streams) end_streaming();
   return sound;
 }
 

@@ -183,6 +183,12 @@ def test_gradients_that_are_still_held_keep_their_memory():
     assert torch.autograd.grad(run(plan, [table, ids], "cpp")[0].sum(), table)[0]._values().data_ptr() == place
 
 
+def test_a_result_larger_than_the_caches():
+    plan = Plan((Table("a", 80, torch.float32),), (Feature(0), Feature(0, "mean")), (Result(2, torch.float32),))
+    operands = [tensor.detach() for tensor in operands_for(plan, 14_000, "cpu")]
+    torch.testing.assert_close(tuple(run(plan, operands, "cpp")), lookup_tables(plan, operands))
+
+
 def test_both_ways_of_describing_tensors_agree():
     tensors = [torch.zeros(5, 3).T, torch.zeros(5, 4)[1:, :2], torch.zeros(6).long()[::2], torch.zeros(0, 2).half()]
     assert describe(tensors).tolist() == describe_in_python(tensors).tolist()
