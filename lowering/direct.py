@@ -45,7 +45,7 @@ class DirectCompiler:
 def _is_direct(graph: fx.Graph) -> bool:
     if torch._functorch.config.bundled_autograd_cache or any(not each.is_cpu for each in _tensors(graph)):
         return False
-    calls = [node for node in graph.nodes if node.op not in ("placeholder", "output")]
+    calls = [node for node in graph.nodes if node.op not in ("placeholder", "output") and not _is_settled(node)]
     others = [node for node in calls if node.target not in launches.OPERATORS and not _is_free(node)]
     has_launch = any(node.target in launches.OPERATORS for node in calls)
     return has_launch and len(others) <= MAX_INTEGER_OPS and all(map(_is_integer_op, others))
@@ -53,6 +53,10 @@ def _is_direct(graph: fx.Graph) -> bool:
 
 def _tensors(graph: fx.Graph) -> list[Tensor]:
     return [value for value in map(fake, graph.nodes) if isinstance(value, Tensor)]
+
+
+def _is_settled(node: fx.Node) -> bool:
+    return node.target is torch.ops.aten._assert_scalar.default and node.args[0] is True
 
 
 def _is_free(node: fx.Node) -> bool:
@@ -99,6 +103,6 @@ def _as_function(source: fx.Graph) -> Callable[..., Any]:
         elif node.target in launches.OPERATORS:
             description, *operands = fx.map_arg(node.args, copies.__getitem__)
             copies[node] = graph.call_function(launches.bind(node.target, description), tuple(operands))
-        else:
+        elif not _is_settled(node):
             copies[node] = graph.node_copy(node, copies.__getitem__)
     return fx.GraphModule({}, graph).forward

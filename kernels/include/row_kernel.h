@@ -79,14 +79,22 @@ struct Outcome {
   }
 };
 
-// Threads draw blocks of rows as they finish, which balances them by items and not by rows.
+// Each thread draws blocks from its own stretch of the rows, whose data its caches are likely to hold from torch's
+// last operator. Then it helps the others, which balances the threads by items and not by rows.
 template <class Body>
 JF_INLINE void draw_rows(int64_t rows, int64_t block, int threads, Outcome& outcome, Body body) {
-  int64_t next = 0;
+  struct alignas(64) Stretch {
+    int64_t next, stop;
+  } stretches[kLargestTeam];
+  const int count = minimum(threads, kLargestTeam);
+  for (int at = 0; at < count; ++at) stretches[at] = {rows * at / count, rows * (at + 1) / count};
   const auto work = [&] {
     Scratch scratch;
-    for (int64_t first; (first = __atomic_fetch_add(&next, block, __ATOMIC_RELAXED)) < rows;) {
-      for (int64_t row = first, stop = minimum(rows, first + block); row < stop; ++row) {
+    for (int own = omp_get_thread_num(), done = 0; done < count;) {
+      Stretch& from = stretches[(own + done) % count];
+      const int64_t first = __atomic_fetch_add(&from.next, block, __ATOMIC_RELAXED);
+      done += first + block >= from.stop;
+      for (int64_t row = first, stop = minimum(from.stop, first + block); row < stop; ++row) {
         if (const int status = body(row, scratch)) {
           outcome.note(row, status);
           break;
