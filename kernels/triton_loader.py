@@ -4,8 +4,10 @@ import contextlib
 import functools
 import os
 import pickle
+import re
 import subprocess
 import sys
+import tempfile
 import threading
 import types
 from collections.abc import Mapping
@@ -37,8 +39,20 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 @dataclass(frozen=True)
 class Compiled:
+    name: str
     asm: dict[str, Any]
     """The `ptx` and the `cubin`."""
+
+    def usage(self) -> tuple[int, int]:
+        """Each thread's registers, and its bytes of local memory, which is where registers spill to."""
+        from triton import knobs
+
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "kernel.cubin")).write_bytes(self.asm["cubin"])
+            listing = subprocess.check_output([knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path], text=True)
+        line = listing.partition(f"Function {self.name}:")[2].strip().partition("\n")[0]
+        used = {resource: int(amount) for resource, amount in re.findall(r"(\w+):(\d+)", line)}
+        return used["REG"], used["STACK"] + used["LOCAL"]
 
 
 def compile_for(source: str, name: str, signature: Mapping[str, str], capability: int, **options: Any) -> Compiled:
@@ -55,7 +69,7 @@ def compile_for(source: str, name: str, signature: Mapping[str, str], capability
             answer = "the compiler stopped"
     if isinstance(answer, str):
         raise RuntimeError(f"Triton could not compile {name} for sm_{capability}: {answer}")
-    return Compiled(answer)
+    return Compiled(name, answer)
 
 
 @functools.cache

@@ -1,17 +1,14 @@
 """Compiles a report's kernels for a named GPU, and reads what they need from the result."""
 
 import importlib.util
-import re
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from jagfuse._report.entries import Entry
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.kernels import row_kernel, triton_loader
+from jagfuse.kernels.tables import sources
 from jagfuse.kernels.tables.on_triton import TritonLauncher
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
@@ -38,28 +35,16 @@ def compile_for_cuda(entries: Sequence[Entry], kernels: Sequence[Kernel], archit
     twins = [kernel.on_cuda or kernel for kernel in kernels]
     rows = [kernel for kernel in twins if kernel.target == "triton" and kernel.signature]
     plans = [plan for entry in entries if entry.finding.change for plan in entry.finding.change.plans]
-    sources = dict.fromkeys(TritonLauncher(plan, False).forward_source for plan in plans)
-    lookups = [Kernel("lookup_tables", "triton", source, (*_LOOKUP_SIGNATURE, ("blocks", "i32"))) for source in sources]
+    launchers = [TritonLauncher(plan, False) for plan in plans]
+    texts = dict.fromkeys(launcher.source("lookup", launcher.best_alignment) for launcher in launchers)
+    lookups = [Kernel("lookup_tables", "triton", text, (*_LOOKUP_SIGNATURE, ("blocks", "i32"))) for text in texts]
     return [
         *(_compile(kernel, architecture, row_kernel.TRITON_OPTIONS) for kernel in rows),
-        *(_compile(kernel, architecture, {}) for kernel in lookups),
+        *(_compile(kernel, architecture, sources.TRITON_OPTIONS) for kernel in lookups),
     ]
 
 
 def _compile(kernel: Kernel, architecture: str, options: dict[str, Any]) -> CudaKernel:
     capability = int(architecture.removeprefix("sm_"))
-    assembly = triton_loader.compile_for(kernel.source, kernel.name, dict(kernel.signature), capability, **options).asm
-    usage = _resource_usage(assembly["cubin"], kernel.name)
-    return CudaKernel(
-        kernel.name, architecture, usage["REG"], usage["STACK"] + usage["LOCAL"], kernel.source, assembly["ptx"]
-    )
-
-
-def _resource_usage(cubin: bytes, name: str) -> dict[str, int]:
-    from triton import knobs
-
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "kernel.cubin")).write_bytes(cubin)
-        listing = subprocess.check_output([knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path], text=True)
-    line = listing.partition(f"Function {name}:")[2].strip().partition("\n")[0]
-    return {resource: int(amount) for resource, amount in re.findall(r"(\w+):(\d+)", line)}
+    compiled = triton_loader.compile_for(kernel.source, kernel.name, dict(kernel.signature), capability, **options)
+    return CudaKernel(kernel.name, architecture, *compiled.usage(), kernel.source, compiled.asm["ptx"])

@@ -24,7 +24,7 @@ from jagfuse.ir.table_shards import block_rows
 from jagfuse.ir.tables import Plan, TableInputError
 from jagfuse.kernels.tables.layout import Batch, Layout
 from jagfuse.kernels.tables.on_aten import Items
-from jagfuse.kernels.tables.on_triton import BAGS
+from jagfuse.kernels.tables.on_triton import USUAL
 from jagfuse.kernels.tables.operands import address, upload
 from jagfuse.kernels.tables.records import FORMATS, Place
 from jagfuse.kernels.tables.sources import cpp_kernel, cpp_source, launch_triton, triton_source
@@ -102,7 +102,7 @@ class Bucketer:
 
     @functools.cached_property
     def triton_source(self) -> str:
-        return triton_source("bucket", {FORMATS[self.layout.real]}, BAGS=BAGS)
+        return triton_source("bucket", {FORMATS[self.layout.real]}, LANES=USUAL.lanes, SPLIT=1)
 
     def _on_cpp(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> bool:
         records = *map(address, (self.layout.features, batch.operands, places)), len(places)
@@ -111,7 +111,7 @@ class Bucketer:
 
     def _on_triton(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> bool:
         records = [upload(record, cells.device) for record in (self.layout.features, batch.operands, places)]
-        status, blocks = cells.new_zeros(1, dtype=torch.int32), -(-int(batch.bags.max()) // BAGS)
+        status, blocks = cells.new_zeros(1, dtype=torch.int32), -(-int(batch.bags.max()) // USUAL.lanes)
         outputs = cells, cells.shape[1], self.ranks, words, gaps, len(words)
         launch_triton(self.triton_source, "bucket_ids", len(places) * blocks, *records, status, blocks, *outputs)
         return not len(words) and bool(status)  # The message sizes make the first sweep wait for the device anyway.

@@ -1,18 +1,31 @@
 """Launches the Triton kernels of a grouped lookup."""
 
+import functools
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from jagfuse.ir.tables import Plan
+from jagfuse.kernels import cache, triton_loader
 from jagfuse.kernels.tables.launcher import KernelLauncher
 from jagfuse.kernels.tables.layout import Batch
 from jagfuse.kernels.tables.operands import upload
-from jagfuse.kernels.tables.records import Feature, Place, Sink
-from jagfuse.kernels.tables.sources import failed, launch_triton, triton_source
+from jagfuse.kernels.tables.records import Feature, Operand, Place, Sink
+from jagfuse.kernels.tables.sources import alignment_of, failed, launch_triton, triton_source
+from jagfuse.kernels.tuning import Tuner
 
-# Not yet tuned on a GPU: 16 bags of up to 64 columns give each of a program's 128 threads 8 sums.
-BAGS = 16
+
+class Schedule(NamedTuple):
+    lanes: int
+    """How many rows a program reads at once."""
+    split: int
+    """How many of those belong to one bag."""
+
+
+# Not yet tuned on a GPU: 16 rows of up to 64 columns give each of a program's 128 threads 8 sums.
+SCHEDULES = USUAL, *_ = Schedule(16, 1), Schedule(32, 1), Schedule(16, 4), Schedule(32, 32)
 WIDEST_TILE = 64
 CHUNK = 128
 
@@ -31,15 +44,30 @@ class TritonLauncher(KernelLauncher):
         widest = max(table.width for table in plan.tables)
         self._tile = tile_for(widest)
         self._tiles = -(-widest // self._tile)
-        formats = set(self.layout.features[:, [Feature.format, Feature.result_format]].flatten().tolist())
-        settings = {"BAGS": BAGS, "TILE": self._tile, "TILES": self._tiles, "TAKES_MAX": self.layout.takes_max}
-        self.forward_source = triton_source("lookup", formats, **settings)
-        self.backward_source = triton_source(
-            "gradients", formats, **settings, CHUNK=CHUNK, ROW_BITS=_ROW_BITS, NO_KEY=_NO_KEY
-        )
+        self.source = functools.cache(self._source)
+        self._schedules = [each for each in SCHEDULES if each.split == 1 or not self.layout.takes_max]
+        self._tuner = Tuner(cache.digest(self.source("lookup"), repr(self._schedules)), len(self._schedules))
+        # A thread reads four 8-bit values at once, and 4-bit rows need no alignment.
+        self._scales = np.array([{8: 4, 4: 16}.get(table.bits, 1) for table in plan.tables])
+        self._element_sizes = np.array([{8: 4, 4: 16}.get(table.bits, table.dtype.itemsize) for table in plan.tables])
+        smallest = min(dtype.itemsize for dtype in (each.dtype for each in (*plan.tables, *plan.results)))
+        self.best_alignment = alignment_of(self.layout.widths * min(smallest, 4))
 
-    def _over_bags(self, source: str, name: str, tiles: int, batch: Batch, places: np.ndarray, *more: Tensor) -> None:
-        device, blocks = batch.tensors[0].device, -(-int(batch.bags.max()) // BAGS)
+    def _source(self, module: str, alignment: int = 0, schedule: Schedule = USUAL) -> str:
+        formats = set(self.layout.features[:, [Feature.format, Feature.result_format]].flatten().tolist())
+        settings = {"LANES": schedule.lanes, "SPLIT": schedule.split, "TILE": self._tile, "TILES": self._tiles}
+        settings |= {"TAKES_MAX": self.layout.takes_max, "CHUNK": CHUNK, "ROW_BITS": _ROW_BITS, "NO_KEY": _NO_KEY}
+        return triton_source(module, formats, **settings, ALIGNMENT=alignment)
+
+    def _alignment(self, batch: Batch, places: np.ndarray) -> int:
+        tables = batch.operands[: len(self.plan.tables)]
+        rows = tables[:, Operand.address] * self._scales, tables[:, Operand.stride] * self._element_sizes
+        return self.best_alignment and alignment_of(*rows, places[:, [Place.address, Place.stride]])
+
+    def _over_bags(
+        self, source: str, name: str, tiles: int, batch: Batch, places: np.ndarray, *more: Tensor, way: Schedule = USUAL
+    ) -> None:
+        device, blocks = batch.tensors[0].device, -(-int(batch.bags.max()) * way.split // way.lanes)
         if device not in self._features:
             self._features[device] = torch.from_numpy(self.layout.features).to(device)
         records = self._features[device], upload(batch.operands, device), upload(places, device)
@@ -49,10 +77,18 @@ class TritonLauncher(KernelLauncher):
             self._raise_fault(batch)
 
     def _pool(self, batch: Batch, places: np.ndarray) -> None:
-        self._over_bags(self.forward_source, "lookup_tables", self._tiles, batch, places)
+        device, alignment = batch.tensors[0].device, self._alignment(batch, places)
+
+        def run(number: int) -> None:
+            way = self._schedules[number]
+            self._over_bags(self.source("lookup", alignment, way), "lookup_tables", self._tiles, batch, places, way=way)
+
+        elements = int(self.layout.id_counts(batch) @ self.layout.widths)
+        with triton_loader.on_device(device):
+            run(self._tuner.choose(device, int(batch.bags.sum()), elements, run))
 
     def _dot_rows(self, batch: Batch, places: np.ndarray) -> None:
-        self._over_bags(self.forward_source, "factor_gradients", 1, batch, places)
+        self._over_bags(self.source("lookup", self._alignment(batch, places)), "factor_gradients", 1, batch, places)
 
     def _sum_rows(self, batch: Batch, places: np.ndarray, sinks: np.ndarray) -> None:
         device, real = batch.tensors[0].device, self.layout.real
@@ -63,7 +99,9 @@ class TritonLauncher(KernelLauncher):
             return
         keys = torch.full((count,), _NO_KEY, device=device)
         shares, scales = keys.new_empty(count, 5), keys.new_empty(count, dtype=real)
-        self._over_bags(self.backward_source, "list_shares", 1, batch, places, keys, shares, scales)
+        written = places[:, [Place.address, Place.stride]], sinks[:, Sink.address]
+        source = self.source("gradients", self.best_alignment and alignment_of(*written))
+        self._over_bags(source, "list_shares", 1, batch, places, keys, shares, scales)
 
         keys, order = keys.sort(stable=True)
         # runs[k] counts the runs that start before place k.
@@ -73,6 +111,6 @@ class TritonLauncher(KernelLauncher):
         carries = keys.new_empty((chunks, self._tiles * self._tile), dtype=real)
         arguments = keys, order, shares, scales, runs, first_runs, upload(sinks, device), carries, count
         for lanes, carrying in ((chunks, 1), (count, 0)):
-            launch_triton(self.backward_source, "sum_shares", -(-lanes // BAGS) * self._tiles, *arguments, carrying)
+            launch_triton(source, "sum_shares", -(-lanes // USUAL.lanes) * self._tiles, *arguments, carrying)
         if sinks[:, Sink.rows].any():  # The size of a sparse gradient depends on the data.
             sinks[:, Sink.count] = first_runs.diff().cpu().numpy()

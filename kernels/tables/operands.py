@@ -16,6 +16,8 @@ from jagfuse.kernels.tables.sources import cpp_source
 
 _GETTERS = ("data_ptr", "dim", "sizes", "strides", "dtype", "device_type", "device_index")
 _implementation = operator.attrgetter("_cdata")
+# A CUDA graph copies from the same host memory at every replay.
+_read_by_cuda_graphs: list[Tensor] = []
 
 
 def describe(tensors: Sequence[Tensor]) -> np.ndarray:
@@ -53,7 +55,12 @@ def address(array: np.ndarray) -> int:
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """A copy from pinned memory does not wait for the device."""
     tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    if device.type == "cpu":
+        return tensor
+    tensor = tensor.pin_memory()
+    if torch.cuda.is_current_stream_capturing():
+        _read_by_cuda_graphs.append(tensor)
+    return tensor.to(device, non_blocking=True)
 
 
 @functools.cache

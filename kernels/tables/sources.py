@@ -6,11 +6,15 @@ from collections.abc import Callable, Collection
 from ctypes import c_int64
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.kernels import cpp, triton_loader, watch
 from jagfuse.kernels.tables.records import CHOICES, RECORDS, Format
+
+# Given no limit, the assembler spills a few registers to fit one more program on a multiprocessor.
+TRITON_OPTIONS = {"maxnreg": 255}
 
 _FOLDER = Path(__file__).parent
 _CPP_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
@@ -59,12 +63,17 @@ def cpp_kernel(source: str, name: str, arguments: int) -> Callable[..., int]:
     return launch
 
 
+def alignment_of(*sizes: np.ndarray) -> int:
+    """For a Triton kernel's ALIGNMENT: 16 if each of these addresses, strides and row sizes is a multiple, or 0."""
+    return 0 if any((each & 15).any() for each in sizes) else 16
+
+
 def launch_triton(source: str, name: str, programs: int, first: torch.Tensor, *others: object) -> None:
     """Launches on the current stream of the device of `first`."""
     if programs:
         watch.launched(Kernel(name, "triton", source))
         with triton_loader.on_device(first.device):
-            triton_loader.load(source, name)[(programs,)](first, *others)
+            triton_loader.load(source, name)[(programs,)](first, *others, **TRITON_OPTIONS)
 
 
 def failed(status: torch.Tensor, check: bool, message: str) -> bool:

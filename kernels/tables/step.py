@@ -14,9 +14,10 @@ from jagfuse.kernels.tables.lookup import launcher_for
 from jagfuse.kernels.tables.on_triton import tile_for
 from jagfuse.kernels.tables.operands import address, describe, upload
 from jagfuse.kernels.tables.records import Format, Operand, Rule, Update
-from jagfuse.kernels.tables.sources import cpp_kernel, cpp_source, failed, launch_triton, triton_source
+from jagfuse.kernels.tables.sources import alignment_of, cpp_kernel, cpp_source, failed, launch_triton, triton_source
 
 _ROWS_PER_PROGRAM = 16
+_WIDE_STATES = {Rule.adagrad: [Update.first_state], Rule.adam: [Update.first_state, Update.second_state]}
 _FLOATS = {Format.float16, Format.bfloat16, Format.float32, Format.float64}
 
 
@@ -117,14 +118,18 @@ def _on_cpp(rule: Rule, steps: Sequence[TableStep]) -> bool:
 
 
 @functools.cache
-def triton_step_source(rule: Rule, formats: frozenset[int], tile: int) -> str:
-    return triton_source("step", formats | {Format.float32}, RULE=int(rule), ROWS=_ROWS_PER_PROGRAM, TILE=tile)
+def triton_step_source(rule: Rule, formats: frozenset[int], tile: int, alignment: int) -> str:
+    settings = {"RULE": int(rule), "ROWS": _ROWS_PER_PROGRAM, "TILE": tile, "ALIGNMENT": alignment}
+    return triton_source("step", formats | {Format.float32}, **settings)
 
 
 def _on_triton(rule: Rule, steps: Sequence[TableStep]) -> bool:
     updates, operands, settings, _alive = _records(rule, steps)
     device, count = steps[0].table.device, len(steps)
-    source = triton_step_source(rule, _formats(operands, count), tile_for(int(operands[:count, Operand.inner].max())))
+    wide = operands[updates[:, [Update.table, Update.values, *_WIDE_STATES.get(rule, ())]].flatten()]
+    element_sizes = np.where(np.isin(wide[:, Operand.dtype], (Format.float16, Format.bfloat16)), 2, 4)
+    alignment = alignment_of(wide[:, Operand.address], wide[:, [Operand.inner, Operand.stride]].T * element_sizes)
+    source = triton_step_source(rule, _formats(operands, count), tile_for(int(wide[:, Operand.inner].max())), alignment)
     blocks = -(-max(len(step.values) for step in steps) // _ROWS_PER_PROGRAM)
     status = torch.zeros(1, dtype=torch.int32, device=device)
     arguments = upload(updates, device), upload(operands, device), status, blocks

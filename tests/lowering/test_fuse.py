@@ -1,12 +1,15 @@
 """Graphs of jagged ops, fused and rendered for each target, against the reference ops."""
 
+import re
+import subprocess
+
 import pytest
 import torch
 from jagged_graphs import GRAPHS, arguments, attention, compile_for, mean, scale_and_shift
 from support import assert_compiles_for_gpus, assert_same, observe
 
 from jagfuse.ir.jagged import ops
-from jagfuse.kernels import watch
+from jagfuse.kernels import cpp, triton_loader, watch
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
@@ -82,6 +85,37 @@ def test_lengths_that_leave_the_tensor_raise(lengths, target, device):
         compiled(values, torch.tensor(lengths, device=device), per_row)
 
 
-def test_no_rows_launch_nothing(target, device):
+def test_no_rows_launch_nothing(target, device, monkeypatch):
+    monkeypatch.setattr(triton_loader, "load", None)
     values, lengths, per_row = arguments(device)
     assert compile_for(target, mean)(values[:0], lengths[:0], per_row[:0]).shape == (0, 6)
+
+
+@pytest.mark.parametrize("flags", ["-mno-avx512f", "-mno-avx"])
+def test_narrower_hosts_get_vector_code(flags, monkeypatch):
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("these flags are for x86")
+    monkeypatch.setenv("JAGFUSE_CXXFLAGS", flags)
+    args = arguments("cpu", width=48 + 2 * len(flags))  # Another width is another kernel than those that are loaded.
+    with watch.launches() as kernels:
+        assert_same(compile_for("cpp", attention)(*args), attention(*args))
+    (kernel,) = kernels
+    code = subprocess.check_output(["objdump", "--disassemble", cpp.load(kernel.source)._name], text=True)
+    assert re.search(r"\smulps" if flags == "-mno-avx" else r"\svmulps.*%ymm", code)
+    assert "%zmm" not in code
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_cuda_graph_replays_on_another_stream_without_waiting():
+    compiled = torch.compile(attention, backend="jagfuse", mode="reduce-overhead")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(4):
+            args = arguments("cuda")
+            assert_same(compiled(*args), attention(*args))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            compiled(*args)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

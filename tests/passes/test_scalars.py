@@ -23,7 +23,8 @@ def test_sizes_are_read_together():
         return values[:first].sum(0), values[first:second] * 2
 
     args = (torch.randn(9, 2), torch.tensor([2, 7]))
-    assert_batched(function, args, passes=["scalars"])
+    # Inductor 2.11 cannot compile the gradient of such a slice, and there the code runs as written.
+    assert_batched(function, args, passes=["scalars"], grad=torch.__version__ >= "2.12")
     assert reads_of_data(torch.compile(function, backend="jagfuse"), lambda: args) == 1
 
 

@@ -71,9 +71,9 @@ def skipped_id(feature):
 
 @triton.jit
 def block_of_bags(features, places, program, blocks):
-    """Each feature has `blocks` programs, of BAGS bags each."""
+    """Each feature has `blocks` programs. A program has LANES lanes, and SPLIT of them share a bag."""
     number = (program // blocks).to(tl.int64)
     place = places + number * PLACE_FIELDS
-    bags = (program % blocks).to(tl.int64) * BAGS + tl.arange(0, BAGS)
+    bags = (program % blocks).to(tl.int64) * (LANES // SPLIT) + tl.arange(0, LANES) // SPLIT
     live = (bags < tl.load(place + PLACE_BAGS)) & (tl.load(place + PLACE_ADDRESS) != 0)
     return features + number * FEATURE_FIELDS, place, bags, live

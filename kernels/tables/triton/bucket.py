@@ -15,7 +15,7 @@ def bucket_ids(features, operands, places, status, blocks, cells, cell_count, ra
     block = tl.maximum((rows + ranks - 1) // ranks, 1)
     begin, lengths = bag_ranges(feature, operands, bags, live, status)
     longest = tl.max(lengths)
-    seen, step = tl.zeros((BAGS,), tl.int32), 0 * longest
+    seen, step = tl.zeros((LANES,), tl.int32), 0 * longest
     while step < longest:
         ids, sent = load_ids(feature, operands, begin + step, step < lengths, rows, status)
         sent &= ids != tl.load(feature + FEATURE_PADDING)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from jagfuse.kernels.tables.triton.bags import bag_ranges, block_of_bags, load_factors, load_ids, skipped_id
-from jagfuse.kernels.tables.triton.rows import element_size, load_as, load_reals, operand_of, store_rows
+from jagfuse.kernels.tables.triton.rows import element_size, load_as, load_cells, operand_of, store_rows
 
 # The gradients of all tables, with no atomics: `list_shares`, a stable sort of its keys, then `sum_shares`.
 # A key is the table's number above ROW_BITS bits of row. A share is five words: the addresses of a gradient row
@@ -23,7 +23,7 @@ def list_shares(features, operands, places, status, blocks, keys, shares, scales
     begin, lengths = bag_ranges(feature, operands, bags, live, status)
     longest = tl.max(lengths)
 
-    mean = tl.full((BAGS,), 1, REAL)
+    mean = tl.full((LANES,), 1, REAL)
     if tl.load(feature + FEATURE_MODE) == MODE_MEAN:
         sizes, counted = 0 * lengths, 0 * longest
         while counted < longest:
@@ -32,14 +32,14 @@ def list_shares(features, operands, places, status, blocks, keys, shares, scales
             counted += 1
         mean /= tl.maximum(sizes, 1).to(REAL)
 
-    seen, step = tl.zeros((BAGS,), tl.int32), 0 * longest
+    seen, step = tl.zeros((LANES,), tl.int32), 0 * longest
     while step < longest:
         ids, touches = load_ids(feature, operands, begin + step, step < lengths, rows, status)
         touches &= ids != tl.load(feature + FEATURE_PADDING)
         scale, counts, order = load_factors(feature, operands, begin + step, touches, seen)
         seen += touches.to(tl.int32)
         if TAKES_MAX and kept != 0:
-            wins, first_column = tl.zeros((BAGS,), tl.int32), 0 * width
+            wins, first_column = tl.zeros((LANES,), tl.int32), 0 * width
             while first_column < width:
                 columns = first_column + tl.arange(0, TILE)[None, :]
                 mask = touches[:, None] & (columns < width)
@@ -61,12 +61,12 @@ def list_shares(features, operands, places, status, blocks, keys, shares, scales
 
 @triton.jit
 def sum_shares(keys, order, shares, scales, runs, first_runs, sinks, carries, count, carrying):
-    """A program sums TILE columns of the runs that start at BAGS places of the sorted keys.
+    """A program sums TILE columns of the runs that start at LANES places of the sorted keys.
 
     So that one hot row is not one program's work, runs are cut at every multiple of CHUNK. A first launch, with
     `carrying` set, sums the pieces that start at such a cut into `carries`; the second adds those to their runs.
     """
-    lanes = (tl.program_id(0) // TILES).to(tl.int64) * BAGS + tl.arange(0, BAGS)
+    lanes = (tl.program_id(0) // TILES).to(tl.int64) * LANES + tl.arange(0, LANES)
     columns = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
     starts = tl.where(carrying != 0, lanes * CHUNK, lanes)
     key = tl.load(keys + starts, starts < count, NO_KEY)
@@ -76,11 +76,11 @@ def sum_shares(keys, order, shares, scales, runs, first_runs, sinks, carries, co
     width, format = tl.load(first + 3, live, 0), tl.load(first + 4, live, 0)
     inside = columns[None, :] < width[:, None]
 
-    total, items, going = tl.zeros((BAGS, TILE), REAL), starts, live
+    total, items, going = tl.zeros((LANES, TILE), REAL), starts, live
     while tl.max(going.to(tl.int32)) > 0:
         share = tl.load(order + items, going, 0)
         gradient = tl.load(shares + 5 * share, going, 0)
-        values = load_reals(gradient, gradient != 0, width[:, None], columns)
+        values = load_cells(gradient, gradient != 0, REAL, width[:, None], columns, ALIGNMENT)
         if TAKES_MAX:
             winners = tl.load(shares + 5 * share + 1, going, 0)[:, None]
             won = load_as(winners + 4 * columns[None, :], tl.int32, inside & (winners != 0))
@@ -104,7 +104,7 @@ def sum_shares(keys, order, shares, scales, runs, first_runs, sinks, carries, co
         slot = tl.load(runs + starts, live, 0) - tl.load(first_runs + table, live, 0)
         tl.store(numbers.to(tl.pointer_type(tl.int64)) + slot, row, (numbers != 0) & (tl.program_id(0) % TILES == 0))
         out = tl.load(sink + SINK_ADDRESS, live, 0) + tl.where(numbers != 0, slot, row) * width * element_size(format)
-        store_rows(out, live & (format == FORMAT_FLOAT32), FORMAT_FLOAT32, width[:, None], columns, total)
-        store_rows(out, live & (format == FORMAT_FLOAT64), FORMAT_FLOAT64, width[:, None], columns, total)
-        store_rows(out, live & (format == FORMAT_FLOAT16), FORMAT_FLOAT16, width[:, None], columns, total)
-        store_rows(out, live & (format == FORMAT_BFLOAT16), FORMAT_BFLOAT16, width[:, None], columns, total)
+        store_rows(out, live & (format == FORMAT_FLOAT32), FORMAT_FLOAT32, width[:, None], columns, total, ALIGNMENT)
+        store_rows(out, live & (format == FORMAT_FLOAT64), FORMAT_FLOAT64, width[:, None], columns, total, ALIGNMENT)
+        store_rows(out, live & (format == FORMAT_FLOAT16), FORMAT_FLOAT16, width[:, None], columns, total, ALIGNMENT)
+        store_rows(out, live & (format == FORMAT_BFLOAT16), FORMAT_BFLOAT16, width[:, None], columns, total, ALIGNMENT)

@@ -7,7 +7,7 @@ from jagfuse.kernels.tables.triton.bags import bag_ranges, block_of_bags, load_f
 from jagfuse.kernels.tables.triton.rows import (
     bfloat16_bits,
     element_size,
-    load_reals,
+    load_cells,
     load_rows,
     operand_of,
     store_rows,
@@ -15,8 +15,16 @@ from jagfuse.kernels.tables.triton.rows import (
 
 
 @triton.jit
+def sum_over_bag(values):
+    """Gives each lane the sum over those that share its bag."""
+    shape: tl.constexpr = (LANES // SPLIT, SPLIT, values.shape[1])
+    total = tl.sum(tl.reshape(values, shape), 1, keep_dims=True)
+    return tl.reshape(tl.broadcast_to(total, shape), values.shape)
+
+
+@triton.jit
 def lookup_tables(features, operands, places, status, blocks):
-    """A program pools TILE columns of BAGS bags of one feature. Operands are as in lookup.cpp."""
+    """A program pools TILE columns of some bags of one feature, with SPLIT 1 for a maximum. See lookup.cpp."""
     feature, place, bags, live = block_of_bags(features, places, tl.program_id(0) // TILES, blocks)
     first_column, width = tl.program_id(0) % TILES * TILE, tl.load(feature + FEATURE_WIDTH)
     live &= first_column < width
@@ -26,15 +34,17 @@ def lookup_tables(features, operands, places, status, blocks):
     stride = tl.load(table + OPERAND_STRIDE) * element_size(format)
     mode, skipped = tl.load(feature + FEATURE_MODE), skipped_id(feature)
     begin, lengths = bag_ranges(feature, operands, bags, live, status)
+    part = tl.arange(0, LANES) % SPLIT
+    begin, lengths = begin + part, lengths - part
 
-    pooled = tl.zeros((BAGS, TILE), REAL) + tl.where(mode == MODE_MAX, float("-inf"), 0.0)
-    winners, seen = tl.full((BAGS, TILE), -1, tl.int32), tl.zeros((BAGS,), tl.int32)
+    pooled = tl.zeros((LANES, TILE), REAL) + tl.where(mode == MODE_MAX, float("-inf"), 0.0)
+    winners, seen = tl.full((LANES, TILE), -1, tl.int32), tl.zeros((LANES,), tl.int32)
     longest = tl.max(lengths)
     step = 0 * longest
     while step < longest:
         ids, read = load_ids(feature, operands, begin + step, step < lengths, rows, status)
         scale, read, order = load_factors(feature, operands, begin + step, read & (ids != skipped), seen)
-        values = load_rows(start + ids * stride, read, format, width, columns)
+        values = load_rows(start + ids * stride, read, format, width, columns, ALIGNMENT)
         if TAKES_MAX and mode == MODE_MAX:
             # The first item always wins, even a NaN, and no later one beats that.
             wins = read[:, None] & ((values > pooled) | (order[:, None] == 0))
@@ -42,8 +52,11 @@ def lookup_tables(features, operands, places, status, blocks):
         else:
             pooled += tl.where(read[:, None], values * scale[:, None], 0.0)
         seen += read.to(tl.int32)
-        step += 1
+        step += SPLIT
 
+    if SPLIT > 1:
+        pooled, seen = sum_over_bag(pooled), tl.reshape(sum_over_bag(seen[:, None]), (LANES,))
+        live &= part == 0
     if TAKES_MAX and mode == MODE_MAX:
         pooled = tl.where(seen[:, None] > 0, pooled, 0.0)
         kept = tl.load(place + PLACE_WINNERS)
@@ -59,12 +72,12 @@ def lookup_tables(features, operands, places, status, blocks):
         if format != FORMAT_FLOAT64:
             pooled = pooled.to(tl.float32).to(REAL)
     out = tl.load(place + PLACE_ADDRESS) + bags * tl.load(place + PLACE_STRIDE)
-    store_rows(out, live, tl.load(feature + FEATURE_RESULT_FORMAT), width, columns, pooled)
+    store_rows(out, live, tl.load(feature + FEATURE_RESULT_FORMAT), width, columns, pooled, ALIGNMENT)
 
 
 @triton.jit
 def factor_gradients(features, operands, places, status, blocks):
-    """A program multiplies each row of BAGS bags by its bag's gradient. Operands are as in factors.cpp."""
+    """A program multiplies each row of LANES bags by its bag's gradient. Operands are as in factors.cpp."""
     feature, place, bags, live = block_of_bags(features, places, tl.program_id(0), blocks)
     found, width = tl.load(place + PLACE_ITEMS), tl.load(feature + FEATURE_WIDTH)
     table, format = operand_of(feature, FEATURE_TABLE, operands), tl.load(feature + FEATURE_FORMAT)
@@ -77,12 +90,12 @@ def factor_gradients(features, operands, places, status, blocks):
     while step < longest:
         ids, read = load_ids(feature, operands, begin + step, step < lengths, rows, status)
         read &= ids != skipped_id(feature)
-        products = tl.zeros((BAGS, TILE), REAL)
+        products = tl.zeros((LANES, TILE), REAL)
         first_column = 0 * width
         while first_column < width:
             columns = first_column + tl.arange(0, TILE)
-            values = load_rows(start + ids * stride, read, format, width, columns)
-            products += values * load_reals(gradients, read, width, columns)
+            values = load_rows(start + ids * stride, read, format, width, columns, ALIGNMENT)
+            products += values * load_cells(gradients, read, REAL, width, columns, ALIGNMENT)
             first_column += TILE
         tl.store(found.to(tl.pointer_type(REAL)) + begin + step, tl.sum(products, 1), read)
         step += 1

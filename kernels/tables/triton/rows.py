@@ -22,58 +22,80 @@ def load_halfword(address, mask):
 
 
 @triton.jit
+def load_float(address, mask, alignment: tl.constexpr):
+    if alignment:
+        bits = load_as(address, tl.uint32, mask)
+    else:
+        bits = load_halfword(address, mask) | load_halfword(address + 2, mask) << 16
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def bfloat16_bits(values):
     bits = values.to(tl.float32).to(tl.uint32, bitcast=True)
     return tl.where(values != values, 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(tl.uint32)
 
 
 @triton.jit
-def load_rows(rows, live, format, width, columns):
+def cells(rows, live, dtype: tl.constexpr, width, columns, alignment: tl.constexpr):
+    """Pointers and their mask. To know that each row starts and ends at a multiple of `alignment` bytes gives
+    the compiler vector accesses."""
+    starts = rows.to(tl.pointer_type(dtype))
+    if alignment:
+        grain: tl.constexpr = 8 * alignment // starts.dtype.element_ty.primitive_bitwidth
+        starts, width = tl.multiple_of(starts, alignment), width // grain * grain
+    return starts[:, None] + columns[None, :], live[:, None] & (columns[None, :] < width)
+
+
+@triton.jit
+def load_cells(rows, live, dtype: tl.constexpr, width, columns, alignment: tl.constexpr):
+    pointers, mask = cells(rows, live, dtype, width, columns, alignment)
+    return tl.load(pointers, mask, 0)
+
+
+@triton.jit
+def store_cells(rows, live, width, columns, values, alignment: tl.constexpr):
+    pointers, mask = cells(rows, live, values.dtype, width, columns, alignment)
+    tl.store(pointers, values, mask)
+
+
+@triton.jit
+def load_rows(rows, live, format, width, columns, alignment: tl.constexpr):
     """`rows` holds the address of each row, `live` says which to read, and the result is [rows, columns]."""
-    rows, live, columns = rows[:, None], live[:, None], columns[None, :]
-    mask = live & (columns < width)
-    values = tl.zeros(mask.shape, REAL)
+    values = tl.zeros((rows.shape[0], columns.shape[0]), REAL)
     if HAS_FLOAT32 and format == FORMAT_FLOAT32:
-        values = load_as(rows + 4 * columns, tl.float32, mask).to(REAL)
+        values = load_cells(rows, live, tl.float32, width, columns, alignment).to(REAL)
     if HAS_FLOAT64 and format == FORMAT_FLOAT64:
-        values = load_as(rows + 8 * columns, tl.float64, mask).to(REAL)
+        values = load_cells(rows, live, tl.float64, width, columns, alignment).to(REAL)
     if HAS_FLOAT16 and format == FORMAT_FLOAT16:
-        values = load_as(rows + 2 * columns, tl.float16, mask).to(REAL)
+        values = load_cells(rows, live, tl.float16, width, columns, alignment).to(REAL)
     if HAS_BFLOAT16 and format == FORMAT_BFLOAT16:
-        bits = load_as(rows + 2 * columns, tl.uint16, mask).to(tl.uint32) << 16
+        bits = load_cells(rows, live, tl.uint16, width, columns, alignment).to(tl.uint32) << 16
         values = bits.to(tl.float32, bitcast=True).to(REAL)
     if HAS_UINT8 and format == FORMAT_UINT8:
-        tail = rows + width
-        scale = (load_halfword(tail, live) | load_halfword(tail + 2, live) << 16).to(tl.float32, bitcast=True)
-        bias = (load_halfword(tail + 4, live) | load_halfword(tail + 6, live) << 16).to(tl.float32, bitcast=True)
-        values = (load_as(rows + columns, tl.uint8, mask).to(tl.float32) * scale + bias).to(REAL)
+        scale, bias = load_float(rows + width, live, alignment), load_float(rows + width + 4, live, alignment)
+        stored = load_cells(rows, live, tl.uint8, width, columns, alignment // 4)
+        values = (stored.to(tl.float32) * scale[:, None] + bias[:, None]).to(REAL)
     if HAS_UINT4 and format == FORMAT_UINT4:
         tail = rows + (width + 1) // 2
         scale = load_halfword(tail, live).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
         bias = load_halfword(tail + 2, live).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-        levels = load_as(rows + columns // 2, tl.uint8, mask).to(tl.int32) >> columns % 2 * 4 & 15
-        values = (levels.to(tl.float32) * scale + bias).to(REAL)
+        pairs = load_cells(rows, live, tl.uint8, (width + 1) // 2, columns // 2, 0)
+        levels = pairs.to(tl.int32) >> columns[None, :] % 2 * 4 & 15
+        values = (levels.to(tl.float32) * scale[:, None] + bias[:, None]).to(REAL)
     return values
 
 
 @triton.jit
-def store_rows(rows, live, format, width, columns, values):
-    rows, columns = rows[:, None], columns[None, :]
-    mask = live[:, None] & (columns < width)
+def store_rows(rows, live, format, width, columns, values, alignment: tl.constexpr):
     if HAS_FLOAT32 and format == FORMAT_FLOAT32:
-        tl.store((rows + 4 * columns).to(tl.pointer_type(tl.float32)), values.to(tl.float32), mask)
+        store_cells(rows, live, width, columns, values.to(tl.float32), alignment)
     if HAS_FLOAT64 and format == FORMAT_FLOAT64:
-        tl.store((rows + 8 * columns).to(tl.pointer_type(tl.float64)), values.to(tl.float64), mask)
+        store_cells(rows, live, width, columns, values.to(tl.float64), alignment)
     if HAS_FLOAT16 and format == FORMAT_FLOAT16:
-        tl.store((rows + 2 * columns).to(tl.pointer_type(tl.float16)), values.to(tl.float32).to(tl.float16), mask)
+        store_cells(rows, live, width, columns, values.to(tl.float32).to(tl.float16), alignment)
     if HAS_BFLOAT16 and format == FORMAT_BFLOAT16:
-        tl.store((rows + 2 * columns).to(tl.pointer_type(tl.uint16)), bfloat16_bits(values).to(tl.uint16), mask)
-
-
-@triton.jit
-def load_reals(rows, live, width, columns):
-    mask = live[:, None] & (columns[None, :] < width)
-    return tl.load(rows[:, None].to(tl.pointer_type(REAL)) + columns[None, :], mask, 0)
+        store_cells(rows, live, width, columns, bfloat16_bits(values).to(tl.uint16), alignment)
 
 
 @triton.jit

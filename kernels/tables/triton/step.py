@@ -54,34 +54,33 @@ def update_tables(updates, operands, status, blocks, settings):
     if dense | (RULE == RULE_ROW_WISE_ADAGRAD):
         squares, changes, read = tl.zeros((ROWS,), REAL), tl.zeros((ROWS,), tl.int32), 0 * width
         while read < width:
-            values = load_rows(gradients, live, format, width, read + tl.arange(0, TILE))
+            values = load_rows(gradients, live, format, width, read + tl.arange(0, TILE), ALIGNMENT)
             squares += tl.sum(values * values, 1)
             changes += tl.sum((values != 0).to(tl.int32), 1)
             read += TILE
         live &= (changes > 0) | ~dense  # In a dense gradient, a row of zeros was not touched.
         if RULE == RULE_ROW_WISE_ADAGRAD:
-            sums = load_rows(states1, live, state_format, 1, tl.arange(0, 1)) + (squares / width.to(REAL))[:, None]
+            sums = load_rows(states1, live, state_format, 1, tl.arange(0, 1), 0) + (squares / width.to(REAL))[:, None]
             tl.debug_barrier()  # Every thread of a row reads its sum before one of them replaces it.
-            store_rows(states1, live, state_format, 1, tl.arange(0, 1), sums)
+            store_rows(states1, live, state_format, 1, tl.arange(0, 1), sums, 0)
             rates /= tl.sqrt(sums) + eps
 
     first_column = 0 * width
     while first_column < width:
         columns = first_column + tl.arange(0, TILE)
-        change = load_rows(gradients, live, format, width, columns)
+        change = load_rows(gradients, live, format, width, columns, ALIGNMENT)
         if RULE == RULE_ADAGRAD:
-            total = load_rows(states1, live, state_format, width, columns) + change * change
-            store_rows(states1, live, state_format, width, columns, total)
+            total = load_rows(states1, live, state_format, width, columns, ALIGNMENT) + change * change
+            store_rows(states1, live, state_format, width, columns, total, ALIGNMENT)
             change /= tl.sqrt(total) + eps
         if RULE == RULE_ADAM:
-            mean = load_rows(states1, live, state_format, width, columns)
-            square = load_rows(states2, live, state_format, width, columns)
+            mean = load_rows(states1, live, state_format, width, columns, ALIGNMENT)
+            square = load_rows(states2, live, state_format, width, columns, ALIGNMENT)
             mean += (change - mean) * pull1
             square += (change * change - square) * pull2
-            store_rows(states1, live, state_format, width, columns, mean)
-            store_rows(states2, live, state_format, width, columns, square)
+            store_rows(states1, live, state_format, width, columns, mean, ALIGNMENT)
+            store_rows(states2, live, state_format, width, columns, square, ALIGNMENT)
             change = mean / (tl.sqrt(square) + eps)
-        store_rows(
-            weights, live, format, width, columns, load_rows(weights, live, format, width, columns) - rates * change
-        )
+        updated = load_rows(weights, live, format, width, columns, ALIGNMENT) - rates * change
+        store_rows(weights, live, format, width, columns, updated, ALIGNMENT)
         first_column += TILE

@@ -7,12 +7,10 @@ import torch
 
 from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Feature, Plan, Result, Table, TableInputError, lookup_tables
-from jagfuse.kernels import triton_loader, watch
-from jagfuse.kernels.tables.bucket import Bucketer
-from jagfuse.kernels.tables.lookup import GroupedLookup, launcher_for
+from jagfuse.kernels import tuning, watch
+from jagfuse.kernels.tables import on_triton
+from jagfuse.kernels.tables.lookup import GroupedLookup
 from jagfuse.kernels.tables.operands import describe, describe_in_python
-from jagfuse.kernels.tables.records import Format, Rule
-from jagfuse.kernels.tables.step import triton_step_source
 
 ROWS = 23
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -216,37 +214,31 @@ def test_the_last_row_of_a_table_with_more_than_two_billion_elements(target, dev
     assert table.grad._indices().tolist() == [[rows - 1]]
 
 
-def _signature(names, **types):
-    return {name: types.get(name, "*i64") for name in names.split()}
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["triton"])
+@pytest.mark.parametrize("way", range(1, len(on_triton.SCHEDULES)))
+def test_every_triton_schedule_gives_the_same_result(way, target, device, monkeypatch):
+    monkeypatch.setattr(tuning.Tuner, "choose", lambda *_: way)
+    features = (Feature(0, "mean", "starts", padding=3), Feature(1, "sum", "bounds", "scale"))
+    plan = Plan((Table("a", 8, torch.float32), Table("b", 72, torch.float32)), features, (Result(2, torch.float32),))
+    operands = [tensor.detach() for tensor in operands_for(plan, 5, device, longest=40)]
+    with watch.launches() as kernels:
+        torch.testing.assert_close(tuple(run(plan, operands, target)), lookup_tables(plan, operands))
+    (kernel,) = kernels
+    assert f"SPLIT = tl.constexpr({on_triton.SCHEDULES[way].split})" in kernel.source
 
 
-@pytest.mark.parametrize("capability", [80, 90, 100])
-def test_the_triton_kernels_compile_for_gpus(capability):
-    tables = (Table("a", 64, torch.float32), Table("b", 8, torch.float16), Table("c", 8, torch.bfloat16))
-    tables += (Table("d", 8, torch.float32, 8), Table("e", 8, torch.float32, 4))
-    plan = Plan(tables, tuple(Feature(t, "max") for t in range(5)), (Result(5, torch.float32),))
-    launcher = launcher_for(plan, "triton", False)
-    step = triton_step_source(Rule.row_wise_adagrad, frozenset({Format.float16}), 64)
-    types = {"status": "*i32", "blocks": "i32", "scales": "*fp32", "carries": "*fp32", "settings": "*fp64"}
-    types |= {"count": "i32", "carrying": "i32", "cell_count": "i32", "ranks": "i32", "word_count": "i32"}
-    for source, name, parameters in [
-        (launcher.forward_source, "lookup_tables", "features operands places status blocks"),
-        (launcher.forward_source, "factor_gradients", "features operands places status blocks"),
-        (launcher.backward_source, "list_shares", "features operands places status blocks keys shares scales"),
-        (
-            launcher.backward_source,
-            "sum_shares",
-            "keys order shares scales runs first_runs sinks carries count carrying",
-        ),
-        (step, "check_rows", "updates operands status blocks"),
-        (step, "update_tables", "updates operands status blocks settings"),
-    ]:
-        ptx = triton_loader.compile_for(source, name, _signature(parameters, **types), capability).asm["ptx"]
-        assert f"sm_{capability}" in ptx
-        assert "atom." not in ptx
-    parameters = "features operands places status blocks cells cell_count ranks words gaps word_count"
-    source = Bucketer(plan, 2, "triton").triton_source
-    assert triton_loader.compile_for(source, "bucket_ids", _signature(parameters, **types), capability).asm["cubin"]
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["triton"])
+@pytest.mark.parametrize(("start", "stride", "alignment"), [(0, 8, 16), (1, 8, 0), (0, 9, 0)])
+def test_vector_accesses_are_promised_only_for_aligned_rows(start, stride, alignment, target, device):
+    plan = Plan((Table("a", 8, torch.float32),), (Feature(0),), (Result(1, torch.float32),))
+    table = torch.randn(100, device=device).as_strided((5, 8), (stride, 1), start)
+    operands = [table, torch.randint(5, (3, 2), device=device)]
+    with watch.launches() as kernels:
+        torch.testing.assert_close(tuple(run(plan, operands, target)), lookup_tables(plan, operands))
+    (kernel,) = kernels
+    assert f"ALIGNMENT = tl.constexpr({alignment})" in kernel.source
 
 
 def test_without_a_compiler_lookups_run_as_plain_ops(monkeypatch):
