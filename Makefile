@@ -44,6 +44,8 @@ $(VENV)/.tools-installed: requirements-dev.txt $(VENV)/.package-installed
 GPU_RESULT := gpu-check.txt
 NEED_HYPOTHESIS = $(shell grep -rlE --include='test_*.py' '^(from|import) hypothesis' tests)
 
+WORKERS = $(shell $(PYTHON) -P -c 'import xdist' 2> /dev/null && echo -n 8)
+
 gpu-check:
 	@timeout 25 $(PYTHON) -P -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || \
 		{ echo "gpu-check needs a CUDA GPU, and a CUDA build of torch in $(PYTHON). It found none." >&2; exit 1; }
@@ -55,7 +57,7 @@ gpu-check:
 	}; \
 	{ \
 		step 20 -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$$site" .; \
-		step 210 -m pytest -m gpu --verbose --tb=short $(addprefix --ignore=,$(NEED_HYPOTHESIS)); \
+		step 210 -m pytest -m gpu $(WORKERS) --verbose --tb=short $(addprefix --ignore=,$(NEED_HYPOTHESIS)); \
 		PYTHONPATH="benchmarks:$$PYTHONPATH"; \
 		step 210 benchmarks/run.py --device cuda --seconds 0.5 --stock-limit 0; \
 	} > $(GPU_RESULT) 2>&1; \

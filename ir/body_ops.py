@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from jagfuse.ir import row_loop
@@ -87,7 +88,10 @@ def assign(tensor: Tensor, key: Any, value: Any) -> None:
         return
     while source.dim() > view.dim() and is_one(source.shape[0]):
         source = source.squeeze(0)
-    view.copy_(source)
+    try:
+        view.copy_(source)
+    except GuardOnDataDependentSymNode:  # torch 2.11 wants to know whether the sizes are equal.
+        view.copy_(source.expand(view.shape))
 
 
 def tensor_of(data: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:

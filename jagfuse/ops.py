@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from jagfuse.ir import jagged
 from jagfuse.kernels import rebatch as rebatch_kernel
@@ -123,7 +124,7 @@ def _checked(lengths: Tensor, total: int, owner: str, exact: bool = True) -> Ten
     lengths = lengths.long()
     capped = lengths.clamp(0, total + 1)  # so that the sum cannot overflow
     fits = (capped == lengths).all() & (capped.sum() == total if exact else capped.sum() <= total)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or is_fake(fits):  # A batching rule runs on fake tensors.
         # If this fails, the function runs again eagerly, and gives the numbers.
         jagged.require(fits.reshape(1), "ValueError", f"the lengths are negative or do not fit {owner}")
     elif not fits:

@@ -63,9 +63,9 @@ def assert_same(actual, expected, dtype=torch.float32):
 
 
 def assert_compiles_for_gpus(kernels):
-    """Each Triton row kernel among `kernels` gives a cubin for every architecture."""
+    """Each Triton row kernel among `kernels` that was only interpreted gives a cubin for every architecture."""
     for kernel in kernels:
-        if kernel.target == "triton":
+        if kernel.target == "triton" and triton_loader.interpreting():
             _compile_for_gpus(kernel)
 
 

@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 import torch
-from inspection.programs import Tables, batch, jag, loop_line, pool, recur
+from inspection.programs import Pooler, Tables, batch, jag, loop_line, pool, recur
 from support import assert_same
 from torch import nn
 
@@ -55,13 +55,14 @@ def test_a_table_group_counts_its_lookups():
 
 
 def test_the_report_is_the_same_on_a_hit_in_either_cache():
-    counters, compiled, arguments = torch._dynamo.utils.counters, jag(pool), batch()
+    model = Pooler().requires_grad_(False)
+    counters, compiled, arguments = torch._dynamo.utils.counters, jag(model), batch()
     first = jagfuse.explain(compiled, *arguments)
     with torch.compiler.set_stance("fail_on_recompile"):
         in_memory = jagfuse.explain(compiled, *arguments)
     torch._dynamo.reset()
     hits = counters["inductor"]["fxgraph_cache_hit"]
-    on_disk = jagfuse.explain(jag(pool), *arguments)
+    on_disk = jagfuse.explain(jag(model), *arguments)
     assert counters["inductor"]["fxgraph_cache_hit"] > hits
     assert first.entries[0].kernels
     assert first.html() == in_memory.html() == on_disk.html()
