@@ -23,6 +23,7 @@ from jagfuse.ir.exchange import Protocol, exchange_all, merges
 from jagfuse.ir.symbols import fake
 from jagfuse.passes.exchanges.lengths import warn_of_overwritten_lengths
 from jagfuse.passes.exchanges.recognize import Exchange, is_functional, recognize
+from jagfuse.passes.exchanges.wrappers import drop_spare_results
 from jagfuse.passes.tables.editing import emit, emit_items, erase, same_sizes, sizes_from, stand_in
 from jagfuse.passes.tables.schedule import candidates, gather
 
@@ -30,6 +31,7 @@ PASS = "exchanges"
 
 
 def merge_exchanges(module: fx.GraphModule, journal: Journal) -> None:
+    drop_spare_results(module)
     graph = module.graph
     exchanges = {exchange.node: exchange for exchange in candidates(graph, recognize, PASS, journal)}
     if not exchanges:

@@ -9,6 +9,7 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Feature, Plan, Result, Table, TableInputError, lookup_tables
 from jagfuse.kernels import tuning, watch
 from jagfuse.kernels.tables import on_triton
+from jagfuse.kernels.tables.bucket import Bucketer
 from jagfuse.kernels.tables.lookup import GroupedLookup
 from jagfuse.kernels.tables.operands import describe, describe_in_python
 
@@ -246,3 +247,14 @@ def test_without_a_compiler_lookups_run_as_plain_ops(monkeypatch):
     with warnings.catch_warnings(action="ignore"), watch.launches() as kernels:
         assert_matches_eager(MIXED, operands_for(MIXED, 5, "cpu"), "auto")
     assert not kernels
+
+
+@pytest.mark.parametrize("target", ["cpp", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_ids_are_bucketed_for_their_ranks_as_by_plain_ops(target, device):
+    features = (Feature(0, "mean", "starts", padding=3), Feature(0, "sum", "bounds", "scale"))
+    plan = Plan((Table("a", 8, torch.float32),), features, (Result(2, torch.float32),))
+    operands = [tensor.detach() for tensor in operands_for(plan, 19, device)]
+    actual, expected = (Bucketer(plan, 3, each).bucket(operands) for each in (target, "aten"))
+    assert actual.sizes == expected.sizes
+    read = Bucketer(plan, 3, target).read
+    torch.testing.assert_close(read(actual.words, actual.sizes), read(expected.words, expected.sizes))
