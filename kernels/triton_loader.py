@@ -83,10 +83,24 @@ def _worker(owner: int) -> subprocess.Popen[bytes]:
 @functools.cache
 def _module(source: str, interpreted: bool) -> Any:
     """`@triton.jit` reads its function's file, and picks the interpreter when it is applied."""
+    if interpreted:
+        _mend_interpreter()
     path = _path(source)
     module = types.ModuleType(path.stem)
     exec(compile(source, path, "exec"), module.__dict__)
     return module
+
+
+@functools.cache
+def _mend_interpreter() -> None:
+    """It spreads a comparison of two scalars as integers, which from Triton 3.9 on it then refuses as a mask."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    splat = interpreter_builder.create_splat
+    interpreter_builder.create_splat = lambda kind, value: splat(
+        kind, TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value
+    )
 
 
 def _path(source: str) -> Path:
