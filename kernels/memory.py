@@ -38,6 +38,13 @@ class Allocator:
         return tensor
 
 
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.nbytes >= _ALWAYS_FRESH:
+        prefer_huge_pages(tensor)
+    return tensor
+
+
 def prefer_huge_pages(tensor: Tensor) -> None:
     """For a new, still unwritten tensor: fewer faults, and fewer translations. Linux is free to ignore the advice."""
     start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE

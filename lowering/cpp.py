@@ -13,7 +13,15 @@ from dataclasses import dataclass, field
 import torch
 
 from jagfuse.ir.jagged import identity
-from jagfuse.lowering.cpp_plan import MAX_STACK_ELEMENTS, STREAMED_BYTES, Plan, gather_at, loop_order, may_stream
+from jagfuse.lowering.cpp_plan import (
+    MAX_STACK_ELEMENTS,
+    STREAMED_BYTES,
+    Plan,
+    gather_at,
+    is_run_of,
+    loop_order,
+    may_stream,
+)
 from jagfuse.lowering.program import ZERO, Buffer, Expr, Program, Requirement, Store, const, run_of, walk
 from jagfuse.lowering.render import INFIX, Renderer, Scope
 
@@ -247,7 +255,18 @@ class CppRenderer(Renderer):
         if len(axes) == 1 and simd is not None and axis not in self.program.serial:
             self.line(f"#pragma omp simd {simd}".rstrip())
         with self.block(f"for (int64_t {name} = {first}; {name} < {stop}; ++{name}) {{", "}"):
-            self._nest(axes[1:], exprs, scope.inside(axis, name), body, simd)
+            inner = scope.inside(axis, name)
+            if axis.op == "item" and axes[1:]:
+                self._prefetch_runs(axis, exprs, inner)
+            self._nest(axes[1:], exprs, inner, body, simd)
+
+    def _prefetch_runs(self, item: Expr, exprs: Sequence[Expr], scope: _Scope) -> None:
+        """The hardware follows a run of items only to the end of a page, so the next page is asked for."""
+        for load in walk(exprs):
+            if is_run_of(item, load) and load.args[0].axes <= scope.axes and load not in self._prefetched:
+                self._prefetched.add(load)
+                offset = self.offset(load.attr, (load.args[0], ZERO), scope)
+                self.line(f"jf::prefetch_next_page({self.program.names[load.attr]}, {offset});")
 
     def _hoist(self, exprs: Iterable[Expr], axes: frozenset[Expr], scope: _Scope) -> None:
         """Computes now whatever part of `exprs` should not wait for the loops over `axes`."""
@@ -424,8 +443,12 @@ class CppRenderer(Renderer):
             return "{} ? {} : {}".format(*operands)
         if expr.op == "neg":
             return f"-({operands[0]})"
-        if expr.op in ("cast", "round"):
-            return f"static_cast<{TYPES[expr.attr or expr.dtype]}>({operands[0]})"
+        if expr.op == "cast" and expr.args[0].dtype == torch.bool:  # GCC cannot vectorise the conversion.
+            return f"{operands[0]} ? {TYPES[expr.dtype]}(1) : {TYPES[expr.dtype]}(0)"
+        if expr.op == "cast":
+            return f"static_cast<{TYPES[expr.dtype]}>({operands[0]})"
+        if expr.op == "round":
+            return f"{TYPES[expr.attr]}::rounded({operands[0]})"
         return f"jf::{expr.op}<{TYPES[expr.dtype]}>({', '.join(operands)})"
 
     def literal(self, constant: Expr) -> str:

@@ -80,6 +80,12 @@ def gather_at(check: Expr, program: Program) -> Gather:
     return Gather(tables)
 
 
+def is_run_of(item: Expr, load: Expr) -> bool:
+    """Whether `load` reads the next row of a matrix for each `item`."""
+    is_matrix = load.op == "load" and len(load.args) == 2 and load.attr.unit_dim == 1
+    return is_matrix and run_of(load.args[0])[1] is item
+
+
 def loop_order(axes: Iterable[Expr], expr: Expr) -> list[Expr]:
     """Items go outside, and the lane along which most loads are contiguous goes inside."""
     loads = [each for each in walk([expr]) if each.op == "load" and each.attr.unit_dim is not None]

@@ -19,6 +19,11 @@ JF_INLINE void prefetch(const T* table, int64_t offset, int64_t count) {
   if (bytes % 64) __builtin_prefetch(reinterpret_cast<const char*>(row + bytes - 1));
 }
 
+template <class T>
+JF_INLINE void prefetch_next_page(const T* data, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const char*>(uintptr_t(data) + uintptr_t(offset) * sizeof(T) + 4096));
+}
+
 // Writes whole cache lines, at an address that is a multiple of their size. With `streams` they go past the caches,
 // which saves reading each line first, and `end_streaming` must follow.
 template <class T, int Count>

@@ -26,22 +26,22 @@ JF_INLINE To bits_as(From from) {
 struct BFloat16 {
   uint16_t bits;
 
-  BFloat16() = default;
-  JF_INLINE BFloat16(float value) { *this = value; }
-  JF_INLINE void operator=(float value) {
+  static JF_INLINE float rounded(float value) {
     const uint32_t wide = bits_as<uint32_t>(value);
-    const uint32_t nearest_even = (wide + 0x7fff + ((wide >> 16) & 1)) >> 16;
-    bits = value != value ? 0x7fc0u : nearest_even;
+    return bits_as<float>((value != value ? 0x7fc00000u : wide + 0x7fff + ((wide >> 16) & 1)) & 0xffff0000u);
   }
+  JF_INLINE void operator=(float value) { bits = bits_as<uint32_t>(rounded(value)) >> 16; }
   JF_INLINE operator float() const { return bits_as<float>(uint32_t(bits) << 16); }
 };
 
 struct Half {
   uint16_t bits;
 
-  Half() = default;
-  JF_INLINE Half(float value) { *this = value; }
-  JF_INLINE void operator=(float value) {
+  static JF_INLINE float rounded(float value) { return widened(narrowed(value)); }
+  JF_INLINE void operator=(float value) { bits = narrowed(value); }
+  JF_INLINE operator float() const { return widened(bits); }
+
+  static JF_INLINE int32_t narrowed(float value) {
     const uint32_t wide = bits_as<uint32_t>(value);
     const int32_t size = wide & 0x7fffffff;
     // Adding one half leaves a tiny value's multiple of 2^-24 in the low bits, rounded by the hardware.
@@ -49,9 +49,9 @@ struct Half {
     const int32_t normal = (size - 0x38000000 + 0xfff + ((size >> 13) & 1)) >> 13;
     const int32_t finite = size < 0x38800000 ? subnormal : normal;
     const int32_t special = size > 0x7f800000 ? 0x7e00 : 0x7c00;
-    bits = (size >= 0x47800000 ? special : finite) | ((wide >> 16) & 0x8000);
+    return (size >= 0x47800000 ? special : finite) | ((wide >> 16) & 0x8000);
   }
-  JF_INLINE operator float() const {
+  static JF_INLINE float widened(int32_t bits) {
     const int32_t size = bits & 0x7fff;
     const int32_t normal = (size << 13) + (size >= 0x7c00 ? 0x70000000 : 0x38000000);
     const int32_t subnormal = bits_as<int32_t>(float(size) * 0x1p-24f);

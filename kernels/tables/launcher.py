@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jagfuse.ir.table_faults import check_call
 from jagfuse.ir.tables import Plan, TableInputError
+from jagfuse.kernels.memory import empty
 from jagfuse.kernels.tables.layout import Batch, Layout
 from jagfuse.kernels.tables.operands import has_whole_rows
 from jagfuse.kernels.tables.records import Feature, Operand, Place, Sink
@@ -73,7 +74,7 @@ class KernelLauncher(Launcher):
     def pool(self, operands: Sequence[Tensor], find_winners: bool) -> tuple[list[Tensor], Tensor | None]:
         batch, device = self.layout.batch(operands), operands[0].device
         results = [
-            torch.empty(shape, dtype=result.dtype, device=device)
+            empty(shape, result.dtype, device)
             for shape, result in zip(self.layout.result_shapes(batch), self.plan.results, strict=True)
         ]
         winners = None
@@ -95,7 +96,7 @@ class KernelLauncher(Launcher):
         sinks = self._sinks.copy()
         for t, kind in enumerate(wanted):
             if kind == "dense":
-                found[t] = dense = torch.zeros(operands[t].shape, dtype=tables[t].dtype, device=device)
+                found[t] = dense = empty(operands[t].shape, tables[t].dtype, device).zero_()
                 sinks[t, Sink.address] = dense.data_ptr()
 
         # Sparse gradients share one allocation, with room for every id to be a different row.

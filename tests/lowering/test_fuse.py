@@ -1,5 +1,6 @@
 """Graphs of jagged ops, fused and rendered for each target, against the reference ops."""
 
+import os
 import re
 import subprocess
 
@@ -91,16 +92,39 @@ def test_no_rows_launch_nothing(target, device, monkeypatch):
     assert compile_for(target, mean)(values[:0], lengths[:0], per_row[:0]).shape == (0, 6)
 
 
+def machine_code(kernel):
+    return subprocess.check_output(["objdump", "--disassemble", cpp.load(kernel.source)._name], text=True)
+
+
+reads_x86_code = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512") or "JAGFUSE_CXXFLAGS" in os.environ,
+    reason="needs the usual build for x86",
+)
+
+
+@reads_x86_code
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_mask_that_multiplies_is_vectorised(dtype):
+    def masked(values, lengths, labels):
+        return ops.broadcast(values[: len(lengths)], lengths, len(values)) * (labels > 0) * values
+
+    values, lengths, _ = arguments("cpu", width=64, dtype=dtype)
+    args = values, lengths, torch.randint(2, values.shape)
+    with watch.launches() as kernels:
+        assert torch.equal(compile_for("cpp", masked)(*args), masked(*args))
+    (kernel,) = kernels
+    assert re.search(r"\svmulps.*%[yz]mm", machine_code(kernel))
+
+
+@reads_x86_code
 @pytest.mark.parametrize("flags", ["-mno-avx512f", "-mno-avx"])
 def test_narrower_hosts_get_vector_code(flags, monkeypatch):
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("these flags are for x86")
     monkeypatch.setenv("JAGFUSE_CXXFLAGS", flags)
     args = arguments("cpu", width=48 + 2 * len(flags))  # Another width is another kernel than those that are loaded.
     with watch.launches() as kernels:
         assert_same(compile_for("cpp", attention)(*args), attention(*args))
     (kernel,) = kernels
-    code = subprocess.check_output(["objdump", "--disassemble", cpp.load(kernel.source)._name], text=True)
+    code = machine_code(kernel)
     assert re.search(r"\smulps" if flags == "-mno-avx" else r"\svmulps.*%ymm", code)
     assert "%zmm" not in code
 
