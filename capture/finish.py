@@ -12,7 +12,7 @@ from torch._functorch import config as functorch_config
 from jagfuse.capture import records, retry
 from jagfuse.capture.session import Session
 from jagfuse.capture.tracer import Tracer
-from jagfuse.ir.diagnostics import Declined, warn_once
+from jagfuse.ir.diagnostics import Declined, log, warn_once
 from jagfuse.ir.row_loop import LoopDeclined
 
 
@@ -47,6 +47,7 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
             compiled = compile_rewritten()
     except exc.BackendCompilerFailed as error:
         if reads_data:
+            log.info("a graph that reads sizes from data did not compile, and is traced without", exc_info=error)
             session.reads_scalars = False
             session.restart(output)
         if not tracer.finished or session.client.options.strict or isinstance(error.inner_exception, ValueError):

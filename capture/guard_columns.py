@@ -24,6 +24,7 @@ _ATTRIBUTES = (sources.AttrSource, sources.UnspecializedParamBufferSource)
 _ITEMS = (sources.GetItemSource, sources.DictGetItemSource)
 _MODULES = (sources.UnspecializedNNModuleSource, sources.UnspecializedBuiltinNNModuleSource)
 
+Test = Callable[[Iterable[Any]], bool]
 Key = str | int | None
 """A key of a dict or a list, or None for the step from an object to its `__dict__`."""
 
@@ -83,7 +84,8 @@ def _locate(guard: Guard, frame: dict[str, Any]) -> tuple[_Column, _Cell] | None
     if type(chain[0]) is not sources.LocalSource:
         return None
     keys: list[Key] = [chain[0].local_name]
-    value, split = frame.get(chain[0].local_name), 0
+    value: Any = frame.get(chain[0].local_name)
+    split = 0  # The place among the keys of that into the first long container.
     for link in chain[1:]:
         if type(link) in _ATTRIBUTES and _is_plain_attribute(value, link.member):
             keys += [None, link.member]
@@ -134,22 +136,21 @@ class _Check:
     """Holds no module and no tensor, so that it keeps none alive."""
 
     def __init__(self, columns: dict[_Column, dict[Key, Guard]], builder: Any) -> None:
-        self._steps: list[tuple[int, Callable[[Any], Any]]] = []
-        """Each makes a value from an earlier one, by its number. Value 0 holds the frame's locals."""
+        self._steps: list[tuple[int, Callable[[Any], Any], list[Test]]] = []
+        """Each makes a value from an earlier one, by its number, and tests it. Value 0 holds the frame's locals."""
         self._numbers: dict[tuple[int, Any], int] = {}
-        self._tests, self._tensor_places, tensors = [], [], list[Guard]()
+        self._tensor_places, tensors = [], list[Guard]()
         for column, guards in columns.items():
             place = self._reach(column, tuple(guards))
             if column.kind == _TENSOR:
                 self._tensor_places.append(place)
                 tensors += guards.values()
             else:
-                self._tests.append((place, _test(column, _each(builder.get, guards.values()))))
+                self._steps[place - 1][2].append(_test(column, _each(builder.get, guards.values())))
         traced = builder.check_fn_manager.output_graph.input_source_to_sizes_strides
-        sizes, strides = (
-            [convert_to_concrete_values(traced[guard.originating_source][field]) for guard in tensors]
-            for field in ("size", "stride")
-        )
+        forms = [traced[guard.originating_source] for guard in tensors]
+        sizes: Any = [convert_to_concrete_values(form["size"]) for form in forms]
+        strides: Any = [convert_to_concrete_values(form["stride"]) for form in forms]
         self._tensors = torch._C._dynamo.guards.TensorGuards(
             *map(builder.get, tensors), dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
         )
@@ -157,11 +158,12 @@ class _Check:
     def __call__(self, frame: dict[str, Any]) -> bool:
         values: list[Any] = [frame]
         try:
-            for source, step in self._steps:
-                values.append(step(values[source]))
+            for source, step, tests in self._steps:
+                values.append(value := step(values[source]))
+                for test in tests:
+                    if not test(value):
+                        return False
         except (LookupError, TypeError):
-            return False
-        if not all(test(values[place]) for place, test in self._tests):
             return False
         return self._tensors.check(*itertools.chain.from_iterable(values[place] for place in self._tensor_places))
 
@@ -176,7 +178,7 @@ class _Check:
 
     def _step(self, source: int, name: Any, step: Callable[[Any], Any]) -> int:
         if (source, name) not in self._numbers:
-            self._steps.append((source, step))
+            self._steps.append((source, step, []))
             self._numbers[source, name] = len(self._steps)
         return self._numbers[source, name]
 
@@ -189,7 +191,7 @@ def _each(function: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
     return list(map(function, values))
 
 
-def _test(column: _Column, expected: list[Any]) -> Callable[[Iterable[Any]], bool]:
+def _test(column: _Column, expected: list[Any]) -> Test:
     if (absent := column.absent) is not None:
         return lambda dicts: not any(map(operator.contains, dicts, itertools.repeat(absent)))
     types = _each(type, expected)

@@ -50,8 +50,8 @@ class TritonLauncher(KernelLauncher):
         # A thread reads four 8-bit values at once, and 4-bit rows need no alignment.
         self._scales = np.array([{8: 4, 4: 16}.get(table.bits, 1) for table in plan.tables])
         self._element_sizes = np.array([{8: 4, 4: 16}.get(table.bits, table.dtype.itemsize) for table in plan.tables])
-        smallest = min(dtype.itemsize for dtype in (each.dtype for each in (*plan.tables, *plan.results)))
-        self.best_alignment = alignment_of(self.layout.widths * min(smallest, 4))
+        dtypes = [table.dtype for table in plan.tables] + [result.dtype for result in plan.results]
+        self.best_alignment = alignment_of(self.layout.widths * min(4, *(dtype.itemsize for dtype in dtypes)))
 
     def _source(self, module: str, alignment: int = 0, schedule: Schedule = USUAL) -> str:
         formats = set(self.layout.features[:, [Feature.format, Feature.result_format]].flatten().tolist())
