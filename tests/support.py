@@ -50,11 +50,12 @@ def observe(call, args, grad=True, weights=()):
     args = tree_map(copy, args)
     with torch.set_grad_enabled(grad):
         result = call(*args)
-    outputs = [value for value in tree_leaves((result, args)) if _is_float(value) and value.requires_grad]
-    if not (grad and outputs):
+    # Seeded by place: a constant among a batched list's items requires a gradient if the others do.
+    floats = enumerate(filter(_is_float, tree_leaves((result, args))))
+    by_place = {place: value for place, value in floats if value.requires_grad}
+    if not (grad and (outputs := list(by_place.values()))):
         return result, args, ()
-    generator = torch.Generator().manual_seed(0)
-    seeds = [torch.randn(value.shape, generator=generator).to(value) for value in outputs]
+    seeds = [torch.randn(x.shape, generator=torch.Generator().manual_seed(k)).to(x) for k, x in by_place.items()]
     return result, args, torch.autograd.grad(outputs, [*leaves, *weights], seeds, materialize_grads=True)
 
 

@@ -239,6 +239,13 @@ def test_a_detached_view_of_the_target_is_left():
     assert_left(shifted_by("row[:2] -= row[k].detach()"), args, "detached or reshaped view")
 
 
+def test_a_constant_among_collected_items_gets_no_gradient():
+    def function(values, lengths):
+        return [row.sum(0) if len(row) > 1 else torch.zeros(4) for row in values.split(lengths.tolist())]
+
+    assert_batched(function, ragged([3, 1, 2])[:2])
+
+
 def test_strict_makes_a_loop_that_is_left_an_error():
     with pytest.raises(jagfuse.UnbatchedLoopError, match="`state` is carried"):
         torch.compile(recurrence, backend="jagfuse", options={"strict": True})(torch.randn(5, 3))
