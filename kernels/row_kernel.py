@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from jagfuse.ir.diagnostics import Kernel, Location
+from jagfuse.kernels.triton_loader import NO_SPILLS
 
-TRITON_OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
+TRITON_OPTIONS = NO_SPILLS | {"num_warps": 4, "enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
 _TRITON_TYPES = {
     "float16": "fp16",
     "bfloat16": "bf16",

@@ -20,6 +20,9 @@ import torch
 
 from jagfuse.kernels import cache
 
+# Given no limit, the assembler spills a few registers to fit one more program on a multiprocessor.
+NO_SPILLS: dict[str, Any] = {"maxnreg": 255}
+
 _worker_lock = threading.Lock()
 
 

@@ -8,7 +8,6 @@ from typing import Any
 from jagfuse._report.entries import Entry
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.kernels import row_kernel, triton_loader
-from jagfuse.kernels.tables import sources
 from jagfuse.kernels.tables.on_triton import TritonLauncher
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
@@ -40,7 +39,7 @@ def compile_for_cuda(entries: Sequence[Entry], kernels: Sequence[Kernel], archit
     lookups = [Kernel("lookup_tables", "triton", text, (*_LOOKUP_SIGNATURE, ("blocks", "i32"))) for text in texts]
     return [
         *(_compile(kernel, architecture, row_kernel.TRITON_OPTIONS) for kernel in rows),
-        *(_compile(kernel, architecture, sources.TRITON_OPTIONS) for kernel in lookups),
+        *(_compile(kernel, architecture, triton_loader.NO_SPILLS) for kernel in lookups),
     ]
 
 

@@ -13,9 +13,6 @@ from jagfuse.ir.diagnostics import Kernel
 from jagfuse.kernels import cpp, triton_loader, watch
 from jagfuse.kernels.tables.records import CHOICES, RECORDS, Format
 
-# Given no limit, the assembler spills a few registers to fit one more program on a multiprocessor.
-TRITON_OPTIONS = {"maxnreg": 255}
-
 _FOLDER = Path(__file__).parent
 _CPP_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _TRITON_IMPORT = re.compile(r"^from jagfuse\.kernels\.tables\.triton\.(\w+) import (?:\([^)]*\)|.*)\n", re.MULTILINE)
@@ -73,7 +70,7 @@ def launch_triton(source: str, name: str, programs: int, first: torch.Tensor, *o
     if programs:
         watch.launched(Kernel(name, "triton", source))
         with triton_loader.on_device(first.device):
-            triton_loader.load(source, name)[(programs,)](first, *others, **TRITON_OPTIONS)
+            triton_loader.load(source, name)[(programs,)](first, *others, **triton_loader.NO_SPILLS)
 
 
 def failed(status: torch.Tensor, check: bool, message: str) -> bool:

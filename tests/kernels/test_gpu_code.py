@@ -18,7 +18,6 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Feature, Plan, Result, Table
 from jagfuse.kernels import launches, triton_loader
 from jagfuse.kernels.row_kernel import TRITON_OPTIONS, RowKernel
-from jagfuse.kernels.tables import sources
 from jagfuse.kernels.tables.bucket import Bucketer
 from jagfuse.kernels.tables.on_triton import SCHEDULES, TritonLauncher
 from jagfuse.kernels.tables.records import Format, Rule
@@ -41,7 +40,7 @@ def ptx_without_spills(source, name, signature, architecture, **options):
 def table_ptx(source, name, architecture):
     parameters = re.search(rf"def {name}\(([^)]*)\)", source)[1].replace(",", " ").split()
     signature = {each: TYPES.get(each, "*i64") for each in parameters}
-    ptx = ptx_without_spills(source, name, signature, architecture, **sources.TRITON_OPTIONS)
+    ptx = ptx_without_spills(source, name, signature, architecture, **triton_loader.NO_SPILLS)
     assert "atom." not in ptx or name == "bucket_ids"
     return ptx
 
