@@ -6,6 +6,7 @@ python benchmarks/table_steps.py [--only TEXT] [--seconds N]
 import argparse
 import gc
 import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -37,11 +38,15 @@ class Measurement(NamedTuple):
 
 
 def take_turns(calls: dict[str, Call], seconds: float) -> dict[str, float]:
-    """Each turn is a few calls, of which the first refills the caches and is not counted."""
+    """Each turn is a few calls, of which the first refills the caches and is not counted.
+
+    One call does not undo all that the contender before has done to them, so the order changes in each round.
+    """
+    shuffler = random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in calls}
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or min(map(len, times.values())) < 9:
-        for name, call in calls.items():
+        for name, call in shuffler.sample(list(calls.items()), len(calls)):
             call()
             for _ in range(3):
                 start = time.perf_counter()
