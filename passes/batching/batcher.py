@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import accumulator, identity
-from jagfuse.passes.batching import control
+from jagfuse.passes.batching import control, discards
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.carries import Carry, Dataflow
 from jagfuse.passes.batching.overlap import require_apart
@@ -22,8 +22,9 @@ from jagfuse.passes.batching.views import Frame, View
 
 
 class Batcher:
-    def __init__(self, batch: Batch, steps: Sequence[Step]) -> None:
+    def __init__(self, batch: Batch, steps: Sequence[Step], learns: bool) -> None:
         self._batch, self._steps = batch, steps
+        self._dropped = discards.steep_and_dropped(steps) if learns else set()
         self._dataflow = Dataflow(steps)
         self._views: dict[int, View] = {}
         self._carries: dict[int, tuple[Carry, View, View | None]] = {}
@@ -53,6 +54,8 @@ class Batcher:
                 else:
                     result = rule_for(step.op)(self._batch, step, *self.view(step.args), **self.view(step.kwargs))
                 self._define(step.result, result)
+                if step in self._dropped:
+                    discards.require_finite_slope(self._batch, step, self.view(step.result))
             except Declined as declined:
                 declined.where = declined.where or step.where
                 raise

@@ -52,12 +52,13 @@ def batch_loop(node: fx.Node) -> list[fx.Node]:
     body: fx.GraphModule = node.meta["body"]
     operands = [fake(operand) for operand in node.args]
     emitter = Emitter(node.graph)
+    learns = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in operands)
     with declining(), emitter.all_or_nothing(), faking(node.graph):
         tensors = [stand_in(value) for value in operands]
         with autocast_at(node):
             steps, results = tape.record(body, tensors, decompose)
         with emitter.before(node):
-            outputs = _emit(node, emitter, tensors, steps, results)
+            outputs = _emit(node, emitter, tensors, steps, results, learns)
     paddings = [each.meta[PADDING] for each in node.graph.nodes if PADDING in each.meta]
     emitter.sweep(keep=[*outputs, *(part for each in paddings for part in (each.items, each.lengths))])
     _erase(node)
@@ -79,10 +80,12 @@ def declining() -> Iterator[None]:
         raise Declined(f"the loop could not be traced for all rows at once: {_first_line(error)}") from error
 
 
-def _emit(node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.Step], results: Any) -> list[fx.Node]:
+def _emit(
+    node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.Step], results: Any, learns: bool
+) -> list[fx.Node]:
     devices = [tensor.device for tensor in tensors if isinstance(tensor, Tensor)]
     batch = Batch(max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu")), emitter)
-    batcher, inputs = Batcher(batch, steps), {}
+    batcher, inputs = Batcher(batch, steps, learns), {}
     written = batch.written = {memory(step.result) for step in steps if step.args and step.result is step.args[0]}
     for operand, tensor in zip(node.all_input_nodes, tensors, strict=True):
         if isinstance(tensor, Tensor):

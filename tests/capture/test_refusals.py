@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from support import assert_batched, assert_left, assert_same, ragged
+from support import assert_batched, assert_left, assert_same, observe, ragged
 from torch import nn
 
 import jagfuse
@@ -244,6 +244,37 @@ def test_a_constant_among_collected_items_gets_no_gradient():
         return [row.sum(0) if len(row) > 1 else torch.zeros(4) for row in values.split(lengths.tolist())]
 
     assert_batched(function, ragged([3, 1, 2])[:2])
+
+
+def skips_after_std(values, lengths):
+    out = []
+    for row in values.split(lengths.tolist()):
+        spread = row.std(0)
+        if len(row) < 2:
+            continue
+        out.append(spread)
+    return torch.stack(out)
+
+
+def chooses_after_dividing(values, lengths):
+    out = []
+    for row in values.split(lengths.tolist()):
+        scaled = row.sum(0) / (len(row) - 1)
+        out.append(scaled if len(row) > 1 else row[0])
+    return torch.stack(out)
+
+
+def keeps_the_last_std(values, lengths):
+    for row in values.split(lengths.tolist()):
+        spread = row.std(0)
+    return spread * 2
+
+
+@pytest.mark.parametrize("function", [skips_after_std, chooses_after_dividing, keeps_the_last_std])
+def test_a_dropped_value_that_is_not_finite_spoils_no_gradient(function):
+    assert_batched(function, ragged([3, 2, 4])[:2])
+    args = ragged([3, 1, 4])[:2]
+    assert_same(observe(torch.compile(function, backend="jagfuse"), args), observe(function, args))
 
 
 def test_strict_makes_a_loop_that_is_left_an_error():
