@@ -15,6 +15,7 @@ from torch import fx
 from jagfuse.capture import records, retry
 from jagfuse.capture.verify import Verifier
 from jagfuse.ir.diagnostics import Journal, warn_once
+from jagfuse.ir.effects import expose_writes
 from jagfuse.ir.options import Options
 
 Rewrite = Callable[[fx.GraphModule, Journal], None]
@@ -51,6 +52,7 @@ def without_hook(module: fx.GraphModule, options: Options, rewrite: Rewrite, com
     """For a graph that came by another way: only what is unrolled in it can be batched."""
     if options.lift and (problem := lifting_problem()):
         warn_once(f"loops cannot be lifted on torch {torch.__version__} ({problem}), so only unrolled ones are batched")
+    expose_writes(module)
     journal, changed = Journal(), retry.written_inputs(module)
     verifier = Verifier(module, journal, options) if options.verify else None
     graph = fx.Graph()

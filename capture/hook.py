@@ -26,6 +26,7 @@ from jagfuse.capture.packing import Packing
 from jagfuse.capture.session import Client, Session
 from jagfuse.capture.tracer import Tracer
 from jagfuse.capture.verify import Verifier, frames
+from jagfuse.ir.effects import expose_writes
 
 _thread = threading.local()
 
@@ -79,6 +80,7 @@ class _Frame:
 
     def call_user_compiler(self, original: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:
         session, tracer = self.session, self.tracer(output)
+        expose_writes(module)
         verifier = Verifier(module, session.journal, session.client.options) if session.client.options.verify else None
         compiled = finish.compile_graph(tracer, module, lambda: original(output, module, inputs))
         if session.journal.rewrites and self._owns_guards:

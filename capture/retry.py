@@ -11,9 +11,9 @@ from torch.utils import checkpoint
 
 from jagfuse.capture import records
 from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log, warn_once
+from jagfuse.ir.effects import is_collective
 from jagfuse.ir.jagged import ERRORS, AssumptionFailed, ops
 from jagfuse.ir.symbols import fake
-from jagfuse.ir.table_effects import arguments, is_collective
 
 _FALLIBLE = (ops.require.default, ops.take.default, ops.put.default, ops.broadcast.default, ops.reduce.default)
 # Checkpointing ends a recomputation by raising this through it.
@@ -37,19 +37,8 @@ def written_inputs(module: fx.GraphModule) -> list[int]:
 def _is_written(node: fx.Node) -> bool:
     tensor = fake(node)
     return isinstance(tensor, torch.Tensor) and (
-        tensor.is_inference()
-        or tensor._version > node.meta.get(FIRST_VERSION, 0)
-        or any(_updates_statistic(user, node) for user in node.users)
+        tensor.is_inference() or tensor._version > node.meta.get(FIRST_VERSION, 0)
     )
-
-
-def _updates_statistic(call: fx.Node, operand: fx.Node) -> bool:
-    """In training, these write their running statistics without raising the version."""
-    if call.target not in (torch.nn.functional.batch_norm, torch.nn.functional.instance_norm):
-        return call.target in (torch.batch_norm, torch.instance_norm) and operand in call.args[3:5]
-    given = arguments(call)
-    is_training = given.get("training") or given.get("use_input_stats")
-    return bool(is_training) and operand in (given["running_mean"], given["running_var"])
 
 
 def may_retry(module: fx.GraphModule, has_other_checks: bool) -> bool:

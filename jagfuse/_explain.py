@@ -12,6 +12,7 @@ from jagfuse._report.report import Report
 from jagfuse._report.state import restored
 from jagfuse.capture import records
 from jagfuse.ir.diagnostics import Journal
+from jagfuse.ir.effects import expose_writes
 from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import fake
 from jagfuse.kernels import watch
@@ -46,6 +47,7 @@ def rewrite(module: fx.GraphModule, example_inputs: Sequence[Any] = (), *, disab
     elif all(fake(node) is None for node in module.graph.nodes):
         raise ValueError("the graph does not record its shapes, so rewrite needs example_inputs")
     _merge_attributes(module.graph)
+    expose_writes(module)
     run_passes(module, journal := Journal(), Options(disable=disable))  # type: ignore[arg-type]
     records.announce(journal)
     return Report.of([journal])

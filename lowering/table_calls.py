@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from jagfuse.ir.effects import REPLAYABLE_SWITCHES, name_of
 from jagfuse.ir.exchange import exchange_all, lookup_shards
 from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import fake
-from jagfuse.ir.table_effects import REPLAYABLE_SWITCHES, name_of
 from jagfuse.ir.tables import Plan, lookup_tables
 from jagfuse.kernels.tables.lookup import GroupedLookup
 from jagfuse.lowering.table_parts import CompileRest, Parts

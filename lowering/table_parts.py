@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
+from jagfuse.ir.effects import is_check, is_stock, name_of, storages, written
 from jagfuse.ir.symbols import SYMBOLIC, expression, fake
-from jagfuse.ir.table_effects import is_check, is_stock, name_of, storages, written
 
 CompileRest = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 

@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_map
 
 from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.effects import name_of
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import SYMBOLIC, Sizes, expression, fake, is_one
-from jagfuse.passes.nodes import name_of
 
 aten = torch.ops.aten
 

@@ -5,24 +5,28 @@ from typing import Any
 import torch
 from torch import fx
 
-from jagfuse.ir import table_effects
+from jagfuse.ir.effects import has_changed, is_opaque, is_stock, name_of, written
 from jagfuse.ir.symbols import SYMBOLIC, fake, memory
 
 aten = torch.ops.aten
 
-_IN_PLACE = ("setitem", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
 _POINTWISE = ("truediv", "multiply", "subtract", "divide", "true_divide", "invert", "and_", "or_", "gelu", "silu")
-_CASTS = ("float", "double", "half", "bfloat16")
+CASTS = ("float", "double", "half", "bfloat16")
+JOINS = ("cat", "concat", "concatenate", "stack")
 SPLITS = ("split", "split_with_sizes", "unbind")
 
 
-def name_of(node: Any) -> str:
-    """The name of what it calls, and "" for any other argument."""
-    return table_effects.name_of(node) if isinstance(node, fx.Node) else ""
+def calls(node: Any, *names: str) -> bool:
+    return name_of(node) in names and is_stock(node) and "out" not in node.kwargs
 
 
-def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
-    return node.args[position] if len(node.args) > position else node.kwargs.get(name, default)
+def argument(node: fx.Node, position: int, *names: str, default: Any = None) -> Any:
+    given = [node.kwargs[name] for name in names if name in node.kwargs]
+    return node.args[position] if position < len(node.args) else given[0] if given else default
+
+
+def dim_of(node: fx.Node, position: int, default: int | None = 0) -> Any:
+    return argument(node, position, "dim", "axis", default=default)
 
 
 def call_of(node: fx.Node) -> Any:
@@ -31,9 +35,8 @@ def call_of(node: fx.Node) -> Any:
 
 
 def is_write(node: fx.Node) -> bool:
-    name = name_of(node)
-    is_marked = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_", "not_")
-    return is_marked or name in _IN_PLACE or bool(node.kwargs.get("inplace")) or node.kwargs.get("out") is not None
+    """A function that no pass knows is taken to write each operand that ever changes."""
+    return any(map(has_changed, written(node))) if is_opaque(node) else bool(written(node))
 
 
 def is_view(node: fx.Node) -> bool:
@@ -54,10 +57,8 @@ def is_pointwise(node: fx.Node) -> bool:
     packet = getattr(aten, name, None)
     tags = {tag for overload in getattr(packet, "overloads", tuple)() for tag in getattr(packet, overload).tags}
     is_tagged = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-    return (is_tagged and (name not in ("max", "min") or isinstance(argument(node, 1, "other"), fx.Node))) or name in (
-        *_POINTWISE,
-        *_CASTS,
-    )
+    is_reduction = name in ("max", "min") and not isinstance(argument(node, 1, "other"), fx.Node)
+    return (is_tagged and not is_reduction) or name in (*_POINTWISE, *CASTS)
 
 
 def is_scalar(node: fx.Node) -> bool:
@@ -72,5 +73,10 @@ def insert(place: fx.Node, op: str, target: Any, args: Any, kwargs: Any, value: 
     """A new node before `place`, from the same line, with the fake `value`."""
     with place.graph.inserting_before(place):
         node = place.graph.create_node(op, target, tuple(args), dict(kwargs))
-    node.meta["example_value" if "example_value" in place.meta else "val"], node.stack_trace = value, place.stack_trace
+    node.meta[value_key(place)], node.stack_trace = value, place.stack_trace
     return node
+
+
+def value_key(node: fx.Node) -> str:
+    """Where the nodes of its graph keep their fake values."""
+    return "example_value" if "example_value" in node.meta else "val"

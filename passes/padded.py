@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jagfuse.ir import body_ops
 from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.effects import name_of
 from jagfuse.ir.jagged import identity
 from jagfuse.ir.symbols import expression, fake, is_one, same
 from jagfuse.passes.batching import control
@@ -20,7 +21,7 @@ from jagfuse.passes.batching.rules.reductions import dims_of
 from jagfuse.passes.batching.tape import Step, Tape
 from jagfuse.passes.batching.views import ONE, ZERO, Frame, View
 from jagfuse.passes.emit import Emitter, autocast_at
-from jagfuse.passes.nodes import call_of, is_write, name_of
+from jagfuse.passes.nodes import call_of, is_write
 
 aten = torch.ops.aten
 

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, fx
 
 from jagfuse.ir.diagnostics import Declined, Journal, Location
+from jagfuse.ir.effects import name_of, written
 from jagfuse.ir.symbols import fake, is_one, memory, same
 from jagfuse.passes.batching.loops import PADDING, declining
 from jagfuse.passes.emit import Emitter, faking
-from jagfuse.passes.nodes import argument, is_pointwise, is_scalar, is_view, is_write, name_of
+from jagfuse.passes.nodes import argument, is_pointwise, is_scalar, is_view, is_write
 from jagfuse.passes.padded import Evaluator
 from jagfuse.passes.unpad import sized_by_scalars, unneeded
 
@@ -59,7 +60,7 @@ def _fill(write: fx.Node) -> Any:
         name, argument(grid, 1 + (name == "new_full"), "fill_value") if name in ("full", "new_full") else None
     )
     before = [user for user in others if user < write and not _only_feeds(user, write)]
-    targets = (node.all_input_nodes[0] for node in write.graph.nodes if is_write(node) and node is not write)
+    targets = (target for node in write.graph.nodes if node is not write and is_write(node) for target in written(node))
     changed = any(memory(fake(target)) == memory(fake(grid)) for target in targets)
     return fill if isinstance(fill, int | float) and not before and not changed else None
 

@@ -7,9 +7,9 @@ from typing import Any
 from torch import fx
 
 from jagfuse.ir.diagnostics import AS_WRITTEN
+from jagfuse.ir.effects import is_switch
 from jagfuse.ir.symbols import fake
-from jagfuse.ir.table_effects import is_switch
-from jagfuse.passes.nodes import is_assert, is_scalar, is_write
+from jagfuse.passes.nodes import is_assert, is_scalar
 
 
 @contextlib.contextmanager
@@ -17,7 +17,7 @@ def hidden(graph: fx.Graph) -> Iterator[None]:
     """In the block, each such node calls a function of its own that no pass knows."""
     calls = {node: (node.op, node.target) for node in graph.nodes if _must_hide(node)}
     for node in calls:
-        _retarget(node, "call_function", _unknown(is_write(node)))
+        _retarget(node, "call_function", _unknown())
     try:
         yield
     finally:
@@ -33,11 +33,11 @@ def _must_hide(node: fx.Node) -> bool:
     return not (is_ours or is_switch(node) or is_assert(node) or (is_scalar(node) and fake(node) is not None))
 
 
-def _unknown(writes: bool) -> Callable[..., Any]:
+def _unknown() -> Callable[..., Any]:
     def as_written(*args: Any, **kwargs: Any) -> Any:
         raise AssertionError("a pass copied a node of an as_written region")
 
-    as_written.__module__, as_written.__name__ = "region", "as_written" + "_" * writes
+    as_written.__module__ = "region"
     return as_written
 
 

@@ -17,15 +17,14 @@ from torch import Tensor, fx
 
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined, Journal, Location
+from jagfuse.ir.effects import is_opaque, is_switch, name_of
 from jagfuse.ir.symbols import SYMBOLIC, fake, memory
 from jagfuse.passes.batching import batch_loop
-from jagfuse.passes.nodes import argument, is_view, is_write, name_of
+from jagfuse.passes.nodes import JOINS, calls, dim_of, is_view, is_write
 from jagfuse.passes.template import NotALoop, Series, Template
 
 # Two of anything, such as the directions of an RNN, are seldom rows.
 MIN_ROWS = 3
-
-_MODES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 
 
 @dataclass(frozen=True)
@@ -62,13 +61,9 @@ def _loops(graph: fx.Graph, tried: set[fx.Node]) -> Iterator[list[_Seed]]:
     seeds, writes = [], defaultdict(list)
     for node in graph.nodes:
         items = node.args[0] if node.args else None
-        if (
-            name_of(node) in ("stack", "cat", "concat")
-            and isinstance(items, list | tuple)
-            and len(set(items)) == len(items)
-        ):
+        if calls(node, *JOINS) and isinstance(items, list | tuple) and len(set(items)) == len(items):
             seeds.append(_Seed(tuple(items), node))
-        elif is_write(node):
+        elif is_write(node) and not is_opaque(node):
             writes[node.target, node.stack_trace].append(node)
     seeds += [_Seed(tuple(series)) for series in writes.values()]
     seeds = [seed for seed in seeds if len(seed.series) >= MIN_ROWS and (seed.sink or seed.series[0]) not in tried]
@@ -115,7 +110,7 @@ def _reroll(template: Template, seeds: Sequence[_Seed]) -> None:
 
 def _gathered(template: Template, sink: fx.Node, item: fx.Node) -> fx.Node:
     """The body's node for what `sink` makes of the items."""
-    dim = argument(sink, 1, "dim", 0) % fake(sink).dim()
+    dim = dim_of(sink, 1) % fake(sink).dim()
     if name_of(sink) == "stack":
         item = template.body.call_method("unsqueeze", (item, dim))
     # A slice with computed bounds is ragged as far as tracing can tell, even where all were as long.
@@ -137,7 +132,7 @@ def _check_order(template: Template, sinks: Sequence[fx.Node], place: fx.Node, a
     while node is not end:
         is_foreign = node not in members and node not in asserts and node not in sinks and not is_view(node)
         touches = any(memory(fake(source)) in changing for source in node.all_input_nodes)
-        if is_foreign and (name_of(node) in _MODES or (touches and (is_write(node) or any(map(is_write, work))))):
+        if is_foreign and (is_switch(node) or (touches and (is_write(node) or any(map(is_write, work))))):
             raise Declined("other code between the iterations uses a tensor that changes")
         node = node.next
     if any(map(is_write, work)):

@@ -15,9 +15,10 @@ from torch import fx
 from torch.utils._pytree import SequenceKey
 
 from jagfuse.ir.diagnostics import Journal, Location
+from jagfuse.ir.effects import name_of
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import fake
-from jagfuse.passes.nodes import insert, is_scalar, is_view, name_of
+from jagfuse.passes.nodes import insert, is_scalar, is_view
 
 
 def read_sizes_together(module: fx.GraphModule, journal: Journal) -> None:

@@ -10,11 +10,12 @@ from torch import Tensor, fx
 
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Box, Change, Finding, Location, Stage
+from jagfuse.ir.effects import name_of
 from jagfuse.ir.exchange import lookup_shards
 from jagfuse.ir.listing import Listing
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Plan, lookup_tables
-from jagfuse.passes.nodes import is_view, is_write, name_of
+from jagfuse.passes.nodes import is_view, is_write
 
 
 def stage_of(name: str, module: fx.GraphModule) -> Stage:

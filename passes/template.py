@@ -9,9 +9,10 @@ from torch import Tensor, fx
 
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.effects import name_of
 from jagfuse.ir.symbols import fake
 from jagfuse.passes.emit import faking
-from jagfuse.passes.nodes import SPLITS, argument, is_assert, is_scalar, name_of
+from jagfuse.passes.nodes import SPLITS, argument, dim_of, is_assert, is_scalar, value_key
 
 Series = tuple[Any, ...]
 """What stands in one place in each iteration."""
@@ -41,9 +42,14 @@ def _outline(value: Any) -> Any:
     """What must be equal in all iterations."""
     if isinstance(value, fx.Node):
         return value.op, value.target
-    return type(value), tuple(value) if isinstance(value, dict) else len(value) if isinstance(
-        value, list | tuple
-    ) else None
+    if isinstance(value, dict):
+        return type(value), tuple(value)
+    return type(value), len(value) if isinstance(value, list | tuple) else None
+
+
+def _sizes_of(split: fx.Node) -> Any:
+    names = ("split_size_or_sections", "split_size", "split_sizes")
+    return None if name_of(split) == "unbind" else argument(split, 1, *names)
 
 
 def _split_of(series: Series) -> Any:
@@ -98,11 +104,11 @@ class Template:
             self.members[node] = min(iteration, self.members.get(node, iteration))
         if (split := _split_of(series)) is not None:
             self.splits.add(split)
-            sizes = argument(split, 1, "split_size_or_sections") if name_of(split) != "unbind" else None
+            sizes = _sizes_of(split)
             whole = [each.args[1] for each in series] == list(range(len(fake(split))))
             if sizes is not None and not (whole and isinstance(sizes, list | tuple)):
                 raise NotALoop
-            self.picks_rows |= sizes is not None or argument(split, 1, "dim", 0) == 0
+            self.picks_rows |= sizes is not None or dim_of(split, 1) == 0
             return [] if sizes is None else [tuple(sizes)]
         self.picks_rows |= self._picks_a_row(series)
         return list(zip(*map(_parts, series), strict=True))
@@ -216,8 +222,8 @@ class Template:
         source = self._operand(split.all_input_nodes[0])
         if name_of(split) == "unbind":
             index = self._value(tuple(each.args[1] for each in series))
-            return self.body.call_function(torch.ops.aten.select.int, (source, argument(split, 1, "dim", 0), index))
-        dim, length = argument(split, 2, "dim", 0), self._value(tuple(argument(split, 1, "split_size_or_sections")))
+            return self.body.call_function(torch.ops.aten.select.int, (source, dim_of(split, 1), index))
+        dim, length = dim_of(split, 2), self._value(tuple(_sizes_of(split)))
         start = self.body.call_function(row_loop.carried, (self.index, 0, "the start of a piece"))
         stop = self.body.call_function(operator.add, (start, length))
         self._cursors.append((start, stop, self.body.call_method("size", (source, dim))))
@@ -234,9 +240,7 @@ class Template:
         with self._graph.inserting_before(anchor):
             table = self._graph.call_function(torch.tensor, (list(series),))
         with faking(self._graph):
-            table.meta["example_value" if "example_value" in anchor.meta else "val"] = torch.empty(
-                self.count, dtype=torch.long
-            )
+            table.meta[value_key(anchor)] = torch.empty(self.count, dtype=torch.long)
         self._tables.append(table)
         entry = self.body.call_function(body_ops.subscript, (self._operand(table), self.index))
         return self.body.call_function(body_ops.item, (entry,))

@@ -18,8 +18,18 @@ from torch import Tensor, fx
 
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Journal, Location
+from jagfuse.ir.effects import is_switch, name_of
 from jagfuse.ir.symbols import fake, is_one, memory, same
-from jagfuse.passes.nodes import argument, insert, is_assert, is_pointwise, is_scalar, is_view, is_write, name_of
+from jagfuse.passes.nodes import (
+    argument,
+    dim_of,
+    insert,
+    is_assert,
+    is_pointwise,
+    is_scalar,
+    is_view,
+    is_write,
+)
 
 _ON_COUNTS = ("full", "cat", "long", "cumsum")
 _ROW_WISE = ("linear", "layer_norm", "rms_norm", "embedding")
@@ -45,7 +55,7 @@ def _trim_length(node: fx.Node) -> Any:
     """`n`, if `node` is `x[:n]` or `x.narrow(0, 0, n)`."""
     if not isinstance(fake(node), Tensor) or fake(node).is_nested:
         return None
-    if name_of(node) == "narrow" and (argument(node, 1, "dim"), argument(node, 2, "start")) == (0, 0):
+    if name_of(node) == "narrow" and (dim_of(node, 1), argument(node, 2, "start")) == (0, 0):
         return argument(node, 3, "length")
     keys: Any = node.args[1] if name_of(node) == "getitem" else None
     first, *rest = keys if isinstance(keys, tuple) and keys else (keys,)
@@ -114,7 +124,7 @@ def _is_interrupted(first: fx.Node, last: fx.Node, tensors: list[Any]) -> bool:
         may_write = is_write(first) or first.target is row_loop.row_loop
         if may_write and any(memory(fake(each)) in changing for each in first.all_input_nodes):
             return True
-        if name_of(first) in ("_set_grad_enabled", "_enter_autocast", "_exit_autocast"):
+        if is_switch(first):
             return True
         first = first.next
     return False

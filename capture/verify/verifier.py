@@ -17,9 +17,9 @@ from jagfuse.capture.verify import reproduce
 from jagfuse.capture.verify.compare import Precision, Reference
 from jagfuse.capture.verify.trial import Facts, Nudge, observe
 from jagfuse.ir.diagnostics import Journal, Stage, VerificationError, log, warn_once
+from jagfuse.ir.effects import is_collective, is_opaque
 from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import fake, memory
-from jagfuse.ir.table_effects import is_collective, is_opaque
 
 CALLS = 3
 

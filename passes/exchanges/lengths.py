@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from jagfuse.ir.diagnostics import Journal, Location
+from jagfuse.ir.effects import arguments, name_of, storages, written
 from jagfuse.ir.symbols import fake
-from jagfuse.ir.table_effects import arguments, name_of, storages, written
 from jagfuse.passes.exchanges.recognize import Exchange
 from jagfuse.passes.tables.editing import reads_only_shape
 

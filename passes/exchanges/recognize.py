@@ -7,9 +7,10 @@ import torch
 from torch import fx
 
 from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.effects import arguments, is_check, name_of
 from jagfuse.ir.symbols import fake
-from jagfuse.ir.table_effects import arguments, is_check, name_of
-from jagfuse.passes.tables.editing import calls, same_sizes
+from jagfuse.passes.nodes import calls
+from jagfuse.passes.tables.editing import same_sizes
 
 _HARMLESS = ("_set_grad_enabled", "contiguous", "empty", "empty_like", "new_empty", "zeros_like", "new_zeros", "size")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import fx
 
-from jagfuse.ir.table_effects import name_of
+from jagfuse.ir.effects import name_of
 from jagfuse.passes.exchanges.recognize import is_functional
 
 

@@ -10,13 +10,13 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
+from jagfuse.ir.effects import storages
 from jagfuse.ir.symbols import fake
-from jagfuse.ir.table_effects import storages
-from jagfuse.passes.tables.editing import CASTS, argument, calls, only_user
+from jagfuse.passes.nodes import JOINS, argument, calls, dim_of
+from jagfuse.passes.tables.editing import CONVERSIONS, only_user
 from jagfuse.passes.tables.recognize import Lookup
 
 _RESHAPES = ("unsqueeze", "squeeze", "view", "reshape", "flatten", "unflatten", "contiguous", "getitem")
-JOINS = ("cat", "concat", "concatenate", "stack")
 
 
 @dataclass
@@ -66,7 +66,7 @@ def operands_of(join: fx.Node) -> list[Any]:
 
 
 def axis_of(join: fx.Node) -> int:
-    return argument(join, 1, "dim", "axis", default=0) % fake(join).dim()
+    return dim_of(join, 1) % fake(join).dim()
 
 
 def bag_count(lookup: Lookup) -> Any:
@@ -83,13 +83,13 @@ def _path(lookup: Lookup) -> list[fx.Node]:
 def _keeps_values(node: fx.Node, source: fx.Node) -> bool:
     """A reshape, or a cast that loses nothing."""
     before, after = fake(source), fake(node)
-    if not calls(node, *_RESHAPES, *CASTS) or node.args[:1] != (source,) or not isinstance(after, torch.Tensor):
+    if not calls(node, *_RESHAPES, *CONVERSIONS) or node.args[:1] != (source,) or not isinstance(after, torch.Tensor):
         return False
     if free_unbacked_symbols(after) - free_unbacked_symbols(before):
         return False
     if after.device != before.device or after.requires_grad != before.requires_grad or not after.is_floating_point():
         return False
-    if calls(node, *CASTS):
+    if calls(node, *CONVERSIONS):
         return torch.promote_types(before.dtype, after.dtype) == after.dtype
     if calls(node, "getitem"):
         index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
@@ -99,7 +99,7 @@ def _keeps_values(node: fx.Node, source: fx.Node) -> bool:
 
 def _lands_side_by_side(lookup: Lookup, operand: fx.Node, join: fx.Node) -> bool:
     """Whether the join leaves each of the lookup's rows whole, in a row of its own."""
-    if not calls(join, *JOINS) or not isinstance(argument(join, 1, "dim", "axis", default=0), int):
+    if not calls(join, *JOINS) or not isinstance(dim_of(join, 1), int):
         return False
     value, result = fake(operand), fake(join)
     if operands_of(join).count(operand) != 1 or type(result) is not type(value) or not result.is_floating_point():

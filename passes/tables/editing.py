@@ -9,24 +9,15 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from jagfuse.ir.symbols import Sizes, expression, fake
-from jagfuse.ir.table_effects import is_stock, name_of
+from jagfuse.passes.nodes import CASTS, calls, value_key
 
-CASTS = ("float", "double", "half", "bfloat16", "to", "type")
+CONVERSIONS = (*CASTS, "to", "type")
 
 _READS_ONLY_SHAPE = {
     *("size", "dim", "numel", "sym_size", "sym_numel", "empty_like", "zeros_like", "ones_like", "full_like"),
     *("new_empty", "new_zeros", "new_ones", "new_full", "_assert_tensor_metadata"),
 }
 _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack")
-
-
-def calls(node: Any, *names: str) -> bool:
-    return isinstance(node, fx.Node) and name_of(node) in names and is_stock(node) and "out" not in node.kwargs
-
-
-def argument(node: fx.Node, position: int, *names: str, default: Any = None) -> Any:
-    given = [node.kwargs[name] for name in names if name in node.kwargs]
-    return node.args[position] if position < len(node.args) else given[0] if given else default
 
 
 def same_sizes(left: Sequence[Any], right: Sequence[Any]) -> bool:
@@ -55,7 +46,7 @@ def emit(like: fx.Node, target: Callable[..., Any], *args: Any, value: Any = Non
         with fake(like).fake_mode, torch.enable_grad():
             value = target(*fx.node.map_arg(args, fake), **kwargs)
     node.meta = {key: like.meta[key] for key in _ORIGIN if key in like.meta}
-    node.meta[_value_key(like)] = value
+    node.meta[value_key(like)] = value
     return node
 
 
@@ -65,14 +56,10 @@ def emit_items(node: fx.Node) -> list[fx.Node]:
 
 def sizes_from(nodes: Iterable[fx.Node], like: fx.Node) -> Callable[[Sequence[Any]], list[Any]]:
     """A function that emits the nodes for a shape, reading its symbols from `nodes`."""
-    sizes = Sizes(like.graph, _value_key(like))
+    sizes = Sizes(like.graph, value_key(like))
     for node in nodes:
         sizes.learn(node)
     return lambda shape: [sizes.node(expression(size)) for size in shape]
-
-
-def _value_key(node: fx.Node) -> str:
-    return "example_value" if "example_value" in node.meta else "val"
 
 
 def stand_in(like: Tensor, shape: Sequence[Any], dtype: torch.dtype, requires_grad: bool) -> Tensor:

@@ -16,13 +16,13 @@ import torch
 from torch import fx
 
 from jagfuse.ir.diagnostics import Journal, Location
-from jagfuse.ir.exchange import sharded_bag
-from jagfuse.ir.symbols import fake
-from jagfuse.ir.table_effects import (
+from jagfuse.ir.effects import (
     is_switch,
     storages,
     written,
 )
+from jagfuse.ir.exchange import sharded_bag
+from jagfuse.ir.symbols import fake
 from jagfuse.passes.tables.blocks import blocks_of
 from jagfuse.passes.tables.pooling import absorb_pooling
 from jagfuse.passes.tables.recognize import Lookup, recognize

@@ -15,10 +15,11 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from jagfuse.ir.effects import storages
 from jagfuse.ir.symbols import fake
-from jagfuse.ir.table_effects import storages
 from jagfuse.ir.tables import Mode, Weighting
-from jagfuse.passes.tables.editing import CASTS, argument, calls, emit, only_user, same_sizes
+from jagfuse.passes.nodes import calls, dim_of
+from jagfuse.passes.tables.editing import CONVERSIONS, emit, only_user, same_sizes
 from jagfuse.passes.tables.recognize import Lookup
 
 
@@ -37,7 +38,7 @@ def absorb_pooling(lookup: Lookup, overwritten: Container[int], regions: Mapping
     The lookup moves to where the pooling is, so no write to its operands and no change of mode may lie between.
     """
     aliases = [lookup.node]
-    while (user := only_user(aliases[-1])) is not None and calls(user, *CASTS, "contiguous"):
+    while (user := only_user(aliases[-1])) is not None and calls(user, *CONVERSIONS, "contiguous"):
         if storages(user) != storages(lookup.node):
             break
         aliases.append(user)
@@ -78,7 +79,7 @@ def factors_like_ids(lookup: Lookup) -> fx.Node | None:
 def _reduction(node: fx.Node, rows: fx.Node) -> Pooling | None:
     if not calls(node, "sum", "mean") or node.args[:1] != (rows,):
         return None
-    axes = argument(node, 1, "dim", "axis")
+    axes = dim_of(node, 1, None)
     axes = list(axes) if isinstance(axes, list | tuple) else [axes]
     return Pooling([node], "sum" if calls(node, "sum") else "mean") if axes in ([1], [-2]) else None
 
@@ -124,7 +125,7 @@ def _is_mask(node: Any, rows: fx.Node) -> bool:
         return True
     if not _has_shape(node, bags, size, width) or fake(node).requires_grad:
         return False
-    while calls(node, *CASTS, "type_as") and not is_expanded(node):
+    while calls(node, *CONVERSIONS, "type_as") and not is_expanded(node):
         node = node.args[0]
     return is_expanded(node)
 

@@ -12,9 +12,9 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.effects import arguments
 from jagfuse.ir.exchange import Sharding, sharded_bag
 from jagfuse.ir.symbols import fake
-from jagfuse.ir.table_effects import arguments
 from jagfuse.ir.tables import Feature, Mode, Table
 
 _MODES: tuple[Mode, ...] = ("sum", "mean", "max")

@@ -11,9 +11,9 @@ from torch import Tensor, fx
 from jagfuse.ir.exchange import lookup_shards
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Plan, Result, Table, lookup_tables
+from jagfuse.passes.nodes import calls
 from jagfuse.passes.tables.blocks import Block, axis_of, bag_count, operands_of
 from jagfuse.passes.tables.editing import (
-    calls,
     emit,
     emit_items,
     erase,

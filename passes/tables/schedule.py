@@ -11,7 +11,7 @@ from typing import TypeVar
 from torch import fx
 
 from jagfuse.ir.diagnostics import Declined, Journal, Location
-from jagfuse.ir.table_effects import (
+from jagfuse.ir.effects import (
     REPLAYABLE_SWITCHES,
     is_check,
     is_collective,

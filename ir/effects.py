@@ -23,32 +23,44 @@ _SWITCH = re.compile(
     r"_?(enter|exit)_|__(enter|exit)__|_?set_(?!$)|.*_(increment|decrement)_nesting|_?(push|pop)_|_sdpa_kernel"
     r"|.*(stream|event)|_saved_tensors_hooks"
 )
+_KEEP_STATISTICS = ("batch_norm", "instance_norm", "obs_fake_quant")
 _RESHAPES_IN_PLACE = {
     *("unsqueeze_", "squeeze_", "t_", "transpose_", "swapdims_", "swapaxes_"),
     *("resize_", "resize_as_", "as_strided_", "set_", "detach_", "requires_grad_"),
 }
 _KNOWN_PACKAGES = {"torch", "_operator", "builtins", "math", "jagfuse"}
+_KNOWN_NAMESPACES = re.compile(r"aten|prims|jagfuse|_?c10d.*")
 
 REPLAYABLE_SWITCHES = {
     *("_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_enter_inference_mode", "_exit_inference_mode")
 }
 
 
-def name_of(node: fx.Node) -> str:
-    """`sum` for `x.sum()`, `torch.sum` and `aten.sum.dim_IntList` alike, and "" for a node that calls nothing."""
+def name_of(node: Any) -> str:
+    """`sum` for `x.sum()`, `torch.sum` and `aten.sum.dim_IntList` alike, and "" for what is not a call.
+
+    A user's own `sum` may do anything, so it has its package in front.
+    """
+    if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
+        return ""
     if node.op == "call_method":
         return str(node.target)
-    return getattr(node.target, "__name__", "").split(".")[0] if node.op == "call_function" else ""
+    name, package = getattr(node.target, "__name__", "").split(".")[0], _package_of(node)
+    is_known = _KNOWN_NAMESPACES.fullmatch(package) if _is_operator(node) else package in _KNOWN_PACKAGES
+    return name if is_known else f"{package}.{name}"
+
+
+def _package_of(node: fx.Node) -> str:
+    """For an operator, its namespace."""
+    module = getattr(node.target, "__module__", None) or "torch"
+    return module.removeprefix("torch._ops.").split(".")[0]
 
 
 def is_stock(node: fx.Node) -> bool:
     """Whether the name of this call says what it does, which a user's own function or op need not."""
     if isinstance(node.target, torch._ops.HigherOrderOperator) or node.op == "call_module":
         return False
-    package = getattr(node.target, "__module__", None) or "torch"
-    if package.startswith("torch._ops."):
-        return package.removeprefix("torch._ops.") in ("aten", "prims")
-    return package.split(".")[0] in _KNOWN_PACKAGES
+    return _package_of(node) in (("aten", "prims") if _is_operator(node) else _KNOWN_PACKAGES)
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
@@ -91,8 +103,10 @@ def written(node: fx.Node) -> list[fx.Node]:
     if isinstance(target, torch._ops.OpOverloadPacket) and not is_stock(node):
         mutable = any(getattr(target, overload)._schema.is_mutable for overload in target.overloads())
         return node.all_input_nodes if mutable else []
-    if not is_stock(node) or name.endswith(("batch_norm", "instance_norm", "obs_fake_quant")):
+    if not is_stock(node):
         return node.all_input_nodes
+    if name.endswith(_KEEP_STATISTICS):
+        return _statistics(node)
     if _IN_PLACE.fullmatch(name) or (re.search("[^_]_$", name) and getattr(operator, name, None) is not target):
         return _nodes(node.args[:1] or node.kwargs.values())
     if inspect.isfunction(target) and target.__module__ == "torch.nn.functional":
@@ -102,6 +116,44 @@ def written(node: fx.Node) -> list[fx.Node]:
         if given.get("inplace"):
             return _nodes([given["input"]])
     return _nodes([node.kwargs.get("out")])
+
+
+def _statistics(node: fx.Node) -> list[fx.Node]:
+    """The running statistics that a normalisation updates."""
+    if node.target in (torch.nn.functional.batch_norm, torch.nn.functional.instance_norm):
+        given = arguments(node)
+        is_training = given.get("training") or given.get("use_input_stats")
+        return _nodes([given["running_mean"], given["running_var"]]) if is_training else []
+    return node.all_input_nodes[1:]
+
+
+def expose_writes(module: fx.GraphModule) -> None:
+    """Makes the version of each fake tensor say whether the graph changes it. Call this once, before the passes.
+
+    Torch does not count a write by an operator that is defined by its schema, by a `_foreach` function, or to a
+    running statistic. It counts one through `.data` for that alias alone.
+    """
+    graphs = [module.graph, *(node.meta["body"].graph for node in module.graph.nodes if "body" in node.meta)]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    hidden: set[int] = set()
+    stale: list[Tensor] = []
+    for node in nodes:
+        name = name_of(node)
+        if name == "_get_data_attr":
+            hidden |= storages(node) if fake(node)._version else set()
+        elif _is_operator(node) or name.startswith("_foreach_") or name.endswith(_KEEP_STATISTICS):
+            hidden = hidden.union(*map(storages, written(node)))
+    counted = {storage for node in nodes if has_changed(node) for storage in storages(node)}
+    for node in nodes:
+        if (hidden | counted if name_of(node) == "_get_data_attr" else hidden) & storages(node):
+            stale += [each for each in tree_leaves(fake(node)) if isinstance(each, Tensor) and not each.is_inference()]
+    torch.autograd.graph.increment_version(stale)
+
+
+def has_changed(node: fx.Node) -> bool:
+    """Whether a tensor in the node's value may be written, anywhere in the graph."""
+    tensors = [each for each in tree_leaves(fake(node)) if isinstance(each, Tensor)]
+    return any(each.is_inference() or each._version for each in tensors)
 
 
 def is_opaque(node: fx.Node) -> bool:
