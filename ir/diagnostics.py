@@ -50,8 +50,8 @@ class Change:
     after: int
     lines: frozenset[Location]
     """The lines that the new nodes carry."""
-    plans: tuple[Any, ...]
-    """The table groups among the new nodes."""
+    tables: frozenset[str]
+    """The names of the tables that the new nodes look up."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,12 @@ class Kernel:
     """For Triton, each parameter's name and type, so that the kernel can be compiled without a launch."""
     lines: tuple[Location, ...] = field(default=(), repr=False)
     """Of the nodes that it was made from."""
-    on_cuda: "Kernel | None" = field(default=None, repr=False)
-    """For C++, the Triton kernel that would take its place."""
+    on_cuda: tuple["Kernel", ...] = field(default=(), repr=False)
+    """For C++, the Triton kernels that would take its place."""
+    tables: frozenset[str] = field(default=frozenset(), repr=False)
+    """The names of the tables whose lookup it serves."""
+    options: tuple[tuple[str, Any], ...] = field(default=(), repr=False)
+    """For Triton, those of its compiler."""
 
 
 @dataclass

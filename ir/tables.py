@@ -73,6 +73,10 @@ class Plan(NamedTuple):
             tuple(map(Table._make, tables)), tuple(map(Feature._make, features)), tuple(map(Result._make, results))
         )
 
+    @property
+    def table_names(self) -> frozenset[str]:
+        return frozenset(table.name for table in self.tables)
+
     def slots(self) -> list[tuple[int, int, int]]:
         """Where each feature's ids, offsets and factors lie among the operands, after the tables; -1 for none."""
         place = itertools.count(len(self.tables))

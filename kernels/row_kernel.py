@@ -71,8 +71,10 @@ class RowKernel:
     """For the report: the description of the Triton kernel that would take the place of a C++ one."""
 
     def record(self) -> Kernel:
-        lines, twin = tuple(Location(*line) for line in self.lines), self.on_cuda and RowKernel.parse(self.on_cuda)
-        return Kernel(self.name, self.target, self.source, self.signature(), lines, twin.record() if twin else None)
+        lines = tuple(Location(*line) for line in self.lines)
+        twins = (RowKernel.parse(self.on_cuda).record(),) if self.on_cuda else ()
+        options = tuple(TRITON_OPTIONS.items()) if self.target == "triton" else ()
+        return Kernel(self.name, self.target, self.source, self.signature(), lines, twins, options=options)
 
     def signature(self) -> tuple[tuple[str, str], ...]:
         """The Triton type of each parameter."""

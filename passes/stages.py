@@ -102,8 +102,9 @@ class Census:
             places = peers if finding.pass_name in ("tables", "exchanges") else {anchors[finding]}
             added = [node for place in places for node in new[place]]
             before = self._loops[finding.where][1] if is_loop else sum(len(gone[place]) for place in places)
-            plans = tuple(Plan.of(node.args[0]) for node in added if node.target in (lookup_tables, lookup_shards))
-            return Change(before, is_loop, len(added), frozenset(map(Location.of, added)), plans)
+            plans = [Plan.of(node.args[0]) for node in added if node.target in (lookup_tables, lookup_shards)]
+            tables = frozenset[str]().union(*(plan.table_names for plan in plans))
+            return Change(before, is_loop, len(added), frozenset(map(Location.of, added)), tables)
 
         return [replace(finding, change=change(finding)) for finding in findings]
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
 import jagfuse
-from jagfuse.kernels import row_kernel, triton_loader
+from jagfuse.kernels import triton_loader
 from jagfuse.lowering import inductor
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -74,7 +74,7 @@ def assert_compiles_for_gpus(kernels):
 def _compile_for_gpus(kernel):
     for architecture in ARCHITECTURES:
         compiled = triton_loader.compile_for(
-            kernel.source, kernel.name, dict(kernel.signature), architecture, **row_kernel.TRITON_OPTIONS
+            kernel.source, kernel.name, dict(kernel.signature), architecture, **dict(kernel.options)
         )
         assert compiled.asm["cubin"]
         assert f"sm_{architecture}" in compiled.asm["ptx"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jagfuse._cli.doctor import doctor
 from jagfuse._cli.script import explain_script
-from jagfuse._report.cuda import ARCHITECTURES
+from jagfuse._report.cuda import ARCHITECTURES, require_triton
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,4 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         explain.error(f"there is no script {given.script}")
     if given.save and given.save.exists() and not given.save.is_dir():
         explain.error(f"--save takes a folder, but {given.save} is a file")
+    if given.cuda:
+        try:
+            require_triton()
+        except RuntimeError as error:
+            explain.error(str(error))
     return explain_script(given.script, given.args, given.save and given.save.resolve(), given.cuda)

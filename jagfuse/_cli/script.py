@@ -16,7 +16,11 @@ def explain_script(script: Path, arguments: Sequence[str], folder: Path | None, 
     with watch.launches() as kernels, records.retries() as retries, records.compilations() as journals:
         status = _run(script, arguments)
     report = Report.of(journals, kernels, retries)
-    report = report.for_cuda(architecture) if architecture else report
+    try:
+        report = report.for_cuda(architecture) if architecture else report
+    except RuntimeError as error:  # The script may have run for hours, so the rest of its report must not be lost.
+        print(error, file=sys.stderr)
+        status = status or 1
     print(report)
     if not report.graphs:
         print('nothing was compiled by jagfuse: does the script call torch.compile(..., backend="jagfuse")?')

@@ -3,15 +3,11 @@
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from jagfuse._report.entries import Entry
 from jagfuse.ir.diagnostics import Kernel
-from jagfuse.kernels import row_kernel, triton_loader
-from jagfuse.kernels.tables.on_triton import TritonLauncher
+from jagfuse.kernels import triton_loader
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_103", "sm_120")
-_LOOKUP_SIGNATURE = (*((name, "*i64") for name in ("features", "operands", "places")), ("status", "*i32"))
 
 
 @dataclass(frozen=True)
@@ -26,24 +22,20 @@ class CudaKernel:
     ptx: str = field(repr=False)
 
 
-def compile_for_cuda(entries: Sequence[Entry], kernels: Sequence[Kernel], architecture: str) -> list[CudaKernel]:
-    if architecture not in ARCHITECTURES:
-        raise ValueError(f"unknown CUDA architecture {architecture!r}; valid ones: {', '.join(ARCHITECTURES)}")
+def require_triton() -> None:
     if importlib.util.find_spec("triton") is None:
         raise RuntimeError("CUDA output needs Triton: pip install triton")
-    twins = [kernel.on_cuda or kernel for kernel in kernels]
-    rows = [kernel for kernel in twins if kernel.target == "triton" and kernel.signature]
-    plans = [plan for entry in entries if entry.finding.change for plan in entry.finding.change.plans]
-    launchers = [TritonLauncher(plan, False) for plan in plans]
-    texts = dict.fromkeys(launcher.source("lookup", launcher.best_alignment) for launcher in launchers)
-    lookups = [Kernel("lookup_tables", "triton", text, (*_LOOKUP_SIGNATURE, ("blocks", "i32"))) for text in texts]
-    return [
-        *(_compile(kernel, architecture, row_kernel.TRITON_OPTIONS) for kernel in rows),
-        *(_compile(kernel, architecture, triton_loader.NO_SPILLS) for kernel in lookups),
-    ]
 
 
-def _compile(kernel: Kernel, architecture: str, options: dict[str, Any]) -> CudaKernel:
-    capability = int(architecture.removeprefix("sm_"))
+def compile_for_cuda(kernels: Sequence[Kernel], architecture: str) -> list[CudaKernel]:
+    if architecture not in ARCHITECTURES:
+        raise ValueError(f"unknown CUDA architecture {architecture!r}; valid ones: {', '.join(ARCHITECTURES)}")
+    require_triton()
+    twins = [twin for kernel in kernels for twin in ([kernel] if kernel.target == "triton" else kernel.on_cuda)]
+    return [_compile(kernel, architecture) for kernel in {(twin.name, twin.source): twin for twin in twins}.values()]
+
+
+def _compile(kernel: Kernel, architecture: str) -> CudaKernel:
+    capability, options = int(architecture.removeprefix("sm_")), dict(kernel.options)
     compiled = triton_loader.compile_for(kernel.source, kernel.name, dict(kernel.signature), capability, **options)
     return CudaKernel(kernel.name, architecture, *compiled.usage(), kernel.source, compiled.asm["ptx"])

@@ -40,8 +40,8 @@ def entries_of(journal: Journal, kernels: Sequence[Kernel], retry_cause: str | N
 def _kernels_of(finding: Finding, rewrites: Sequence[Finding], kernels: Sequence[Kernel]) -> list[Kernel]:
     if finding.change is None or not finding.change.after or finding.pass_name == "exchanges":
         return []
-    if finding.change.plans:
-        return [kernel for kernel in kernels if not kernel.lines]
+    if finding.change.tables:
+        return [kernel for kernel in kernels if kernel.tables and kernel.tables <= finding.change.tables]
     if own := [kernel for kernel in kernels if finding.change.lines.intersection(kernel.lines)]:
         return own
     # A kernel from the disk cache carries the lines of whichever code first made the same graph.

@@ -57,7 +57,7 @@ class Report:
 
     def for_cuda(self, architecture: str) -> "Report":
         """This report, with its kernels compiled for an architecture such as `"sm_90"`. It needs Triton, but no GPU."""
-        return replace(self, cuda=compile_for_cuda(self.entries, self.kernels, architecture))
+        return replace(self, cuda=compile_for_cuda(self.kernels, architecture))
 
     def html(self) -> str:
         return page.render(self.summary, self.graphs, self.kernels, self.cuda)

@@ -15,7 +15,7 @@ def facts(entry: Entry) -> Iterator[tuple[str, str]]:
     """What the text and the page both say under the source lines."""
     if change := entry.finding.change:
         yield "before", count(change.before, "operator call") + " for each row" * change.is_per_row
-        fused = f", with {count(len(entry.kernels), 'fused kernel')}" if entry.kernels and not change.plans else ""
+        fused = f", with {count(len(entry.kernels), 'fused kernel')}" if entry.kernels and not change.tables else ""
         yield "after", count(change.after, "operator call") + " for the whole batch" * change.is_per_row + fused
     if entry.kernels:
         yield "runs in", ", ".join(f"{kernel.name} ({kernel.target})" for kernel in entry.kernels)

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagfuse.ir.diagnostics import Kernel
 from jagfuse.ir.table_faults import check_call
 from jagfuse.ir.table_shards import block_rows
 from jagfuse.ir.tables import Plan, TableInputError
@@ -27,7 +28,7 @@ from jagfuse.kernels.tables.on_aten import Items
 from jagfuse.kernels.tables.on_triton import USUAL
 from jagfuse.kernels.tables.operands import address, upload
 from jagfuse.kernels.tables.records import FORMATS, Place
-from jagfuse.kernels.tables.sources import cpp_kernel, cpp_source, launch_triton, triton_source
+from jagfuse.kernels.tables.sources import cpp_function, cpp_source, launch_triton, triton_kernel, triton_source
 
 
 class Messages(NamedTuple):
@@ -98,11 +99,13 @@ class Bucketer:
     @functools.cached_property
     def _cpp_kernel(self) -> Callable[..., int]:
         real = "double" if self.layout.real == torch.float64 else "float"
-        return cpp_kernel(cpp_source("bucket.cpp", f"using Real = {real};"), "bucket_ids", 11)
+        source, twins = cpp_source("bucket.cpp", f"using Real = {real};"), (self.triton_kernel,)
+        return cpp_function(Kernel("bucket_ids", "cpp", source, on_cuda=twins, tables=self.plan.table_names), 11)
 
     @functools.cached_property
-    def triton_source(self) -> str:
-        return triton_source("bucket", {FORMATS[self.layout.real]}, LANES=USUAL.lanes, SPLIT=1)
+    def triton_kernel(self) -> Kernel:
+        source = triton_source("bucket", {FORMATS[self.layout.real]}, LANES=USUAL.lanes, SPLIT=1)
+        return triton_kernel(source, "bucket_ids", self.plan.table_names)
 
     def _on_cpp(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> bool:
         records = *map(address, (self.layout.features, batch.operands, places)), len(places)
@@ -113,7 +116,7 @@ class Bucketer:
         records = [upload(record, cells.device) for record in (self.layout.features, batch.operands, places)]
         status, blocks = cells.new_zeros(1, dtype=torch.int32), -(-int(batch.bags.max()) // USUAL.lanes)
         outputs = cells, cells.shape[1], self.ranks, words, gaps, len(words)
-        launch_triton(self.triton_source, "bucket_ids", len(places) * blocks, *records, status, blocks, *outputs)
+        launch_triton(self.triton_kernel, len(places) * blocks, *records, status, blocks, *outputs)
         return not len(words) and bool(status)  # The message sizes make the first sweep wait for the device anyway.
 
     def _on_aten(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> bool:

@@ -6,19 +6,23 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from jagfuse.ir.diagnostics import Kernel
 from jagfuse.kernels.tables.launcher import KernelLauncher
 from jagfuse.kernels.tables.layout import Batch
+from jagfuse.kernels.tables.on_triton import TritonLauncher
 from jagfuse.kernels.tables.operands import address
 from jagfuse.kernels.tables.records import Format
-from jagfuse.kernels.tables.sources import cpp_kernel, cpp_source
+from jagfuse.kernels.tables.sources import cpp_function, cpp_source
 
 
 class CppLauncher(KernelLauncher):
-    def _build(self, file: str, name: str, arguments: int, variants: list[str]) -> Callable[..., int]:
+    def _build(self, file: str, name: str, arguments: int, variants: list[str], *on_cuda: str) -> Callable[..., int]:
         real = "double" if self.layout.real == torch.float64 else "float"
         listed = f"const Variant variants[] = {{{', '.join(variants)}}};"
-        kernel = cpp_kernel(cpp_source(file, f"using Real = {real};", listed), name, arguments)
-        return functools.partial(kernel, address(self.layout.features))
+        source, twin = cpp_source(file, f"using Real = {real};", listed), TritonLauncher(self.plan, False)
+        twins = tuple(twin.kernel(each, twin.best_alignment) for each in on_cuda or [name])
+        kernel = Kernel(name, "cpp", source, on_cuda=twins, tables=self.plan.table_names)
+        return functools.partial(cpp_function(kernel, arguments), address(self.layout.features))
 
     @functools.cached_property
     def _lookup(self) -> Callable[..., int]:
@@ -31,7 +35,7 @@ class CppLauncher(KernelLauncher):
             "nullptr" if format in (Format.uint8, Format.uint4) else f"sum_runs<{format}, {width}>"
             for format, width, *_ in self.layout.variants
         ]
-        return self._build("gradients.cpp", "table_gradients", 7, variants)
+        return self._build("gradients.cpp", "table_gradients", 7, variants, "list_shares", "sum_shares")
 
     @functools.cached_property
     def _factors(self) -> Callable[..., int]:

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagfuse.ir.diagnostics import Kernel
 from jagfuse.ir.tables import Plan
 from jagfuse.kernels import cache, triton_loader
 from jagfuse.kernels.tables.launcher import KernelLauncher
 from jagfuse.kernels.tables.layout import Batch
 from jagfuse.kernels.tables.operands import upload
 from jagfuse.kernels.tables.records import Feature, Operand, Place, Sink
-from jagfuse.kernels.tables.sources import alignment_of, failed, launch_triton, triton_source
+from jagfuse.kernels.tables.sources import alignment_of, failed, launch_triton, triton_kernel, triton_source
 from jagfuse.kernels.tuning import Tuner
 
 
@@ -31,6 +32,12 @@ CHUNK = 128
 
 _ROW_BITS = 44
 _NO_KEY = 1 << 62
+_MODULES = {
+    "lookup_tables": "lookup",
+    "factor_gradients": "lookup",
+    "list_shares": "gradients",
+    "sum_shares": "gradients",
+}
 
 
 def tile_for(width: int) -> int:
@@ -44,20 +51,22 @@ class TritonLauncher(KernelLauncher):
         widest = max(table.width for table in plan.tables)
         self._tile = tile_for(widest)
         self._tiles = -(-widest // self._tile)
-        self.source = functools.cache(self._source)
+        self.kernel = functools.cache(self._kernel)
         self._schedules = [each for each in SCHEDULES if each.split == 1 or not self.layout.takes_max]
-        self._tuner = Tuner(cache.digest(self.source("lookup"), repr(self._schedules)), len(self._schedules))
+        identity = cache.digest(self.kernel("lookup_tables").source, repr(self._schedules))
+        self._tuner = Tuner(identity, len(self._schedules))
         # A thread reads four 8-bit values at once, and 4-bit rows need no alignment.
         self._scales = np.array([{8: 4, 4: 16}.get(table.bits, 1) for table in plan.tables])
         self._element_sizes = np.array([{8: 4, 4: 16}.get(table.bits, table.dtype.itemsize) for table in plan.tables])
         dtypes = [table.dtype for table in plan.tables] + [result.dtype for result in plan.results]
         self.best_alignment = alignment_of(self.layout.widths * min(4, *(dtype.itemsize for dtype in dtypes)))
 
-    def _source(self, module: str, alignment: int = 0, schedule: Schedule = USUAL) -> str:
+    def _kernel(self, name: str, alignment: int = 0, schedule: Schedule = USUAL) -> Kernel:
         formats = set(self.layout.features[:, [Feature.format, Feature.result_format]].flatten().tolist())
         settings = {"LANES": schedule.lanes, "SPLIT": schedule.split, "TILE": self._tile, "TILES": self._tiles}
         settings |= {"TAKES_MAX": self.layout.takes_max, "CHUNK": CHUNK, "ROW_BITS": _ROW_BITS, "NO_KEY": _NO_KEY}
-        return triton_source(module, formats, **settings, ALIGNMENT=alignment)
+        source = triton_source(_MODULES[name], formats, **settings, ALIGNMENT=alignment)
+        return triton_kernel(source, name, self.plan.table_names)
 
     def _alignment(self, batch: Batch, places: np.ndarray) -> int:
         tables = batch.operands[: len(self.plan.tables)]
@@ -65,14 +74,14 @@ class TritonLauncher(KernelLauncher):
         return self.best_alignment and alignment_of(*rows, places[:, [Place.address, Place.stride]])
 
     def _over_bags(
-        self, source: str, name: str, tiles: int, batch: Batch, places: np.ndarray, *more: Tensor, way: Schedule = USUAL
+        self, kernel: Kernel, tiles: int, batch: Batch, places: np.ndarray, *more: Tensor, way: Schedule = USUAL
     ) -> None:
         device, blocks = batch.tensors[0].device, -(-int(batch.bags.max()) * way.split // way.lanes)
         if device not in self._features:
             self._features[device] = torch.from_numpy(self.layout.features).to(device)
         records = self._features[device], upload(batch.operands, device), upload(places, device)
         status = torch.zeros(1, dtype=torch.int32, device=device)
-        launch_triton(source, name, len(places) * blocks * tiles, *records, status, blocks, *more)
+        launch_triton(kernel, len(places) * blocks * tiles, *records, status, blocks, *more)
         if failed(status, self._check, "jagfuse: a table got a bad id or offset; options={'check': True} names it"):
             self._raise_fault(batch)
 
@@ -81,14 +90,14 @@ class TritonLauncher(KernelLauncher):
 
         def run(number: int) -> None:
             way = self._schedules[number]
-            self._over_bags(self.source("lookup", alignment, way), "lookup_tables", self._tiles, batch, places, way=way)
+            self._over_bags(self.kernel("lookup_tables", alignment, way), self._tiles, batch, places, way=way)
 
         elements = int(self.layout.id_counts(batch) @ self.layout.widths)
         with triton_loader.on_device(device):
             run(self._tuner.choose(device, int(batch.bags.sum()), elements, run))
 
     def _dot_rows(self, batch: Batch, places: np.ndarray) -> None:
-        self._over_bags(self.source("lookup", self._alignment(batch, places)), "factor_gradients", 1, batch, places)
+        self._over_bags(self.kernel("factor_gradients", self._alignment(batch, places)), 1, batch, places)
 
     def _sum_rows(self, batch: Batch, places: np.ndarray, sinks: np.ndarray) -> None:
         device, real = batch.tensors[0].device, self.layout.real
@@ -100,8 +109,8 @@ class TritonLauncher(KernelLauncher):
         keys = torch.full((count,), _NO_KEY, device=device)
         shares, scales = keys.new_empty(count, 5), keys.new_empty(count, dtype=real)
         written = places[:, [Place.address, Place.stride]], sinks[:, Sink.address]
-        source = self.source("gradients", self.best_alignment and alignment_of(*written))
-        self._over_bags(source, "list_shares", 1, batch, places, keys, shares, scales)
+        alignment = self.best_alignment and alignment_of(*written)
+        self._over_bags(self.kernel("list_shares", alignment), 1, batch, places, keys, shares, scales)
 
         keys, order = keys.sort(stable=True)
         # runs[k] counts the runs that start before place k.
@@ -111,6 +120,7 @@ class TritonLauncher(KernelLauncher):
         carries = keys.new_empty((chunks, self._tiles * self._tile), dtype=real)
         arguments = keys, order, shares, scales, runs, first_runs, upload(sinks, device), carries, count
         for lanes, carrying in ((chunks, 1), (count, 0)):
-            launch_triton(source, "sum_shares", -(-lanes // USUAL.lanes) * self._tiles, *arguments, carrying)
+            programs = -(-lanes // USUAL.lanes) * self._tiles
+            launch_triton(self.kernel("sum_shares", alignment), programs, *arguments, carrying)
         if sinks[:, Sink.rows].any():  # The size of a sparse gradient depends on the data.
             sinks[:, Sink.count] = first_runs.diff().cpu().numpy()

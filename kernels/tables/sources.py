@@ -17,6 +17,9 @@ _FOLDER = Path(__file__).parent
 _CPP_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _TRITON_IMPORT = re.compile(r"^from jagfuse\.kernels\.tables\.triton\.(\w+) import (?:\([^)]*\)|.*)\n", re.MULTILINE)
 
+_TRITON_TYPES = {"status": "*i32", "settings": "*fp64"}
+_TRITON_TYPES |= dict.fromkeys(["blocks", "count", "carrying", "cell_count", "ranks", "word_count"], "i32")
+
 
 def cpp_source(file: str, before: str = "", after: str = "") -> str:
     """One self-contained text, so that the cache key covers the headers and a report can show all of it."""
@@ -47,10 +50,12 @@ def _inlined(reference: re.Pattern[str], path: str, name: str, included: set[str
     return reference.sub(lambda match: _inlined(reference, path, match[1], included), text)
 
 
-@functools.cache
-def cpp_kernel(source: str, name: str, arguments: int) -> Callable[..., int]:
-    """The function `name`, whose arguments are all addresses or int64."""
-    function, kernel = cpp.load(source)[name], Kernel(name, "cpp", source)
+_library = functools.cache(cpp.load)
+
+
+def cpp_function(kernel: Kernel, arguments: int) -> Callable[..., int]:
+    """Its arguments are all addresses or int64."""
+    function = _library(kernel.source)[kernel.name]
     function.argtypes, function.restype = [c_int64] * arguments, c_int64
 
     def launch(*given: int) -> int:
@@ -65,12 +70,22 @@ def alignment_of(*sizes: np.ndarray) -> int:
     return 0 if any((each & 15).any() for each in sizes) else 16
 
 
-def launch_triton(source: str, name: str, programs: int, first: torch.Tensor, *others: object) -> None:
+@functools.lru_cache(maxsize=1024)
+def triton_kernel(source: str, name: str, tables: frozenset[str] = frozenset()) -> Kernel:
+    """The kernels here give a parameter of one name the same type."""
+    real = "*fp64" if "REAL = tl.constexpr(tl.float64)" in source else "*fp32"
+    types = _TRITON_TYPES | {"scales": real, "carries": real}
+    parameters = source.partition(f"def {name}(")[2].partition(")")[0].replace(",", " ").split()
+    signature = tuple((each, types.get(each, "*i64")) for each in parameters)
+    return Kernel(name, "triton", source, signature, tables=tables, options=tuple(triton_loader.NO_SPILLS.items()))
+
+
+def launch_triton(kernel: Kernel, programs: int, first: torch.Tensor, *others: object) -> None:
     """Launches on the current stream of the device of `first`."""
     if programs:
-        watch.launched(Kernel(name, "triton", source))
+        watch.launched(kernel)
         with triton_loader.on_device(first.device):
-            triton_loader.load(source, name)[(programs,)](first, *others, **triton_loader.NO_SPILLS)
+            triton_loader.load(kernel.source, kernel.name)[(programs,)](first, *others, **dict(kernel.options))
 
 
 def failed(status: torch.Tensor, check: bool, message: str) -> bool:

@@ -8,13 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagfuse.ir.diagnostics import Kernel
 from jagfuse.ir.tables import Feature, Plan, Result, Table, TableInputError
 from jagfuse.kernels.tables.launcher import Rows
 from jagfuse.kernels.tables.lookup import launcher_for
 from jagfuse.kernels.tables.on_triton import tile_for
 from jagfuse.kernels.tables.operands import address, describe, upload
 from jagfuse.kernels.tables.records import Format, Operand, Rule, Update
-from jagfuse.kernels.tables.sources import alignment_of, cpp_kernel, cpp_source, failed, launch_triton, triton_source
+from jagfuse.kernels.tables.sources import (
+    alignment_of,
+    cpp_function,
+    cpp_source,
+    failed,
+    launch_triton,
+    triton_kernel,
+    triton_source,
+)
 
 _ROWS_PER_PROGRAM = 16
 _WIDE_STATES = {Rule.adagrad: [Update.first_state], Rule.adam: [Update.first_state, Update.second_state]}
@@ -102,25 +111,28 @@ def _formats(operands: np.ndarray, count: int) -> frozenset[int]:
 
 
 @functools.cache
-def _cpp_kernel(rule: Rule, formats: frozenset[int]) -> Callable[..., int]:
+def _cpp_kernel(rule: Rule, formats: frozenset[int], widest: int) -> Callable[..., int]:
     cases = [
         f"format == {format} ? update_rows<{format}, {'double' if format == Format.float64 else 'float'}> : "
         for format in sorted(formats)
     ]
     chooser = f"Variant variant_for(int64_t format) {{ return {''.join(cases)}Variant(nullptr); }}"
-    return cpp_kernel(cpp_source("step.cpp", f"constexpr int kRule = Rule_{rule.name};", chooser), "update_tables", 5)
+    source = cpp_source("step.cpp", f"constexpr int kRule = Rule_{rule.name};", chooser)
+    twins = triton_step_kernels(rule, formats, tile_for(widest), 0 if widest % 8 else 16)
+    return cpp_function(Kernel("update_tables", "cpp", source, on_cuda=twins), 5)
 
 
 def _on_cpp(rule: Rule, steps: Sequence[TableStep]) -> bool:
     updates, operands, settings, _alive = _records(rule, steps)
-    kernel = _cpp_kernel(rule, _formats(operands, len(steps)))
+    kernel = _cpp_kernel(rule, _formats(operands, len(steps)), int(operands[: len(steps), Operand.inner].max()))
     return not kernel(address(updates), address(operands), address(settings), len(steps), torch.get_num_threads())
 
 
 @functools.cache
-def triton_step_source(rule: Rule, formats: frozenset[int], tile: int, alignment: int) -> str:
+def triton_step_kernels(rule: Rule, formats: frozenset[int], tile: int, alignment: int) -> tuple[Kernel, Kernel]:
     settings = {"RULE": int(rule), "ROWS": _ROWS_PER_PROGRAM, "TILE": tile, "ALIGNMENT": alignment}
-    return triton_source("step", formats | {Format.float32}, **settings)
+    source = triton_source("step", formats | {Format.float32}, **settings)
+    return triton_kernel(source, "check_rows"), triton_kernel(source, "update_tables")
 
 
 def _on_triton(rule: Rule, steps: Sequence[TableStep]) -> bool:
@@ -129,12 +141,13 @@ def _on_triton(rule: Rule, steps: Sequence[TableStep]) -> bool:
     wide = operands[updates[:, [Update.table, Update.values, *_WIDE_STATES.get(rule, ())]].flatten()]
     element_sizes = np.where(np.isin(wide[:, Operand.dtype], (Format.float16, Format.bfloat16)), 2, 4)
     alignment = alignment_of(wide[:, Operand.address], wide[:, [Operand.inner, Operand.stride]].T * element_sizes)
-    source = triton_step_source(rule, _formats(operands, count), tile_for(int(wide[:, Operand.inner].max())), alignment)
+    tile = tile_for(int(wide[:, Operand.inner].max()))
+    check_rows, update_tables = triton_step_kernels(rule, _formats(operands, count), tile, alignment)
     blocks = -(-max(len(step.values) for step in steps) // _ROWS_PER_PROGRAM)
     status = torch.zeros(1, dtype=torch.int32, device=device)
     arguments = upload(updates, device), upload(operands, device), status, blocks
-    launch_triton(source, "check_rows", count * blocks, *arguments)
-    launch_triton(source, "update_tables", count * blocks, *arguments, upload(settings, device))
+    launch_triton(check_rows, count * blocks, *arguments)
+    launch_triton(update_tables, count * blocks, *arguments, upload(settings, device))
     return not failed(status, False, "jagfuse: a gradient names a row outside its table")
 
 

@@ -46,6 +46,16 @@ def test_a_missing_script_is_a_usage_error(tmp_path, capsys):
     assert "there is no script" in capsys.readouterr().err
 
 
+def test_cuda_output_without_triton_is_refused_before_the_script_runs(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    (script := tmp_path / "train.py").write_text("print('ran')")
+    with pytest.raises(SystemExit, match="2"):
+        main(["explain", "--cuda", "sm_90", str(script)])
+    output, errors = capsys.readouterr()
+    assert "pip install triton" in errors
+    assert not output
+
+
 def test_doctor_finds_all_three_working(capsys):
     assert main(["doctor"]) == 0
     assert capsys.readouterr().out.count(" works: ") == 3

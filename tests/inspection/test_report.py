@@ -2,7 +2,9 @@ import copy
 import json
 import logging
 import random
+import re
 import runpy
+import sys
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from support import assert_same
 from torch import nn
 
 import jagfuse
+from jagfuse._cli import main
 
 
 def pool_and_recur(values, offsets):
@@ -140,6 +143,35 @@ def test_cuda_output_needs_no_gpu(architecture, tmp_path):
         assert f"{kernel.registers} registers, {kernel.spilled_bytes} bytes spilled" in str(report)
     report.save(tmp_path)
     assert len(list(tmp_path.glob("*.ptx"))) == 2
+
+
+def test_cuda_output_covers_a_training_step(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (script := tmp_path / "train.py").write_text(
+        "import torch, jagfuse.training\n"
+        "from inspection.programs import Tables\n"
+        "optimizer = jagfuse.training.SGD((model := Tables()).parameters(), lr=0.1)\n"
+        "torch.compile(model, backend='jagfuse')(torch.randint(10, (5, 2))).sum().backward()\n"
+        "optimizer.step()\n"
+    )
+    assert main(["explain", "--cuda", "sm_80", str(script)]) == 0
+    output = capsys.readouterr().out
+    assert "runs in  lookup_tables (cpp), table_gradients (cpp)\n" in output
+    names = re.findall(r"on CUDA +(\w+) for sm_80: \d+ registers, 0 bytes", output)
+    assert names == ["lookup_tables", "list_shares", "sum_shares", "check_rows", "update_tables"]
+
+
+def test_each_table_group_lists_its_own_kernel():
+    first, second = Tables(), [nn.EmbeddingBag(2, 4) for _ in range(2)]
+
+    def dependent(ids):
+        signs = (first(ids) > 0).long()
+        return torch.cat([bag(signs) for bag in second], 1)
+
+    one, other = jagfuse.explain(dependent, torch.randint(10, (5, 2))).entries
+    assert len(one.kernels) == len(other.kernels) == 1
+    assert one.kernels != other.kernels
 
 
 def test_bad_requests_name_their_cause():

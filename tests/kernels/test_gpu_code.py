@@ -21,13 +21,11 @@ from jagfuse.kernels.row_kernel import TRITON_OPTIONS, RowKernel
 from jagfuse.kernels.tables.bucket import Bucketer
 from jagfuse.kernels.tables.on_triton import SCHEDULES, TritonLauncher
 from jagfuse.kernels.tables.records import Format, Rule
-from jagfuse.kernels.tables.step import triton_step_source
+from jagfuse.kernels.tables.step import triton_step_kernels
 from jagfuse.lowering import inductor
 from jagfuse.lowering.fuse import fuse_rows
 
 VECTOR_LOAD = re.compile(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)")
-SCALAR_TYPES = dict.fromkeys(["blocks", "count", "carrying", "cell_count", "ranks", "word_count"], "i32")
-TYPES = SCALAR_TYPES | {"status": "*i32", "scales": "*fp32", "carries": "*fp32", "settings": "*fp64"}
 
 
 def ptx_without_spills(source, name, signature, architecture, **options):
@@ -37,11 +35,9 @@ def ptx_without_spills(source, name, signature, architecture, **options):
     return compiled.asm["ptx"]
 
 
-def table_ptx(source, name, architecture):
-    parameters = re.search(rf"def {name}\(([^)]*)\)", source)[1].replace(",", " ").split()
-    signature = {each: TYPES.get(each, "*i64") for each in parameters}
-    ptx = ptx_without_spills(source, name, signature, architecture, **triton_loader.NO_SPILLS)
-    assert "atom." not in ptx or name == "bucket_ids"
+def table_ptx(kernel, architecture):
+    ptx = ptx_without_spills(kernel.source, kernel.name, dict(kernel.signature), architecture, **dict(kernel.options))
+    assert "atom." not in ptx or kernel.name == "bucket_ids"
     return ptx
 
 
@@ -49,13 +45,13 @@ def table_ptx(source, name, architecture):
 def test_table_kernels_load_vectors_and_do_not_spill(architecture):
     plan = Plan((Table("a", 64, torch.float32),), (Feature(0),), (Result(1, torch.float32),))
     launcher = TritonLauncher(plan, False)
-    for source, name in [
-        *((launcher.source("lookup", 16, schedule), "lookup_tables") for schedule in SCHEDULES),
-        (launcher.source("lookup", 16), "factor_gradients"),
-        (launcher.source("gradients", 16), "sum_shares"),
-        (triton_step_source(Rule.adam, frozenset({Format.float32}), 64, 16), "update_tables"),
+    for kernel in [
+        *(launcher.kernel("lookup_tables", 16, schedule) for schedule in SCHEDULES),
+        launcher.kernel("factor_gradients", 16),
+        launcher.kernel("sum_shares", 16),
+        triton_step_kernels(Rule.adam, frozenset({Format.float32}), 64, 16)[1],
     ]:
-        assert VECTOR_LOAD.search(table_ptx(source, name, architecture)), name
+        assert VECTOR_LOAD.search(table_ptx(kernel, architecture)), kernel.name
 
 
 @pytest.mark.parametrize(("architecture", "alignment"), [(80, 16), (90, 0), (100, 16)])
@@ -64,15 +60,15 @@ def test_table_kernels_compile_for_every_format(architecture, alignment):
     tables += (Table("d", 8, torch.float32, 8), Table("e", 8, torch.float32, 4))
     plan = Plan(tables, tuple(Feature(t, "max") for t in range(5)), (Result(5, torch.float32),))
     launcher = TritonLauncher(plan, False)
-    step = triton_step_source(Rule.row_wise_adagrad, frozenset({Format.float16}), 64, alignment)
-    for source, names in [
-        (launcher.source("lookup", alignment), "lookup_tables factor_gradients"),
-        (launcher.source("gradients", alignment), "list_shares sum_shares"),
-        (step, "check_rows update_tables"),
-        (Bucketer(plan, 2, "triton").triton_source, "bucket_ids"),
+    for kernel in [
+        *(
+            launcher.kernel(name, alignment)
+            for name in ("lookup_tables", "factor_gradients", "list_shares", "sum_shares")
+        ),
+        *triton_step_kernels(Rule.row_wise_adagrad, frozenset({Format.float16}), 64, alignment),
+        Bucketer(plan, 2, "triton").triton_kernel,
     ]:
-        for name in names.split():
-            table_ptx(source, name, architecture)
+        table_ptx(kernel, architecture)
 
 
 def scale_and_shift(table, ids, offsets, query):
