@@ -10,7 +10,12 @@ from jagfuse.lowering import direct
 @pytest.fixture
 def inductor_runs(monkeypatch):
     runs, compile_inner = [], direct.compile_fx_inner
-    monkeypatch.setattr(direct, "compile_fx_inner", lambda *args, **kw: runs.append(1) or compile_inner(*args, **kw))
+
+    def noting(module, *args, **settings):
+        runs.append(str(module.graph))
+        return compile_inner(module, *args, **settings)
+
+    monkeypatch.setattr(direct, "compile_fx_inner", noting)
     with torch._functorch.config.patch(enable_autograd_cache=False):
         yield runs
 
@@ -37,7 +42,7 @@ def test_a_graph_of_launches_needs_no_inductor_at_any_size(inductor_runs):
     for lengths in ([2, 0, 3], [1, 4, 2, 2], [3] * 9):
         args = ragged(lengths)[::2]
         assert_same(observe(compiled, args, grad=False), observe(sums, args, grad=False))
-    assert not inductor_runs
+    assert not inductor_runs, inductor_runs[0]
 
 
 def test_results_alias_what_they_do_in_eager(inductor_runs):
