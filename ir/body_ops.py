@@ -29,8 +29,12 @@ def _integer(value: Any) -> Any:
     return item(value) if isinstance(value, Tensor) else value
 
 
-def _sliced(tensor: Tensor, dim: int, key: slice) -> Tensor:
-    start, stop, step = map(_integer, (key.start, key.stop, 1 if key.step is None else key.step))
+def sliced(tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor:
+    """`aten.slice`. That `x[i : i + 1]` has size 1 decides how it broadcasts and what `squeeze` does."""
+    start, stop, step = map(_integer, (start, end, 1 if step is None else step))
+    is_single = isinstance(start, torch.SymInt) and stop is not None and is_one(stop - start) and is_one(step)
+    if is_single and row_loop.is_always_inside(start, tensor.shape[dim]):
+        return aten.select.int(tensor, dim, start).unsqueeze(dim)
     result = aten.slice.Tensor(tensor, dim, start, stop, step)
     bounds = (0 if start is None else start, tensor.shape[dim] if stop is None else stop, step, tensor.shape[dim])
     row_loop.unify(result.shape[dim], tuple(map(expression, bounds)))
@@ -65,7 +69,7 @@ def _basic_part(tensor: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
             if each is None:
                 view = view.unsqueeze(dim)
             elif isinstance(each, slice) and any(bound is not None for bound in (each.start, each.stop, each.step)):
-                view = _sliced(view, dim, each)
+                view = sliced(view, dim, each.start, each.stop, each.step)
             indices += [None] * (skipped if each is Ellipsis else 1)
             dim += skipped if each is Ellipsis else 1
     while indices and indices[-1] is None:
@@ -149,7 +153,16 @@ def largest(tensor: Tensor, dim: int | list[int]) -> Tensor:
     return tensor.sum(dim, keepdim=True)
 
 
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "item": item,
+    "getitem": subscript,
+    "setitem": assign,
+    "slice": sliced,
+    "narrow": narrow,
+    "logsumexp": logsumexp,
+}
+
+
 def stand_in(name: str, first_argument: Any) -> Callable[..., Any] | None:
     """What a body calls in place of the function, method or operator called `name`."""
-    table = {"item": item, "getitem": subscript, "setitem": assign, "narrow": narrow, "logsumexp": logsumexp}
-    return table.get(name) if isinstance(first_argument, Tensor) else None  # type: ignore[return-value]
+    return _STAND_INS.get(name) if isinstance(first_argument, Tensor) else None

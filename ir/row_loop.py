@@ -24,13 +24,14 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbol
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 from jagfuse.ir.diagnostics import Declined, Location
-from jagfuse.ir.symbols import expression, same
+from jagfuse.ir.symbols import expression, margins, same
 
 Scalar = bool | int | float | torch.SymBool | torch.SymInt | torch.SymFloat
 listeners: list[Callable[[Any, Sequence[Any]], Any]] = []
 """While a body is being recorded, the last of these is called in place of each marker."""
 
 _equal_symbols: weakref.WeakKeyDictionary[ShapeEnv, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
+_loop_counts: weakref.WeakKeyDictionary[ShapeEnv, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,14 @@ def is_data_dependent(size: Any) -> bool:
     return bool(free_unbacked_symbols(expression(size)))
 
 
+def is_always_inside(index: torch.SymInt, size: int) -> bool:
+    """Whether `0 <= index < size` in every iteration. It may add guards, so that every trace gets the same answer."""
+    env = index.node.shape_env
+    counts = {symbol: env.replace(count) for symbol, count in _loop_counts.get(env, {}).items()}
+    gaps = margins(expression(index), expression(size), counts)
+    return not any(map(free_unbacked_symbols, gaps)) and all(env.evaluate_expr(gap >= 0) for gap in gaps)
+
+
 def kind_of(scalar: Any) -> type:
     """`bool`, `int` or `float`, for a Python or a symbolic number."""
     return {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}.get(type(scalar), type(scalar))
@@ -101,7 +110,9 @@ def _like(value: Tensor | Scalar, shape: Sequence[Any] | None = None, requires_g
 @marker
 def each(count: int) -> torch.SymInt:
     """Opens a loop of `count` iterations, and gives its index."""
-    return new_size()
+    index = new_size()
+    _loop_counts.setdefault(_shape_env(), {})[expression(index)] = expression(count)
+    return index
 
 
 @marker

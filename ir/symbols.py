@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -72,6 +72,19 @@ def same(left: Any, right: Any) -> bool:
 
 def is_one(size: Any) -> bool:
     return expression(size) == 1
+
+
+def margins(index: sympy.Expr, size: sympy.Expr, counts: Mapping[sympy.Symbol, sympy.Expr]) -> list[sympy.Expr]:
+    """The least room that `index` leaves at each end of `range(size)`, over loops that are given outermost first.
+
+    The index of a loop stays in the result unless the room is linear in it.
+    """
+    gaps = [sympy.expand(index), sympy.expand(size - index - 1)]
+    for symbol, count in reversed(list(counts.items())):
+        for place, gap in enumerate(gaps):
+            if (slope := gap.coeff(symbol)).is_Integer and symbol not in (gap - slope * symbol).free_symbols:
+                gaps[place] = sympy.expand(gap.xreplace({symbol: count - 1 if slope < 0 else sympy.Integer(0)}))
+    return gaps
 
 
 def constant(expr: sympy.Basic) -> bool | int | float:

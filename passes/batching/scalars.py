@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_o
 
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
-from jagfuse.ir.symbols import SYMBOLIC, expression, operator_of
+from jagfuse.ir.symbols import SYMBOLIC, expression, margins, operator_of
 from jagfuse.passes.batching.levels import Level, deepest
 from jagfuse.passes.emit import Emitter
 
@@ -138,14 +138,8 @@ class Scalars:
         """Whether `0 <= index < bound` in every iteration. It may add guards on shapes."""
         if not self.is_fixed(bound):
             return False
-        lowest = highest = index
-        for symbol in index.free_symbols & self.loops.keys():
-            level, slope = self.loops[symbol], index.coeff(symbol)
-            if not (level.is_uniform and slope.is_Integer) or symbol in (index - slope * symbol).free_symbols:
-                return False
-            ends = (0, sympy.sympify(level.counts) - 1)
-            lowest, highest = lowest.subs(symbol, ends[bool(slope < 0)]), highest.subs(symbol, ends[bool(slope > 0)])
-        gaps = [sympy.expand(lowest), sympy.expand(bound - highest - 1)]
+        counts = {symbol: sympy.sympify(level.counts) for symbol, level in self.loops.items() if level.is_uniform}
+        gaps = margins(index, bound, counts)
         if any(map(self.varies, gaps)):
             return False
         return all(guard_or_false(self.number(gap) >= 0) for gap in gaps)

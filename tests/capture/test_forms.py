@@ -34,6 +34,21 @@ def helper_and_closure(values, lengths, offsets, padded):
 
 
 @form
+def slices_of_one_row(values, lengths, offsets, padded):
+    out, results = torch.zeros_like(padded), []
+    for i in range(len(padded)):
+        row = padded[i : i + 1]
+        out[i : i + 1] = row.softmax(-1)
+        results.append(row.tanh().squeeze(0) + (row * values[:, None]).sum(0) + padded[i, :1].squeeze())
+    return out, torch.stack(results)
+
+
+@form
+def slices_that_are_empty_at_one_end(values, lengths, offsets, padded):
+    return torch.stack([padded[i - 1 : i].sum(0) - padded[i + 1 : i + 2].sum(0) for i in range(len(padded))])
+
+
+@form
 def generator_expressions(values, lengths, offsets, padded):
     rows = values.split(lengths.tolist())
     return (

@@ -34,6 +34,7 @@ def arguments():
         ["return torch.cat([row * x[i] for i, row in enumerate(values.split(lengths.tolist()))])"],
         ["return torch.stack([row.mean(0) for row in values.split([2, 1, 5, 3, 4])])"],
         ["return torch.stack([values[3 * i : 3 * i + 3].exp() for i in range(5)])"],
+        ["return torch.stack([(x[i : i + 1] * values).sum(0) + x[i : i + 1].squeeze() for i in range(5)])"],
         [
             "out = torch.empty_like(x)",
             "for i in range(len(x)): out[i] = values[offsets[i].item() : offsets[i + 1].item()].sum(0)",
