@@ -1,5 +1,6 @@
 """Batching rules for a user's own operators."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.diagnostics import Declined, log
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.rules.table import COMPOSITES, RULES
 from jagfuse.passes.batching.tape import Step
@@ -80,13 +81,31 @@ def _apply(rule: Callable[..., Any], batch: Batch, step: Step, /, *args: Any, **
         if (data.dim() - 1, data.dtype) != (traced.dim(), traced.dtype):
             found, wanted = f"{data.dim() - 1}-d {data.dtype}", f"{traced.dim()}-d {traced.dtype}"
             raise Declined(f"the rule for {step.op} gives each row a {found} tensor, but the operator a {wanted} one")
+        for found_size, size in zip(data.shape[1:], traced.shape, strict=True):
+            if isinstance(found_size, int) and isinstance(size, int) and found_size != size:
+                raise Declined(f"the rule for {step.op} gives each row a size of {found_size}, but the operator {size}")
         return batch.wrap(data, frame)
 
     args, kwargs = tree_map_only(View, unwrap, (args, kwargs))
     if not any(isinstance(each, Rows) for each in tree_leaves((args, kwargs))):
         return tree_map_only(Tensor, batch.shared, step.op(*args, **kwargs))
-    if (results := rule(*args, **kwargs)) is NotImplemented:
+    if (results := _called(rule, step, args, kwargs)) is NotImplemented:
         raise Declined(f"the rule for {step.op} does not cover these arguments")
     if isinstance(step.result, Tensor):
         return wrap(results, step.result)
+    if not isinstance(results, list | tuple) or len(results) != len(step.result):
+        raise Declined(f"the rule for {step.op} must return Rows for each of its {len(step.result)} results")
     return [wrap(*pair) for pair in zip(results, step.result, strict=True)]
+
+
+def _called(rule: Callable[..., Any], step: Step, args: Any, kwargs: Any) -> Any:
+    try:
+        return rule(*args, **kwargs)
+    except Declined:
+        raise
+    except Exception as error:
+        log.debug("the rule for %s failed", step.op, exc_info=error)
+        _, *inside = traceback.extract_tb(error.__traceback__)
+        place = f" at {inside[0].filename}:{inside[0].lineno}" if inside else ""
+        cause = str(error).partition("\n")[0]
+        raise Declined(f"the rule for {step.op} raised {type(error).__name__}{place}: {cause}") from error

@@ -117,8 +117,9 @@ class Template:
         name, source = name_of(series[0]), fake(series[0].args[0]) if series[0].args else None
         if not isinstance(source, Tensor) or isinstance(source, torch.nn.Parameter):
             return False
-        if name == "select":
-            return series[0].args[1] == 0 and not _is_constant(tuple(each.args[2] for each in series))
+        if name in ("select", "slice", "narrow"):
+            places = tuple(argument(each, 2, "index", "start") for each in series)
+            return dim_of(series[0], 1) == 0 and not _is_constant(places)
         keys = [each.args[1] for each in series] if name in ("getitem", "setitem") else [None]
         return not _is_constant(tuple(key[0] if isinstance(key, tuple) and key else key for key in keys))
 

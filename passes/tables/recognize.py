@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.effects import arguments
+from jagfuse.ir.effects import arguments, name_of
 from jagfuse.ir.exchange import Sharding, sharded_bag
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Feature, Mode, Table
@@ -70,7 +70,10 @@ def _exported_bag(node: fx.Node) -> Lookup:
     used = [user for user in node.users if user.users]
     if len(used) != 1 or used[0].args != (node, 0):
         raise Declined("more than the pooled result of embedding_bag is used")
-    given |= {"input": given["indices"], "mode": _MODES[given["mode"]], "padding_idx": given.get("padding_idx")}
+    padding = given.get("padding_idx")
+    if padding == -1 and name_of(node) != "embedding_bag":  # Below that operator, -1 is no row and not the last.
+        padding = None
+    given |= {"input": given["indices"], "mode": _MODES[given["mode"]], "padding_idx": padding}
     lookup = _checked(_pooling(used[0], _table(given["weight"], given["sparse"]), given))
     lookup.replaces = [node, *(user for user in node.users if not user.users)]
     return lookup
@@ -175,6 +178,8 @@ _READERS: dict[Any, Callable[[fx.Node], Lookup]] = {
     torch.ops.aten.embedding: _embedding,
     F.embedding_bag: _bag,
     torch.ops.aten.embedding_bag: _exported_bag,
+    torch.ops.aten._embedding_bag: _exported_bag,
+    torch.ops.aten._embedding_bag_forward_only: _exported_bag,
     torch.ops.jagfuse.quantized_bag: _quantized_bag,
     torch.ops.jagfuse.quantized_embedding: _quantized_embedding,
     torch.ops.quantized.embedding_bag_byte_rowwise_offsets: _torch_quantized_bag(8),

@@ -24,13 +24,15 @@ class Rowwise(nn.Module):
         return torch.stack([rows[i].softmax(0) @ self.weight for i in range(5)])
 
 
-@pytest.mark.parametrize("route", ["export", "program", "symbolic_trace", "make_fx"])
+@pytest.mark.parametrize("route", ["export", "core_aten", "program", "symbolic_trace", "make_fx"])
 @pytest.mark.parametrize("kind", [Rowwise, Tables])
 def test_the_passes_run_on_any_graph_module(kind, route):
     model, given = kind(), torch.randn(5, 3) if kind is Rowwise else torch.randint(10, (5, 2))
     inputs, examples = (given,), ()
     if route == "export":
         module = torch.export.export(model, inputs).module()
+    elif route == "core_aten":
+        module = torch.export.export(model, inputs).run_decompositions().module()
     elif route == "program":
         module, inputs = torch.export.export(model, inputs).graph_module, (*model.parameters(), given)
     elif route == "make_fx":
@@ -41,6 +43,30 @@ def test_the_passes_run_on_any_graph_module(kind, route):
     assert [finding.pass_name for finding in report.rewrites] == ["reroll" if kind is Rowwise else "tables"]
     result = module(*inputs)
     assert_same(result[0] if route == "program" else result, model(given))
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+        self.bags = nn.ModuleList(nn.EmbeddingBag(4, 3, padding_idx=padding) for padding in (None, -1, 0))
+
+    def forward(self, rows, ids):
+        each = torch.stack([self.layer(row).softmax(0) for row in rows])
+        pairs = torch.stack([rows[2 * i : 2 * i + 2].exp().sum(0) for i in range(3)])
+        return each, pairs, torch.cat([bag(ids) for bag in self.bags], 1)
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_exported_slices_and_padding_rows(decomposed):
+    model, inputs = Mixed(), (torch.randn(6, 3), torch.tensor([[0, 3], [3, 1], [2, 0]]))
+    program = torch.export.export(model, inputs)
+    module = (program.run_decompositions() if decomposed else program).module()
+    assert [finding.pass_name for finding in jagfuse.rewrite(module).rewrites] == ["reroll", "reroll", "tables"]
+    assert_same(
+        observe(module, inputs, weights=[module.get_parameter(name) for name, _ in model.named_parameters()]),
+        observe(model, inputs, weights=list(model.parameters())),
+    )
 
 
 def test_a_rewritten_graph_has_gradients_and_compiles():
@@ -108,6 +134,9 @@ def test_a_rule_gets_ragged_per_row_shared_and_scalar_arguments(explained):
         (lambda *_: NotImplemented, "does not cover"),
         (lambda row, *_: (row.values, row.values), "must return Rows"),
         (lambda row, *_: (row, row), "a 2-d torch.float32 tensor, but the operator a 1-d"),
+        (lambda row, *_: (jagfuse.Rows(row.values[:, :2], row.lengths), row), "a size of 2, but the operator 4"),
+        (lambda row, *_: row, "each of its 2 results"),
+        (lambda row, *_: row.valeus, f"raised AttributeError at {__file__}:"),
     ],
 )
 def test_without_a_usable_rule_the_loop_stays(explained, rule, reason):
