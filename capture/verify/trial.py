@@ -73,8 +73,15 @@ class _MarkUnset(TorchFunctionMode):
 @contextlib.contextmanager
 def _leaving_no_trace(tensors: Sequence[Tensor]) -> Iterator[None]:
     gpus = {tensor.get_device() for tensor in tensors if tensor.is_cuda}
-    with torch.random.fork_rng(sorted(gpus)), torch.set_grad_enabled(torch.is_grad_enabled()):
+    with torch.random.fork_rng(sorted(gpus)), torch.set_grad_enabled(torch.is_grad_enabled()), _keeping_own_tensors():
         yield
+
+
+def _keeping_own_tensors() -> contextlib.AbstractContextManager[None]:
+    """Hooks around the call, such as checkpointing's, must not be handed what a trial saves for backward."""
+    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def observe(

@@ -8,6 +8,7 @@ from cases import core, idioms
 from inspection.programs import Pooler, Tables, batch, finish, jag, loop_line, pool, start_python
 from support import assert_same, observe
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import jagfuse
 from jagfuse import _backend, training
@@ -214,3 +215,11 @@ def test_the_core_patterns_raise_no_alarm(name, comparisons, passes_only):
 @pytest.mark.parametrize("name", [name for name in vars(idioms) if name in CASES])
 def test_no_idiom_raises_an_alarm(name, comparisons, passes_only):
     assert_no_alarm(name, comparisons)
+
+
+def test_trials_stay_out_of_a_checkpoint(passes_only, caplog):
+    compiled, arguments = jag(pool, verify=True), batch()
+    with caplog.at_level("INFO", "jagfuse"):
+        actual = observe(lambda *args: checkpoint(compiled, *args, use_reentrant=False), arguments)
+    assert_same(actual, observe(pool, arguments))
+    assert "is not compared" not in caplog.text
