@@ -22,8 +22,6 @@ def explain_script(script: Path, arguments: Sequence[str], folder: Path | None, 
         print(error, file=sys.stderr)
         status = status or 1
     print(report)
-    if not report.graphs:
-        print('nothing was compiled by jagfuse: does the script call torch.compile(..., backend="jagfuse")?')
     if folder:
         print(f"saved {report.save(folder)}")
     return status

@@ -69,7 +69,8 @@ class Report:
         return Path(folder, "index.html")
 
     def __repr__(self) -> str:
-        return text.render(self.summary, self.entries, self.kernels, self.cuda)
+        advice = '\nnothing was compiled by jagfuse: is the code run by torch.compile(..., backend="jagfuse")?'
+        return text.render(self.summary, self.entries, self.kernels, self.cuda) + advice * (not self.graphs)
 
     def _repr_html_(self) -> str:
         """In a frame, so that the page's style and the notebook's leave each other alone."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
 
 # The objects of these packages are machinery, except for modules and optimizers.
 _NOT_STATE = {"torch", "jagfuse", "logging", "threading", "builtins", "_pytest"}
@@ -18,7 +19,7 @@ _NOT_STATE = {"torch", "jagfuse", "logging", "threading", "builtins", "_pytest"}
 
 @contextlib.contextmanager
 def restored(*roots: Any) -> Iterator[None]:
-    """Covers tensors, attributes, lists, dicts, sets, closures and named globals, and the random generators."""
+    """Covers tensors, arrays, attributes, lists, dicts, sets, closures and named globals, and the random generators."""
     undo: list[Callable[[], Any]] = []
     seen: dict[int, Any] = {}
     pending = [*roots, random._inst]
@@ -39,10 +40,18 @@ def restored(*roots: Any) -> Iterator[None]:
 def _remember(value: Any, undo: list[Callable[[], Any]]) -> Iterable[Any]:
     """Adds the steps that put `value` back, and gives the objects that it refers to."""
     if isinstance(value, Tensor):
-        undo.append(_tensor_restorer(value))
-        return [value.grad] if value.is_leaf else []
+        undo.append(_lazy_restorer(value) if torch.nn.parameter.is_lazy(value) else _tensor_restorer(value))
+        return [] if torch.nn.parameter.is_lazy(value) or not value.is_leaf else [value.grad]
     if isinstance(value, torch.Generator):
         undo.append(functools.partial(value.set_state, value.get_state()))
+    elif isinstance(value, numpy.random.Generator):
+        undo.append(functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+    elif isinstance(value, numpy.random.RandomState):
+        undo.append(functools.partial(value.set_state, value.get_state()))
+    elif isinstance(value, numpy.ndarray):
+        # A mapped file may be larger than memory, and what is written to a file stays.
+        if value.flags.writeable and not isinstance(value, numpy.memmap):
+            undo.append(functools.partial(numpy.copyto, value, value.copy()))
     elif type(value) is random.Random:
         undo.append(functools.partial(value.setstate, value.getstate()))
     elif isinstance(value, dict | list | set | deque):
@@ -62,9 +71,22 @@ def _remember(value: Any, undo: list[Callable[[], Any]]) -> Iterable[Any]:
     elif isinstance(value, types.FunctionType):
         return _remember_function(value, undo)
     elif isinstance(value, torch.nn.Module | torch.optim.Optimizer) or _is_users(type(value).__module__):
-        methods = [getattr(type(value), name, None) for name in ("forward", "__call__")]
-        return [] if isinstance(value, type | types.ModuleType) else [getattr(value, "__dict__", None), *methods]
+        return [] if isinstance(value, type | types.ModuleType) else _remember_object(value, undo)
     return []
+
+
+def _remember_object(value: Any, undo: list[Callable[[], Any]]) -> list[Any]:
+    kind = type(value)
+    if isinstance(value, LazyModuleMixin):  # Its first call gives it another class.
+        undo.append(functools.partial(setattr, value, "__class__", kind))
+    parts = [getattr(value, "__dict__", None), *(getattr(kind, name, None) for name in ("forward", "__call__"))]
+    for base in kind.__mro__:
+        members = vars(base).values() if "__slots__" in vars(base) else ()
+        for slot in (member for member in members if isinstance(member, types.MemberDescriptorType)):
+            with contextlib.suppress(AttributeError):  # it is empty
+                parts.append(slot.__get__(value))
+                undo.append(functools.partial(slot.__set__, value, parts[-1]))
+    return parts
 
 
 def _is_users(module: str | None) -> bool:
@@ -100,15 +122,27 @@ def _refill(container: Any, items: list[Any]) -> None:
         )
 
 
+def _lazy_restorer(tensor: Tensor) -> Callable[[], None]:
+    kind, nothing = type(tensor), torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+
+    def restore() -> None:
+        tensor.grad, tensor.data, tensor.__class__ = None, nothing, kind
+
+    return restore
+
+
 def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+    if tensor.is_meta:
         return lambda: None
     contents, gradient = tensor.detach().clone(), tensor.grad if tensor.is_leaf else None
     version = None if tensor.is_inference() else tensor._version
+    is_plain = type(contents) is Tensor and contents.layout == torch.strided and not contents.is_nested
+    place = tensor.data if is_plain else None
 
     def restore() -> None:
+        if place is not None and _place(tensor) != _place(place):  # It was reshaped, or given other data.
+            tensor.data = place
         # Batch norm writes its statistics without raising their version.
-        is_plain = type(contents) is Tensor and contents.layout == torch.strided
         if (version is not None and tensor._version != version) or (is_plain and not _same_values(tensor, contents)):
             with torch.inference_mode(version is None), torch.no_grad():
                 tensor.copy_(contents)
@@ -118,6 +152,10 @@ def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
             tensor.grad = gradient
 
     return restore
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _same_values(left: Tensor, right: Tensor) -> bool:

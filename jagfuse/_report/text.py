@@ -1,5 +1,6 @@
 """The report as text."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from jagfuse._report.cuda import CudaKernel
@@ -15,12 +16,19 @@ def facts(entry: Entry) -> Iterator[tuple[str, str]]:
     """What the text and the page both say under the source lines."""
     if change := entry.finding.change:
         yield "before", count(change.before, "operator call") + " for each row" * change.is_per_row
-        fused = f", with {count(len(entry.kernels), 'fused kernel')}" if entry.kernels and not change.tables else ""
+        kernels = count(len(_named(entry.kernels)), "fused kernel")
+        fused = f", with {kernels}" if entry.kernels and not change.tables else ""
         yield "after", count(change.after, "operator call") + " for the whole batch" * change.is_per_row + fused
     if entry.kernels:
-        yield "runs in", ", ".join(f"{kernel.name} ({kernel.target})" for kernel in entry.kernels)
+        yield "runs in", ", ".join(_named(entry.kernels))
     if entry.finding.hint:
         yield "try", entry.finding.hint
+
+
+def _named(kernels: Sequence[Kernel]) -> list[str]:
+    """Code that is compiled again for other sizes gives a kernel another version."""
+    versions = Counter((kernel.name, kernel.target, kernel.lines, kernel.tables) for kernel in kernels)
+    return [f"{name} ({target}{f', {n} versions' * (n > 1)})" for (name, target, *_), n in versions.items()]
 
 
 def resources(kernel: CudaKernel) -> str:
@@ -35,6 +43,6 @@ def render(summary: str, entries: Sequence[Entry], kernels: Sequence[Kernel], cu
         lines += [f"{number:9} | {line}".rstrip() for number, line in entry.source.items()]
         lines += [f"{label:>9}  {fact}" for label, fact in facts(entry)]
     lines += [""] * bool(kernels or cuda)
-    lines += [f"kernel     {kernel.name} ({kernel.target})" for kernel in kernels]
+    lines += [f"kernel     {name}" for name in _named(kernels)]
     lines += [f"on CUDA    {kernel.name} for {resources(kernel)}" for kernel in cuda]
     return "\n".join(lines)

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 import logging
 import random
@@ -6,6 +7,7 @@ import re
 import runpy
 import sys
 
+import numpy
 import pytest
 import torch
 from inspection.programs import Pooler, Tables, batch, jag, loop_line, pool, recur
@@ -96,6 +98,51 @@ def test_explaining_changes_nothing(passes_only):
     torch.testing.assert_close((model.state_dict(), values, offsets, torch.get_rng_state()), before, rtol=0, atol=0)
     assert (model.calls, seen, log, random.getstate(), values._version) == (0, [], {}, python_state, version)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_explaining_leaves_a_lazy_module_lazy(passes_only):
+    model, untouched = (nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()) for _ in range(2))
+    jagfuse.explain(model, torch.randn(5, 4))
+    assert repr(model) == repr(untouched)
+    results = []
+    for each in (model, untouched):
+        torch.manual_seed(1)
+        results.append(each(torch.ones(5, 2).cumsum(0)))
+    assert torch.equal(*results)
+
+
+def test_explaining_restores_arrays_slots_and_shapes(passes_only):
+    @dataclasses.dataclass(slots=True)
+    class State:
+        counts: numpy.ndarray
+        generator: numpy.random.Generator
+        weight: nn.Parameter
+        calls: int = 0
+
+    def busy(state, values, offsets):
+        state.calls += 1
+        state.counts += state.generator.random()
+        state.weight.data = torch.zeros(7)
+        result = pool(values, offsets)
+        offsets.unsqueeze_(0)
+        return result
+
+    state, arguments = State(numpy.ones(2), numpy.random.default_rng(0), nn.Parameter(torch.ones(2))), batch()
+    assert jagfuse.explain(busy, state, *arguments).rewrites
+    assert (state.calls, state.counts.tolist(), state.weight.tolist(), arguments[1].dim()) == (0, [1, 1], [1, 1], 1)
+    assert state.generator.random() == numpy.random.default_rng(0).random()
+
+
+def test_another_backend_is_pointed_out():
+    assert "nothing was compiled by jagfuse" in str(jagfuse.explain(torch.compile(abs, backend="eager"), torch.ones(1)))
+
+
+def test_kernels_for_other_sizes_count_as_versions():
+    compiled = jag(pool)
+    report = jagfuse.explain(
+        torch.compiler.disable(lambda: [compiled(*batch([2] * n)) for n in (4, 5)], recursive=False)
+    )
+    assert re.search(r"with 1 fused kernel\n +runs in +\w+ \(cpp, 2 versions\)", str(report)), report
 
 
 def test_a_failing_call_is_undone_too(passes_only):
