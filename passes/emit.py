@@ -67,8 +67,8 @@ class Emitter(TorchDispatchMode):
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
         self._results: dict[Hashable, Any] = {}
         self._origins: dict[int, Tensor] = {}
-        self._created: list[fx.Node] = []
-        self.sizes = Sizes(graph, self._key, self._created.append)
+        self.created: list[fx.Node] = []
+        self.sizes = Sizes(graph, self._key, self.created.append)
 
     @contextlib.contextmanager
     def before(self, place: fx.Node) -> Iterator[None]:
@@ -94,8 +94,8 @@ class Emitter(TorchDispatchMode):
         try:
             yield
         except BaseException:
-            while self._created:
-                self._graph.erase_node(self._created.pop())
+            while self.created:
+                self._graph.erase_node(self.created.pop())
             raise
 
     def tensor(self, node: fx.Node) -> Tensor:
@@ -129,7 +129,7 @@ class Emitter(TorchDispatchMode):
 
     def sweep(self, keep: Collection[fx.Node] = ()) -> None:
         """Removes the new nodes that came to nothing."""
-        for node in reversed(self._created):
+        for node in reversed(self.created):
             if not (node.users or node in keep or node.is_impure() or node.target is torch.amp._exit_autocast):
                 self._graph.erase_node(node)
 
@@ -172,7 +172,7 @@ class Emitter(TorchDispatchMode):
         node.meta[self._key], node.stack_trace = result, self._place.stack_trace
         if target is ops.total.default:  # AOTAutograd traces twice, and must call the result the same both times.
             node.meta["unbacked_bindings"] = {expression(result): ()}
-        self._created.append(node)
+        self.created.append(node)
         self.sizes.learn(node)
         if isinstance(result, Tensor):
             self._track(result, node)

@@ -19,6 +19,7 @@ from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined, Journal, Location
 from jagfuse.ir.effects import is_opaque, is_switch, name_of
 from jagfuse.ir.symbols import SYMBOLIC, fake, memory
+from jagfuse.passes.assumptions import refuse_false_assumptions
 from jagfuse.passes.batching import batch_loop
 from jagfuse.passes.nodes import JOINS, calls, dim_of, is_view, is_write
 from jagfuse.passes.template import NotALoop, Series, Template
@@ -96,7 +97,7 @@ def _reroll(template: Template, seeds: Sequence[_Seed]) -> None:
     for output, sink in zip(outputs, sinks, strict=True):
         output.meta = {key: sink.meta[key] for key in ("example_value", "val") if key in sink.meta}
     try:
-        batched = batch_loop(loop)
+        batched = batch_loop(loop, lambda nodes: refuse_false_assumptions([*template.tables, *nodes]))
     except Declined:
         for node in (*outputs, loop):
             graph.erase_node(node)

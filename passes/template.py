@@ -74,7 +74,8 @@ class Template:
         self._operands: dict[fx.Node, fx.Node] = {}
         self._asserts: list[fx.Node] = []
         self._cursors: list[tuple[fx.Node, fx.Node, Any]] = []
-        self._tables: list[fx.Node] = []
+        self.tables: list[fx.Node] = []
+        """The constant tensors that hold integers which follow no formula."""
         self._mismatch: Series | None = None
 
     def add(self, seed: Series) -> None:
@@ -180,7 +181,7 @@ class Template:
         return fx.GraphModule({}, self.body), list(reversed(self._operands))
 
     def discard_unused(self) -> None:
-        for table in self._tables:
+        for table in self.tables:
             if not table.users:
                 self._graph.erase_node(table)
 
@@ -242,6 +243,6 @@ class Template:
             table = self._graph.call_function(torch.tensor, (list(series),))
         with faking(self._graph):
             table.meta[value_key(anchor)] = torch.empty(self.count, dtype=torch.long)
-        self._tables.append(table)
+        self.tables.append(table)
         entry = self.body.call_function(body_ops.subscript, (self._operand(table), self.index))
         return self.body.call_function(body_ops.item, (entry,))

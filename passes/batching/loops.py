@@ -1,7 +1,7 @@
 """Connects a loop's batched body to the graph around it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +47,11 @@ def batch_loops(module: fx.GraphModule, journal: Journal) -> None:
             owner.recompile()
 
 
-def batch_loop(node: fx.Node) -> list[fx.Node]:
-    """Replaces the `row_loop` call `node` and gives its results, or raises `Declined` and changes nothing."""
+def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda nodes: None) -> list[fx.Node]:
+    """Replaces the `row_loop` call `node` and gives its results, or raises `Declined` and changes nothing.
+
+    While nothing uses the results, `review` may look at the new nodes and decline too.
+    """
     body: fx.GraphModule = node.meta["body"]
     operands = [fake(operand) for operand in node.args]
     emitter = Emitter(node.graph)
@@ -59,6 +62,7 @@ def batch_loop(node: fx.Node) -> list[fx.Node]:
             steps, results = tape.record(body, tensors, decompose)
         with emitter.before(node):
             outputs = _emit(node, emitter, tensors, steps, results, learns)
+        review(emitter.created)
     paddings = [each.meta[PADDING] for each in node.graph.nodes if PADDING in each.meta]
     emitter.sweep(keep=[*outputs, *(part for each in paddings for part in (each.items, each.lengths))])
     _erase(node)

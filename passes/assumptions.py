@@ -1,0 +1,44 @@
+"""Decides, while compiling, the run-time checks that depend on no data.
+
+The bounds of an unrolled loop are often constants. If they break an assumption, every call would fail its check.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import _disable_current_modes
+
+from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.jagged import AssumptionFailed, ops
+
+
+def refuse_false_assumptions(nodes: Collection[fx.Node]) -> None:
+    """Runs each assumption that `nodes`, which must be safe to run, compute from no other node."""
+    constant: set[fx.Node] = set()
+    for node in sorted(nodes):
+        if constant.issuperset(node.all_input_nodes):
+            constant.add(node)
+    needed = {
+        node for node in constant if node.target is ops.require.default and AssumptionFailed.__name__ in node.args
+    }
+    for node in sorted(constant, reverse=True):
+        if not needed.isdisjoint(node.users):
+            needed.add(node)
+
+    values: dict[fx.Node, Any] = {}
+
+    def on_host(argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return values[argument]
+        return torch.device("cpu") if isinstance(argument, torch.device) else argument
+
+    try:
+        with _disable_current_modes():
+            for node in sorted(needed):
+                args, kwargs = map_aggregate((node.args, node.kwargs), on_host)
+                values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    except AssumptionFailed as failure:
+        raise Declined(str(failure)) from None
