@@ -50,6 +50,7 @@ def test_a_region_outlasts_a_graph_break_and_no_more():
 
 def test_a_loop_with_bounds_from_data_runs_as_written():
     assert rewritten_lines(jagfuse.as_written()(pool), *batch()) == []
+    assert rewritten_lines(jagfuse.as_written(pool), *batch()) == []
 
 
 def test_a_region_in_a_loop_keeps_that_loop():
