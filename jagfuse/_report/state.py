@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
-# The objects of these packages are machinery, except for modules and optimizers.
+# The objects of these packages are machinery, except for those with a `state_dict`.
 _NOT_STATE = {"torch", "jagfuse", "logging", "threading", "builtins", "_pytest"}
 
 
@@ -70,7 +70,7 @@ def _remember(value: Any, undo: list[Callable[[], Any]]) -> Iterable[Any]:
         return [value.func, value.args, value.keywords]
     elif isinstance(value, types.FunctionType):
         return _remember_function(value, undo)
-    elif isinstance(value, torch.nn.Module | torch.optim.Optimizer) or _is_users(type(value).__module__):
+    elif _is_users(type(value).__module__) or hasattr(type(value), "state_dict"):
         return [] if isinstance(value, type | types.ModuleType) else _remember_object(value, undo)
     return []
 
@@ -86,7 +86,22 @@ def _remember_object(value: Any, undo: list[Callable[[], Any]]) -> list[Any]:
             with contextlib.suppress(AttributeError):  # it is empty
                 parts.append(slot.__get__(value))
                 undo.append(functools.partial(slot.__set__, value, parts[-1]))
+        if issubclass(base, torch.nn.Module) and _is_users(base.__module__):
+            parts += _remember_class(base, undo)
     return parts
+
+
+def _remember_class(kind: type, undo: list[Callable[[], Any]]) -> list[Any]:
+    """A model may keep counters and caches on its class."""
+    data = {name: value for name, value in vars(kind).items() if not (name.startswith("__") or callable(value))}
+
+    def restore() -> None:
+        for name, value in data.items():
+            if vars(kind).get(name) is not value:
+                setattr(kind, name, value)
+
+    undo.append(restore)
+    return list(data.values())
 
 
 def _is_users(module: str | None) -> bool:

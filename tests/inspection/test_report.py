@@ -100,6 +100,26 @@ def test_explaining_changes_nothing(passes_only):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+def test_explaining_a_training_step_does_not_advance_it(passes_only):
+    class Counting(Pooler):
+        steps = 0
+
+    model = Counting()
+    optimizer = torch.optim.Adam(model.parameters())
+    parts = model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1), torch.amp.GradScaler("cpu")
+
+    def step(model, optimizer, schedule, scaler):
+        scaler.scale(model(*batch()).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        schedule.step()
+        type(model).steps += 1
+
+    before = repr([part.state_dict() for part in parts])
+    jagfuse.explain(torch.compiler.disable(step), *parts)
+    assert (repr([part.state_dict() for part in parts]), Counting.steps) == (before, 0)
+
+
 def test_explaining_leaves_a_lazy_module_lazy(passes_only):
     model, untouched = (nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()) for _ in range(2))
     jagfuse.explain(model, torch.randn(5, 4))
