@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch._dynamo.variables import ConstDictVariable, ListVariable, TupleVariable, VariableTracker
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from jagfuse.capture import rows, values
 from jagfuse.capture.body import Body
@@ -74,4 +75,5 @@ class Collector:
 
 def ragged_dims(value: Value, scope: Scope) -> list[int]:
     shape = example(value).shape if values.is_tensor(value) else ()
-    return [dim for dim, size in enumerate(shape) if not expression(size).free_symbols <= scope.symbols]
+    # An input that is first used in the loop gets its dynamic sizes there, but they are not made from data.
+    return [dim for dim, size in enumerate(shape) if not scope.symbols.issuperset(free_unbacked_symbols(size))]

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch._dynamo.current_scope_id import current_scope_id, enter_new_scope
 from torch._dynamo.variables import VariableTracker
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from jagfuse.capture.bytecode import LoopShape
 from jagfuse.capture.values import Value
@@ -68,8 +69,10 @@ class Scope:
         self._context.close()
 
     def check_assumptions(self) -> None:
-        """What tracing learns in code that only some rows run must not be applied to the others."""
-        if (set(self.tx.output.shape_env.replacements) - self._replaced) & self.symbols:
+        """What tracing learns in code that only some rows run must not be applied to the others, unless guarded."""
+        env = self.tx.output.shape_env
+        learned = (set(env.replacements) - self._replaced) & self.symbols
+        if learned and (env.prefer_deferred_runtime_asserts_over_guards or any(map(free_unbacked_symbols, learned))):
             raise Declined("a branch or an inner loop works for one size only of a tensor that is used outside it")
 
 

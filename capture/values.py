@@ -17,12 +17,12 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false
 from torch.utils._python_dispatch import _disable_current_modes
 
 from jagfuse.ir import body_ops
 from jagfuse.ir.row_loop import is_data_dependent
-from jagfuse.ir.symbols import SYMBOLIC, expression, fake, same
+from jagfuse.ir.symbols import SYMBOLIC, fake, same
 
 Value = Any
 
@@ -141,10 +141,10 @@ def is_parameter(value: Value) -> bool:
 
 
 def symbols_in(value: Value) -> set[Any]:
-    """Those of a number, or of the place in memory of a 0-d tensor."""
+    """Those that can differ by row, in a number or in the place in memory of a 0-d tensor."""
     if is_tensor(value):
-        return expression(example(value).storage_offset()).free_symbols
-    return expression(example(value)).free_symbols if is_number(value) else set()
+        return set(free_unbacked_symbols(example(value).storage_offset()))
+    return set(free_unbacked_symbols(example(value))) if is_number(value) else set()
 
 
 def holds_data(sequence: Value) -> bool:

@@ -273,6 +273,27 @@ def test_function_without_source():
     assert_batched(namespace["f"], (torch.randn(5, 3),))
 
 
+def test_dynamic_sizes_that_a_loop_is_first_to_use_are_not_ragged():
+    def function(values, offsets):
+        rows = [values[offsets[i] : offsets[i + 1]].softmax(0) for i in range(len(offsets) - 1)]
+        return torch.cat(rows)
+
+    assert_batched(function, ragged([2, 0, 3])[::2], ragged([1, 5, 2, 2], width=7)[::2], dynamic=True)
+
+
+def test_a_branch_may_fix_a_dynamic_size():
+    def function(values, lengths):
+        grid = torch.zeros(len(lengths), 6, 4)
+        for i, row in enumerate(values.split(lengths.tolist())):
+            if len(row) > 0:
+                grid[i, : len(row)] = row
+        return grid
+
+    compiled = torch.compile(function, backend="jagfuse", dynamic=True)
+    assert_batched(compiled, ragged([2, 0, 3])[:2])
+    assert not compiled(*ragged([0, 0, 0], width=7)[:2]).any()
+
+
 def test_method_with_super_and_keywords():
     class Base(nn.Module):
         def forward(self, values):

@@ -38,6 +38,7 @@ def test_settings_of_compile(setting):
     other = batch((2, 7, 0, 1, 1, 6))
     with torch.compiler.set_stance("fail_on_recompile" if setting.get("dynamic") else "default"), torch.no_grad():
         assert_same(compiled(*other), pool(*other))
+        assert len(jagfuse.explain(compiled, *other).kernels) == 1
 
 
 def test_module_compile_deepcopy_and_pickle():
@@ -156,7 +157,8 @@ def test_threads_compile_and_call_at_once():
         with torch.no_grad():
             return [compiled(*arguments) for _ in range(20)]
 
-    with ThreadPoolExecutor(4) as threads:
+    # On torch 2.11, threads race to restore what `dynamic=True` sets, and may leave it set for the whole process.
+    with torch._dynamo.config.patch(assume_static_by_default=True), ThreadPoolExecutor(4) as threads:
         for arguments, results in zip(batches, threads.map(work, batches), strict=True):
             torch.testing.assert_close(results, [pool(*arguments)] * 20, rtol=1e-4, atol=1e-3)
     with torch.no_grad():
