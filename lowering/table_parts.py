@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 
 from jagfuse.ir.effects import is_check, is_stock, name_of, storages, written
 from jagfuse.ir.symbols import SYMBOLIC, expression, fake
@@ -86,6 +87,10 @@ class Parts:
 
         for node in nodes:
             inside(node)
+        # Inductor repeats each assert about a size that is made from data, and needs the other sizes in it.
+        for symbol in sorted(_bounds_of(list(inner)) & self._symbols.keys(), key=str):
+            if self._symbols[symbol] in self._values:
+                inside(self._symbols[symbol])
         outputs = [node for node in nodes if isinstance(fake(node), torch.SymInt) or self._is_needed_after(node, own)]
         graph.output(tuple(inner[node] for node in outputs))
         graph.erase_node(start)
@@ -123,6 +128,19 @@ def _is_free(node: fx.Node) -> bool:
 def _free_symbols(node: fx.Node) -> Any:
     value = fake(node)
     return free_symbols(value) if isinstance(value, (Tensor, *SYMBOLIC)) else ()
+
+
+def _bounds_of(nodes: Sequence[fx.Node]) -> set[Any]:
+    """The sizes that run-time asserts relate to the data-dependent ones in `nodes`."""
+    values = [value for node in nodes for value in tree_leaves(fake(node)) if isinstance(value, (Tensor, *SYMBOLIC))]
+    sizes = [size for value in values for size in (value.shape if isinstance(value, Tensor) else [value])]
+    return {
+        symbol
+        for size in sizes
+        for unbacked in free_unbacked_symbols(size)
+        for check in size.node.shape_env.deferred_runtime_asserts.get(unbacked, ())
+        for symbol in check.expr.free_symbols - set(free_unbacked_symbols(check.expr))
+    }
 
 
 def _named(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -292,15 +292,15 @@ def test_torchrec_collections_run_unmodified(pooled, fullgraph):
         return found.values().tanh() * 2 if pooled else [found[key].values().tanh() * 2 for key in "abc"]
 
     compiled, weights = torch.compile(model, backend="jagfuse", fullgraph=fullgraph), list(collection.parameters())
-    ids, offsets = bags_of(ROWS, 3 * 6)
 
-    def run(call):
+    def run(call, ids, offsets):
         return observe(
             lambda: call(torchrec.KeyedJaggedTensor(list("abc"), ids, lengths=offsets.diff())), (), True, weights
         )
 
-    assert_same(run(compiled), run(model))
-    with watch.launches() as kernels, torch.profiler.profile() as profile:
-        run(compiled)
-    assert "lookup_tables" in [kernel.name for kernel in kernels]
-    assert not [event.name for event in profile.events() if "aten::" in event.name and "embedding" in event.name]
+    for batch in (bags_of(ROWS, 3 * 6), bags_of(ROWS, 3 * 9)):
+        assert_same(run(compiled, *batch), run(model, *batch))
+        with watch.launches() as kernels, torch.profiler.profile() as profile:
+            run(compiled, *batch)
+        assert "lookup_tables" in [kernel.name for kernel in kernels]
+        assert not [event.name for event in profile.events() if "aten::" in event.name and "embedding" in event.name]
