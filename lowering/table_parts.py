@@ -133,7 +133,7 @@ def _free_symbols(node: fx.Node) -> Any:
 def _bounds_of(nodes: Sequence[fx.Node]) -> set[Any]:
     """The sizes that run-time asserts relate to the data-dependent ones in `nodes`."""
     values = [value for node in nodes for value in tree_leaves(fake(node)) if isinstance(value, (Tensor, *SYMBOLIC))]
-    sizes = [size for value in values for size in (value.shape if isinstance(value, Tensor) else [value])]
+    sizes: list[Any] = [size for value in values for size in (value.shape if isinstance(value, Tensor) else [value])]
     return {
         symbol
         for size in sizes
