@@ -80,3 +80,17 @@ def insert(place: fx.Node, op: str, target: Any, args: Any, kwargs: Any, value: 
 def value_key(node: fx.Node) -> str:
     """Where the nodes of its graph keep their fake values."""
     return "example_value" if "example_value" in node.meta else "val"
+
+
+def loop_operands(loop: fx.Node) -> dict[fx.Node, fx.Node]:
+    """Each operand of a row loop, and its placeholder in the body.
+
+    After tracing, Dynamo merges the nodes of equal sizes. An operand that then repeats is made to appear once.
+    """
+    body, operands = loop.meta["body"].graph, dict[Any, fx.Node]()
+    for operand, placeholder in zip(loop.args, body.find_nodes(op="placeholder"), strict=True):
+        if operands.setdefault(operand, placeholder) is not placeholder:
+            placeholder.replace_all_uses_with(operands[operand])
+            body.erase_node(placeholder)
+    loop.args = tuple(operands)
+    return operands

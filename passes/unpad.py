@@ -29,6 +29,7 @@ from jagfuse.passes.nodes import (
     is_scalar,
     is_view,
     is_write,
+    loop_operands,
 )
 
 _ON_COUNTS = ("full", "cat", "long", "cumsum")
@@ -146,10 +147,7 @@ def sized_by_scalars(graph: fx.Graph) -> dict[fx.Node, None]:
 
 def _absorb(loop: fx.Node, movable: dict[fx.Node, None]) -> list[fx.Node]:
     """Makes the body of `loop` compute those of its operands that are `movable`. Gives the nodes that it repeats."""
-    body, operands = (
-        loop.meta["body"].graph,
-        dict(zip(loop.all_input_nodes, loop.meta["body"].graph.nodes, strict=False)),
-    )
+    body, operands = loop.meta["body"].graph, loop_operands(loop)
     copies: dict[fx.Node, fx.Node] = {}
     start = next(node for node in body.nodes if node.op != "placeholder")
 

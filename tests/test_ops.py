@@ -62,7 +62,8 @@ def test_rebatch_compiled_with_gradients(function, target, device):
     assert_compiles_for_gpus(kernels)
 
 
-def test_the_way_back_written_as_loops_is_batched():
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_the_way_back_written_as_loops_is_batched(dynamic):
     def unbatch_by_loops(values, lengths, batch_sizes):
         counts = torch.stack([part.sum(1) for part in lengths.split(batch_sizes, 1)], 1)
         per_feature = values.split(lengths.sum(1).tolist())
@@ -70,7 +71,7 @@ def test_the_way_back_written_as_loops_is_batched():
         return [torch.cat([piece[number] for piece in pieces]) for number in range(len(batch_sizes))]
 
     with without_inductor():
-        assert_batched(unbatch_by_loops, (*request(7), [2, 0, 5]))
+        assert_batched(unbatch_by_loops, (*request(7), [2, 0, 5]), dynamic=dynamic)
 
 
 def test_unpad_is_a_view_of_the_real_rows():

@@ -19,6 +19,7 @@ from jagfuse.passes.batching.batcher import Batcher
 from jagfuse.passes.batching.rules import decompose
 from jagfuse.passes.batching.views import Term, View
 from jagfuse.passes.emit import Emitter, autocast_at, faking
+from jagfuse.passes.nodes import loop_operands
 
 PADDING = "jagfuse_padding"
 
@@ -53,7 +54,7 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
     While nothing uses the results, `review` may look at the new nodes and decline too.
     """
     body: fx.GraphModule = node.meta["body"]
-    operands = [fake(operand) for operand in node.args]
+    operands = [fake(operand) for operand in loop_operands(node)]
     emitter = Emitter(node.graph)
     learns = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in operands)
     with declining(), emitter.all_or_nothing(), faking(node.graph):
