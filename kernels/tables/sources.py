@@ -17,6 +17,8 @@ _FOLDER = Path(__file__).parent
 _CPP_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _TRITON_IMPORT = re.compile(r"^from jagfuse\.kernels\.tables\.triton\.(\w+) import (?:\([^)]*\)|.*)\n", re.MULTILINE)
 
+# Left unsaid, fusion depends on the version of Triton, and 3.9 warns of that.
+_TRITON_OPTIONS = triton_loader.NO_SPILLS | {"enable_fp_fusion": True}
 _TRITON_TYPES = {"status": "*i32", "settings": "*fp64"}
 _TRITON_TYPES |= dict.fromkeys(["blocks", "count", "carrying", "cell_count", "ranks", "word_count"], "i32")
 
@@ -77,7 +79,7 @@ def triton_kernel(source: str, name: str, tables: frozenset[str] = frozenset()) 
     types = _TRITON_TYPES | {"scales": real, "carries": real}
     parameters = source.partition(f"def {name}(")[2].partition(")")[0].replace(",", " ").split()
     signature = tuple((each, types.get(each, "*i64")) for each in parameters)
-    return Kernel(name, "triton", source, signature, tables=tables, options=tuple(triton_loader.NO_SPILLS.items()))
+    return Kernel(name, "triton", source, signature, tables=tables, options=tuple(_TRITON_OPTIONS.items()))
 
 
 def launch_triton(kernel: Kernel, programs: int, first: torch.Tensor, *others: object) -> None:

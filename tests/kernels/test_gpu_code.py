@@ -37,6 +37,7 @@ def ptx_without_spills(source, name, signature, architecture, **options):
 
 def table_ptx(kernel, architecture):
     ptx = ptx_without_spills(kernel.source, kernel.name, dict(kernel.signature), architecture, **dict(kernel.options))
+    assert "enable_fp_fusion" in dict(kernel.options), "its default differs between versions of Triton"
     assert "atom." not in ptx or kernel.name == "bucket_ids"
     return ptx
 
