@@ -1,5 +1,6 @@
 """Questions about nodes, whichever way the call was spelled: as a function, a method, an operator or in ATen."""
 
+import re
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ _POINTWISE = ("truediv", "multiply", "subtract", "divide", "true_divide", "inver
 CASTS = ("float", "double", "half", "bfloat16")
 JOINS = ("cat", "concat", "concatenate", "stack")
 SPLITS = ("split", "split_with_sizes", "unbind")
+_SOURCE_NOISE = re.compile(r"^[LG]\['self'\]|^[LG](?=\[)|\._(modules|parameters|buffers)(?=\[)|['\]]")
 
 
 def calls(node: Any, *names: str) -> bool:
@@ -27,6 +29,14 @@ def argument(node: fx.Node, position: int, *names: str, default: Any = None) -> 
 
 def dim_of(node: fx.Node, position: int, default: int | None = 0) -> Any:
     return argument(node, position, "dim", "axis", default=default)
+
+
+def written_name(node: fx.Node) -> str:
+    """`bags.0.weight` for what Dynamo calls `L['self']._modules['bags']._modules['0']._parameters['weight']`."""
+    source = getattr(getattr(node.meta.get("grapharg"), "source", None), "name", None)
+    if source is None:
+        return str(node.target) if node.op == "get_attr" else node.name
+    return _SOURCE_NOISE.sub("", source() if callable(source) else source).replace("[", ".").strip(".")
 
 
 def call_of(node: fx.Node) -> Any:

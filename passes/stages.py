@@ -15,7 +15,7 @@ from jagfuse.ir.exchange import lookup_shards
 from jagfuse.ir.listing import Listing
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Plan, lookup_tables
-from jagfuse.passes.nodes import is_view, is_write
+from jagfuse.passes.nodes import is_view, is_write, written_name
 
 
 def stage_of(name: str, module: fx.GraphModule) -> Stage:
@@ -51,7 +51,7 @@ def _boxes(graph: fx.Graph, prefix: str, sources: dict[fx.Node, list[str]]) -> I
             sources[node] = sources[body.output_node()]
         elif node.op == "placeholder" and not prefix and isinstance(fake(node), Tensor) and node.users:
             sources[node] = [name]
-            yield Box(name, node.name.lower().removeprefix("l_").removeprefix("self_").strip("_"), "value", ())
+            yield Box(name, written_name(node), "value", ())
         elif node.op == "output" and not prefix:
             yield Box(name, "result", "value", tuple(inputs))
         elif _is_work(node) if prefix else _computes(node):

@@ -1,6 +1,5 @@
 """Reads a graph node as a table lookup, whichever of torch's spellings it has."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,10 +15,10 @@ from jagfuse.ir.effects import arguments, name_of
 from jagfuse.ir.exchange import Sharding, sharded_bag
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Feature, Mode, Table
+from jagfuse.passes.nodes import written_name
 
 _MODES: tuple[Mode, ...] = ("sum", "mean", "max")
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_SOURCE_NOISE = re.compile(r"^[LG]\['self'\]|^[LG](?=\[)|\._(modules|parameters|buffers)(?=\[)|['\]]")
 
 
 @dataclass
@@ -81,13 +80,13 @@ def _exported_bag(node: fx.Node) -> Lookup:
 
 def _quantized_bag(node: fx.Node) -> Lookup:
     given = arguments(node)
-    table = Table(_name(given["weight"]), int(fake(given["width"])), torch.float32, given["bits"])
+    table = Table(written_name(given["weight"]), int(fake(given["width"])), torch.float32, given["bits"])
     return _checked(_pooling(node, table, given))
 
 
 def _quantized_embedding(node: fx.Node) -> Lookup:
     given = arguments(node)
-    table = Table(_name(given["weight"]), int(fake(given["width"])), torch.float32, given["bits"])
+    table = Table(written_name(given["weight"]), int(fake(given["width"])), torch.float32, given["bits"])
     return _checked(Lookup(node, table, Feature(0, reads_padding=True), given["weight"], given["input"], pools=False))
 
 
@@ -98,7 +97,7 @@ def _torch_quantized_bag(bits: int) -> Callable[[fx.Node], Lookup]:
             raise Declined("pruned quantized tables are not grouped")
         # These operators sum whatever `mode` says.
         given |= {"input": given["indices"], "mode": "sum", "padding_idx": None}
-        table = Table(_name(given["weight"]), int(fake(node).shape[1]), torch.float32, bits)
+        table = Table(written_name(given["weight"]), int(fake(node).shape[1]), torch.float32, bits)
         return _checked(_pooling(node, table, given))
 
     return read
@@ -131,7 +130,7 @@ def _table(weight: fx.Node, sparse: bool) -> Table:
     value = fake(weight)
     if value.dim() != 2 or value.dtype not in _FLOATS:
         raise Declined(f"the table is {value.dim()}-D {value.dtype}, not a matrix of floats")
-    return Table(_name(weight), int(value.shape[1]), value.dtype, sparse=bool(sparse))
+    return Table(written_name(weight), int(value.shape[1]), value.dtype, sparse=bool(sparse))
 
 
 def _padding(index: Any, weight: fx.Node) -> int:
@@ -163,14 +162,6 @@ def _checked(lookup: Lookup) -> Lookup:
 
 def _is_plain(value: Any) -> bool:
     return isinstance(value, FakeTensor) and value.layout == torch.strided and not value.is_nested
-
-
-def _name(weight: fx.Node) -> str:
-    """`bags.0.weight` for what Dynamo calls `L['self']._modules['bags']._modules['0']._parameters['weight']`."""
-    source = getattr(getattr(weight.meta.get("grapharg"), "source", None), "name", None)
-    if source is None:
-        return str(weight.target) if weight.op == "get_attr" else weight.name
-    return _SOURCE_NOISE.sub("", source() if callable(source) else source).replace("[", ".").strip(".")
 
 
 _READERS: dict[Any, Callable[[fx.Node], Lookup]] = {

@@ -7,6 +7,7 @@ import subprocess
 from html.parser import HTMLParser
 
 import pytest
+import torch
 from inspection.programs import batch
 
 import jagfuse
@@ -74,3 +75,24 @@ def test_a_huge_graph_is_cut_short_and_says_so():
     assert [tag for tag, _ in page.tags].count("rect") == picture.MAX_BOXES
     assert f"The first {picture.MAX_BOXES} of 5000" in page.text
     assert "<b>" in page.text
+
+
+class Tables(torch.nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.bags = torch.nn.ModuleList(torch.nn.EmbeddingBag(4, 2) for _ in range(count))
+
+    def forward(self, features):
+        return torch.cat([bag(ids) for bag, ids in zip(self.bags, features, strict=True)], 1)
+
+
+def test_a_model_with_more_inputs_than_boxes_shows_its_calls_within_the_column(passes_only):
+    count = picture.MAX_BOXES // 2 + 1
+    stages = jagfuse.explain(Tables(count), [torch.randint(4, (3, 2)) for _ in range(count)]).stages
+    before, after = (Document(picture.draw(stage.boxes)) for stage in (stages[0], stages[-1]))
+    assert all(label in before.text for label in ("bags.0.weight", "features.0", "embedding_bag"))
+    assert all(label in after.text for label in (f"{2 * count} inputs", "lookup_tables"))
+    for page in (before, after):
+        corners = [(attributes["x"], attributes["y"]) for tag, attributes in page.tags if tag == "rect"]
+        assert len(set(corners)) == len(corners)
+        assert int(dict(page.tags)["svg"]["viewbox"].split()[2]) <= picture.MAX_WIDTH
