@@ -1,6 +1,5 @@
 """Decides whether two runs differ by more than rounding."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Tensor
 from jagfuse.capture.verify.trial import UNSET, Facts, Nudge
 
 _ULPS = 8
-_NUDGED_RUNS = 3
+_MOST_NUDGED_RUNS = 16
 
 
 @dataclass(frozen=True)
@@ -23,16 +22,38 @@ class Precision:
     """The most that any of its sums can have."""
 
     @property
+    def inner_eps(self) -> float:
+        """Within one operator, half precision is computed in float32."""
+        return min(self.eps, torch.finfo(torch.float32).eps)
+
+    @property
     def relative(self) -> float:
-        """Rounding in a sum grows as the root of its length. Half precision is summed in float32."""
-        return _ULPS * self.eps + 2 * math.sqrt(self.terms) * min(self.eps, torch.finfo(torch.float32).eps)
+        """Rounding in a sum grows as the root of its length."""
+        return _ULPS * self.eps + 2 * math.sqrt(self.terms) * self.inner_eps
+
+
+@dataclass
+class _Suspect:
+    name: str
+    actual: Tensor
+    expected: Tensor
+    wrong: Tensor
+    """The elements that rounding has not explained so far."""
+
+    def __str__(self) -> str:
+        at = tuple(self.wrong.nonzero()[0].tolist())
+        return (
+            f"{self.name} differs: {int(self.wrong.sum())} of {self.wrong.numel()} elements are wrong; "
+            f"at {list(at)} it is {self.actual[at].item()}, but the original gives {self.expected[at].item()}"
+        )
 
 
 class Reference:
     """What the original code does on one set of arguments.
 
     Where terms cancel, no bound relative to the result holds. So before a difference is believed, the original
-    runs again on inputs moved by about one unit in the last place. What that changes is rounding too.
+    runs again on numbers moved by about one unit in the last place. What that changes is rounding too.
+    One run may move two terms alike and change nothing, so there can be several.
     """
 
     def __init__(self, run: Callable[[Nudge | None], Facts], precision: Precision) -> None:
@@ -46,72 +67,91 @@ class Reference:
     def difference(self, actual: Facts) -> str | None:
         if self._error:
             return f"{self._error}, but the compiled code does not"
+        suspects = []
         for name, expected in self._facts.items():
-            if name != UNSET and (found := self._compare(name, actual.get(name), expected)):
-                return f"{name} differs: {found}"
-        return None
+            if name == UNSET:
+                continue
+            if not _are_alike(found := actual.get(name), expected):
+                return f"{name} differs: {_kind(found)}, but the original gives {_kind(expected)}"
+            if isinstance(expected, Tensor | float) and (suspect := self._suspect(name, found, expected)):
+                suspects.append(suspect)
+        for seed in range(_MOST_NUDGED_RUNS):
+            if not suspects:
+                break
+            moves_whole_numbers = seed % 2 == 1
+            nudged = self._nudged_facts(seed, moves_whole_numbers)
+            for suspect in suspects:
+                if _are_alike(other := nudged.get(suspect.name), self._facts[suspect.name]):
+                    self._excuse(suspect, _as_tensor(other), moves_whole_numbers)
+            suspects = [suspect for suspect in suspects if suspect.wrong.any()]
+        return str(suspects[0]) if suspects else None
 
-    def _compare(self, name: str, actual: Any, expected: Any) -> str | None:
-        if isinstance(actual, float) and isinstance(expected, float):
-            actual, expected = _as_tensor(actual), _as_tensor(expected)
-        if not (isinstance(actual, Tensor) and isinstance(expected, Tensor)):
-            is_equal = type(actual) is type(expected) and actual == expected
-            return None if is_equal else f"{_kind(actual)}, but the original gives {_kind(expected)}"
-        if _kind(actual) != _kind(expected):
-            return f"{_kind(actual)}, but the original gives {_kind(expected)}"
+    def _suspect(self, name: str, actual: Any, expected: Any) -> _Suspect | None:
+        actual, expected = _as_tensor(actual), _as_tensor(expected)
         wrong = actual != expected
-        if expected.is_floating_point() or expected.is_complex():
+        if _is_rounded(expected) and wrong.any():
             wrong &= ~(expected.isnan() & (actual.isnan() | self._facts[UNSET]))
-            if wrong.any():
-                error, allowed = _distance(actual, expected), self._allowed(expected)
-                if (wrong & ~(error <= allowed)).any():
-                    allowed += _ULPS * self._noise(name, expected)
-                wrong &= ~(error <= allowed)
-        elif wrong.any():  # A near tie can turn an index or a comparison.
-            for other in self._nudged_values(name, expected):
-                wrong &= other == expected
-        if not wrong.any():
-            return None
-        at = tuple(wrong.nonzero()[0].tolist())
-        return (
-            f"{int(wrong.sum())} of {wrong.numel()} elements are wrong; "
-            f"at {list(at)} it is {actual[at].item()}, but the original gives {expected[at].item()}"
-        )
+            wrong &= ~(_distance(actual, expected) <= self._allowed(expected))
+        return _Suspect(name, actual, expected, wrong) if wrong.any() else None
+
+    def _excuse(self, suspect: _Suspect, nudged: Tensor, moves_whole_numbers: bool) -> None:
+        """Whole numbers are often flags or counts, so a jump that follows from moving them excuses nothing."""
+        expected = suspect.expected
+        if _is_rounded(expected):
+            noise = self._noise(nudged, expected)
+            if not moves_whole_numbers or noise <= math.sqrt(self._precision.eps) * (1 + _typical(expected)):
+                suspect.wrong &= ~(_distance(suspect.actual, expected) <= self._allowed(expected) + _ULPS * noise)
+        elif not moves_whole_numbers:  # A near tie can turn an index or a comparison.
+            suspect.wrong &= nudged == expected
 
     def _allowed(self, expected: Tensor) -> Tensor:
         sizes = _sizes(expected)
-        # One of the smaller sizes, so that a mask's huge values do not hide errors in the rest.
-        typical = nonzero.kthvalue(len(nonzero) // 16 + 1).values if len(nonzero := sizes[sizes > 0]) else 0
-        return self._precision.relative * (sizes + typical) + torch.finfo(expected.dtype).tiny
+        # Where erf or tanh levels off, it is right to the last places of 1, however little is left of the result.
+        floor = _ULPS * self._precision.inner_eps * min(float(sizes.max()), 1) + torch.finfo(expected.dtype).tiny
+        return self._precision.relative * (sizes + _typical(expected)) + floor
 
-    def _noise(self, name: str, expected: Tensor) -> float:
+    def _noise(self, nudged: Tensor, expected: Tensor) -> float:
         """The largest change that nudging makes, beyond an element's own last places."""
-        own = 4 * self._precision.eps * _sizes(expected)
-        moves = (_distance(other, expected) for other in self._nudged_values(name, expected))
-        return max((float(move.where(move.isfinite() & (move > own), 0).max()) for move in moves), default=0.0)
+        move, own = _distance(nudged, expected), 4 * self._precision.eps * _sizes(expected)
+        return float(move.where(move.isfinite() & (move > own), 0).max())
 
-    def _nudged_values(self, name: str, like: Tensor) -> list[Tensor]:
-        values = [_as_tensor(facts.get(name)) for facts in self._nudged]
-        return [value for value in values if _kind(value) == _kind(like)]
-
-    @functools.cached_property
-    def _nudged(self) -> list[Facts]:
-        generator = torch.Generator().manual_seed(0)
+    def _nudged_facts(self, seed: int, moves_whole_numbers: bool) -> Facts:
+        generator = torch.Generator().manual_seed(seed)
 
         def nudge(tensor: Tensor) -> Tensor:
             steps = torch.randint(-1, 2, tensor.shape, generator=generator).to(tensor)
-            steps *= tensor != tensor.round()  # Whole numbers are often flags or counts.
+            steps *= moves_whole_numbers or tensor != tensor.round()
             return torch.empty_like(tensor).copy_(tensor * (1 + steps * self._precision.eps))
 
-        return [Reference(lambda _: self._run(nudge), self._precision)._facts for _ in range(_NUDGED_RUNS)]
+        return Reference(lambda _: self._run(nudge), self._precision)._facts
 
 
-def _as_tensor(value: Any) -> Any:
+def _are_alike(actual: Any, expected: Any) -> bool:
+    """Equal, but for the values of tensors and floats."""
+    if isinstance(actual, Tensor) and isinstance(expected, Tensor):
+        return _kind(actual) == _kind(expected)
+    if isinstance(actual, float) and isinstance(expected, float):
+        return True
+    return type(actual) is type(expected) and actual == expected
+
+
+def _is_rounded(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _as_tensor(value: Any) -> Tensor:
     return torch.tensor(value, dtype=torch.float64) if isinstance(value, float) else value
 
 
 def _sizes(tensor: Tensor) -> Tensor:
     return tensor.abs().double().nan_to_num(0, 0, 0)
+
+
+def _typical(tensor: Tensor) -> float:
+    """One of the smaller sizes, so that a mask's huge values do not hide errors in the rest."""
+    sizes = _sizes(tensor)
+    sizes = sizes[sizes > 0]
+    return float(sizes.kthvalue(len(sizes) // 16 + 1).values) if len(sizes) else 0.0
 
 
 def _distance(left: Tensor, right: Tensor) -> Tensor:

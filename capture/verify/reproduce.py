@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from jagfuse.capture.verify.compare import Precision, Reference
 from jagfuse.capture.verify.trial import observe
@@ -84,7 +85,7 @@ def replay(folder: Path) -> str | None:
         def call(given: dict[str, Any]) -> Any:
             return function(*given["args"], **given["kwargs"]) if case.function else function(*given.values())
 
-        return observe(call, case.arguments, case.written, **settings)
+        return observe(call, case.arguments, case.written, weights=_weights(case.arguments), **settings)
 
     with contextlib.ExitStack() as modes:
         modes.enter_context(torch.set_grad_enabled(saved["grad"]))
@@ -93,6 +94,11 @@ def replay(folder: Path) -> str | None:
             modes.enter_context(torch.autocast(kind, dtype))
         reference = Reference(lambda nudge: run(before, is_eager=True, nudge=nudge), case.precision)
         return reference.difference(run(after, is_eager=False))
+
+
+def _weights(arguments: dict[str, Any]) -> dict[str, torch.Tensor]:
+    models = torch.nn.ModuleList(each for each in tree_leaves(arguments) if isinstance(each, torch.nn.Module))
+    return dict(models.named_parameters()) | dict(models.named_buffers())
 
 
 class Pickler(pickle.Pickler):

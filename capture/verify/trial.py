@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ Facts = dict[str, Any]
 Nudge = Callable[[Tensor], Tensor]
 
 UNSET = "whether memory was left unset"
+_APPROXIMATED = ("exp", "log", "tanh", "sigmoid", "erf", "sin", "cos", "softmax", "log_softmax", "logsumexp")
 
 
 class Copies:
@@ -43,7 +44,7 @@ class Copies:
 
     def _leaf(self, name: str, tensor: Tensor, requires_grad: bool = False) -> Tensor:
         leaf = tensor.detach()
-        if self._nudge and leaf.is_floating_point() and memory(leaf) is not None:
+        if self._nudge and _can_nudge(leaf):
             leaf = self._nudge(leaf)
         if (requires_grad or tensor.requires_grad) and torch.is_grad_enabled():
             self.leaves[name] = leaf.requires_grad_()
@@ -68,6 +69,29 @@ class _MarkUnset(TorchFunctionMode):
             self.was_used = True
             result.detach().fill_(torch.nan)
         return result
+
+
+class _Nudging(TorchFunctionMode):
+    """Nudges what is no argument: weights, through stand-ins that pass gradients on, and approximated results."""
+
+    def __init__(self, weights: Iterable[Tensor], nudge: Nudge) -> None:
+        self._nudge = nudge
+        self._moved = {
+            id(weight): weight + (nudge(weight.detach()) - weight.detach()).nan_to_num(0, 0, 0)
+            for weight in weights
+            if _can_nudge(weight)
+        }
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, lambda each: self._moved.get(id(each), each), (args, kwargs or {}))
+        result = function(*args, **kwargs)
+        if getattr(function, "__name__", "") in _APPROXIMATED and isinstance(result, Tensor) and _can_nudge(result):
+            result.data.copy_(self._nudge(result.data))  # In place, since backward may have saved it.
+        return result
+
+
+def _can_nudge(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and memory(tensor) is not None
 
 
 @contextlib.contextmanager
@@ -95,19 +119,25 @@ def observe(
 ) -> Facts:
     """Calls `function(copied arguments)`. It may write those in `written`, or if that is None, all but parameters.
 
-    Gradients are also taken for `weights`, which the function finds for itself, and may add to as it runs.
+    `weights` are the tensors that the function finds for itself. It may add to them as it runs.
     """
+    weights = {} if weights is None else weights
     inputs = {name: value for name, value in _named(arguments, "") if isinstance(value, Tensor)}
     if written is None:
         written = inputs = {name: each for name, each in inputs.items() if not isinstance(each, torch.nn.Parameter)}
     copies, marks = Copies(inputs, written, nudge), _MarkUnset()
     arguments = tree_map_only(Tensor, copies.__getitem__, arguments)
-    with _leaving_no_trace(list(inputs.values())), marks if is_eager else contextlib.nullcontext():
+    with (
+        _leaving_no_trace(list(inputs.values())),
+        _Nudging(weights.values(), nudge) if nudge else contextlib.nullcontext(),
+        marks if is_eager else contextlib.nullcontext(),
+    ):
         result = function(arguments)
     results = dict(_named({"result": result}, "", into_objects=True))
     facts: Facts = {"the parts of the result": list(results)}
     facts |= results | {f"{name} after the call": copies[inputs[name]] for name in written}
-    facts |= _gradients(facts, copies.leaves | (weights or {}))
+    learners = {name: weight for name, weight in weights.items() if weight.requires_grad and torch.is_grad_enabled()}
+    facts |= _gradients(facts, copies.leaves | learners, nudge)
     for name, value in results.items():
         if isinstance(value, Tensor) and memory(value) is not None and value.numel():
             shared = [source for source, tensor in inputs.items() if memory(copies[tensor]) == memory(value)]
@@ -125,12 +155,13 @@ def _named(tree: dict[str, Any], prefix: str, into_objects: bool = False) -> Ite
             yield from _named({key: each for key, each in fields.items() if tree_leaves(each)}, f"{name}.")
 
 
-def _gradients(facts: Facts, leaves: dict[str, Tensor]) -> Facts:
+def _gradients(facts: Facts, leaves: dict[str, Tensor], nudge: Nudge | None) -> Facts:
     outputs, seeds = [], []
     for place, value in enumerate(facts.values()):
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             outputs.append(value := value.values() if value.is_nested else value)
-            seeds.append(torch.randn(value.shape, generator=torch.Generator().manual_seed(place)).to(value))
+            seed = torch.randn(value.shape, generator=torch.Generator().manual_seed(place)).to(value)
+            seeds.append(nudge(seed) if nudge and _can_nudge(seed) else seed)
     if not leaves:
         return {}
     found = torch.autograd.grad(outputs, [*leaves.values()], seeds, allow_unused=True) if outputs else None

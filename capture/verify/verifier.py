@@ -129,7 +129,7 @@ class Verifier:
             is_packed = name.startswith("jagfuse_packed")
             if name in self._written or (learns and not is_packed and (not value.is_leaf or value._backward_hooks)):
                 raise _NotRepeatable(name)
-            if learns and not is_packed:
+            if not is_packed:
                 weights[name] = value
 
     def _case(self, arguments: dict[str, Any], written: list[str] | None) -> reproduce.Case:

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import jagfuse
 from jagfuse import _backend, training
 from jagfuse.capture import copies
+from jagfuse.capture.verify import trial, verifier
+from jagfuse.capture.verify.compare import Precision, Reference
 from jagfuse.capture.verify.reproduce import replay
 from jagfuse.capture.verify.verifier import CALLS
 from jagfuse.passes import pipeline
@@ -161,6 +163,65 @@ def test_long_sums_that_cancel_raise_no_alarm(dtype, comparisons):
     assert comparisons() == 1
 
 
+class Attention(nn.Module):
+    """The softmax cancels the bias of the scores, so the gradient of that bias is rounding alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.score, self.top = nn.Embedding(9, 4), nn.Linear(4, 1), nn.Linear(4, 1)
+
+    def forward(self, ids, offsets):
+        rows = [self.table(ids[offsets[i] : offsets[i + 1]]) for i in range(len(offsets) - 1)]
+        return self.top(torch.stack([(self.score(row).softmax(0) * row).sum(0) for row in rows]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_weights_that_cancel_raise_no_alarm(dtype, comparisons, monkeypatch, passes_only):
+    monkeypatch.setattr(verifier, "CALLS", 40)
+    torch.manual_seed(0)
+    compiled = jag(Attention().to(dtype), verify=True)
+    for _ in range(40):
+        compiled(torch.randint(9, (21,)), torch.tensor([0, 3, 10, 21]))
+    assert comparisons() == 40
+
+
+def difference(original, other, values):
+    def run(function, nudge=None):
+        return trial.observe(lambda own: function(own["x"]), {"x": values}, None, is_eager=True, nudge=nudge)
+
+    precision = Precision(torch.finfo(values.dtype).eps, values.numel())
+    return Reference(lambda nudge: run(original, nudge), precision).difference(run(other))
+
+
+def test_whole_numbers_that_cancel_are_rounding():
+    def centred(x):
+        return (x - x.mean()).sum()
+
+    values = torch.tensor([1.0, 2, 2, -3, 1, 3, 2])
+    assert difference(centred, lambda x: centred(x) + 3e-7, values) is None
+    assert difference(centred, lambda x: centred(x) + 1e-4, values)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_flags_hide_no_error(dtype):
+    def count(x):
+        return (x == 1).sum(0, dtype=dtype)
+
+    assert difference(count, lambda x: count(x) - 1, torch.ones(9, 2))
+
+
+def test_the_flat_end_of_a_curve_is_rounding():
+    values = torch.tensor([-4.9, 1.3])
+    assert difference(F.gelu, lambda x: F.gelu(x) + 4e-7, values) is None
+    assert difference(F.gelu, lambda x: F.gelu(x) + 1e-5, values)
+
+
+def test_the_gradient_at_the_flat_end_of_a_curve_is_rounding():
+    values = torch.linspace(6.1, 7.9, 30, requires_grad=True)
+    assert difference(torch.tanh, lambda x: x.double().tanh().float(), values) is None
+    assert "gradient" in difference(torch.tanh, lambda x: x.tanh() + (x - x.detach()) * 1e-4, values)
+
+
 def test_a_half_precision_accumulator_raises_no_alarm(comparisons, passes_only):
     def total(rows):
         result = torch.zeros(4, dtype=rows.dtype)
@@ -202,7 +263,10 @@ def test_bad_data_raises_as_in_eager(passes_only):
 def assert_no_alarm(name, comparisons):
     function, arguments = CASES[name](7, 0)
     compiled = jag(function, verify=True)
-    assert bool(jagfuse.explain(compiled, *arguments).rewrites) == bool(comparisons())
+    report = jagfuse.explain(compiled, *arguments)
+    # A loop that is in both lists was rewritten, but this data made it run as written.
+    ran_rewritten = {each.where for each in report.rewrites} - {each.where for each in report.declined}
+    assert bool(ran_rewritten) == bool(comparisons())
 
 
 @pytest.mark.parametrize("name", [name for name in vars(core) if name in CASES])
