@@ -18,6 +18,8 @@ from workloads import WORKLOADS, Tables, offsets_of, skewed_lengths
 
 from jagfuse import inference, training
 
+SETTLING_SECONDS = 0.005
+
 Call = Callable[[], object]
 SIZES = ("tables_26", "tables_300")
 
@@ -38,16 +40,19 @@ class Measurement(NamedTuple):
 
 
 def take_turns(calls: dict[str, Call], seconds: float) -> dict[str, float]:
-    """Each turn is a few calls, of which the first refills the caches and is not counted.
+    """Each turn refills the caches with calls that are not counted, and then times a few.
 
-    One call does not undo all that the contender before has done to them, so the order changes in each round.
+    After eager's turn, a short call needs about five runs to settle. The order changes in each round too.
     """
     shuffler = random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in calls}
     deadline = time.perf_counter() + seconds
     while time.perf_counter() < deadline or min(map(len, times.values())) < 9:
         for name, call in shuffler.sample(list(calls.items()), len(calls)):
+            settled = time.perf_counter() + SETTLING_SECONDS
             call()
+            while time.perf_counter() < settled:
+                call()
             for _ in range(3):
                 start = time.perf_counter()
                 call()
