@@ -185,9 +185,12 @@ def test_weights_that_cancel_raise_no_alarm(dtype, comparisons, monkeypatch, pas
     assert comparisons() == 40
 
 
-def difference(original, other, values):
+def difference(original, other, values, **weights):
     def run(function, nudge=None):
-        return trial.observe(lambda own: function(own["x"]), {"x": values}, None, is_eager=True, nudge=nudge)
+        # An argument that may be written is an output too, and its own gradient would drown a small one.
+        return trial.observe(
+            lambda own: function(own["x"]), {"x": values}, written=(), is_eager=True, weights=weights, nudge=nudge
+        )
 
     precision = Precision(torch.finfo(values.dtype).eps, values.numel())
     return Reference(lambda nudge: run(original, nudge), precision).difference(run(other))
@@ -202,6 +205,27 @@ def test_whole_numbers_that_cancel_are_rounding():
     assert difference(centred, lambda x: centred(x) + 1e-4, values)
 
 
+def test_a_weight_that_cancels_is_rounding():
+    weight = torch.tensor([0.3, 1.7, -2.1, 0.9, 1.1])
+
+    def scaled(x):
+        return x * (weight - weight.mean()).sum()
+
+    values = torch.tensor([1.5])
+    assert difference(scaled, lambda x: scaled(x) + 3e-7, values, weight=weight) is None
+    assert difference(scaled, lambda x: scaled(x) + 1e-4, values, weight=weight)
+
+
+def test_incoming_gradients_that_cancel_are_rounding():
+    def centred(x, slope=0.0):
+        shifted = x + torch.arange(7)
+        return shifted - shifted.mean() + (x - x.detach()) * slope * torch.eye(7)[0]
+
+    values = torch.tensor([0.3], requires_grad=True)
+    assert difference(centred, lambda x: centred(x, 3e-7), values) is None
+    assert "gradient" in difference(centred, lambda x: centred(x, 1e-4), values)
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
 def test_flags_hide_no_error(dtype):
     def count(x):
@@ -214,6 +238,12 @@ def test_the_flat_end_of_a_curve_is_rounding():
     values = torch.tensor([-4.9, 1.3])
     assert difference(F.gelu, lambda x: F.gelu(x) + 4e-7, values) is None
     assert difference(F.gelu, lambda x: F.gelu(x) + 1e-5, values)
+
+
+def test_a_small_element_is_held_to_the_last_places_of_the_largest():
+    values = torch.tensor([1e-6, 1.3])
+    assert difference(torch.neg, lambda x: 4e-7 - x, values) is None
+    assert difference(torch.neg, lambda x: 1e-5 - x, values)
 
 
 def test_the_gradient_at_the_flat_end_of_a_curve_is_rounding():
