@@ -80,20 +80,21 @@ def replay(folder: Path) -> str | None:
     }
     before = case.function or graphs["before"]
     after = graphs.get("after") or torch.compile(before, backend="jagfuse", options=case.options)
+    weights, changed = _weights(case.arguments), set[str]() if case.function else None
 
     def run(function: Any, **settings: Any) -> Any:
         def call(given: dict[str, Any]) -> Any:
             return function(*given["args"], **given["kwargs"]) if case.function else function(*given.values())
 
-        return observe(call, case.arguments, case.written, weights=_weights(case.arguments), **settings)
+        return observe(call, case.arguments, case.written, weights=weights, changed=changed, **settings)
 
     with contextlib.ExitStack() as modes:
         modes.enter_context(torch.set_grad_enabled(saved["grad"]))
         modes.enter_context(torch._inductor.config.patch(fallback_random=True))
         for kind, dtype in saved["autocast"].items():
             modes.enter_context(torch.autocast(kind, dtype))
-        reference = Reference(lambda nudge: run(before, is_eager=True, nudge=nudge), case.precision)
-        return reference.difference(run(after, is_eager=False))
+        actual = run(after, is_eager=False)
+        return Reference(lambda nudge: run(before, is_eager=True, nudge=nudge), case.precision).difference(actual)
 
 
 def _weights(arguments: dict[str, Any]) -> dict[str, torch.Tensor]:

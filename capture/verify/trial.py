@@ -115,11 +115,14 @@ def observe(
     *,
     is_eager: bool,
     weights: dict[str, Tensor] | None = None,
+    changed: set[str] | None = None,
     nudge: Nudge | None = None,
 ) -> Facts:
     """Calls `function(copied arguments)`. It may write those in `written`, or if that is None, all but parameters.
 
     `weights` are the tensors that the function finds for itself. It may add to them as it runs.
+    With `changed`, gradients come back only through the arguments in it, since one sent through an untouched
+    argument would drown a small one. Compiled code runs first, and adds those that it writes.
     """
     weights = {} if weights is None else weights
     inputs = {name: value for name, value in _named(arguments, "") if isinstance(value, Tensor)}
@@ -127,15 +130,21 @@ def observe(
         written = inputs = {name: each for name, each in inputs.items() if not isinstance(each, torch.nn.Parameter)}
     copies, marks = Copies(inputs, written, nudge), _MarkUnset()
     arguments = tree_map_only(Tensor, copies.__getitem__, arguments)
+    after = {name: copies[inputs[name]] for name in written}
+    versions = {name: each._version for name, each in after.items() if not each.is_inference()}
     with (
         _leaving_no_trace(list(inputs.values())),
         _Nudging(weights.values(), nudge) if nudge else contextlib.nullcontext(),
         marks if is_eager else contextlib.nullcontext(),
     ):
         result = function(arguments)
+    if changed is not None:
+        if not is_eager:
+            changed.update(name for name, version in versions.items() if after[name]._version != version)
+        after = {name: each if name in changed else each.detach() for name, each in after.items()}
     results = dict(_named({"result": result}, "", into_objects=True))
     facts: Facts = {"the parts of the result": list(results)}
-    facts |= results | {f"{name} after the call": copies[inputs[name]] for name in written}
+    facts |= results | {f"{name} after the call": each for name, each in after.items()}
     learners = {name: weight for name, weight in weights.items() if weight.requires_grad and torch.is_grad_enabled()}
     facts |= _gradients(facts, copies.leaves | learners, nudge)
     for name, value in results.items():

@@ -95,7 +95,7 @@ class Verifier:
     ) -> None:
         """For a frame whose only effects are those of its graph."""
         self._frame_calls += 1
-        signature, weights = inspect.signature(original), dict[str, Tensor]()
+        signature, weights, changed = inspect.signature(original), dict[str, Tensor](), set[str]()
         arguments = signature.bind(*args, **kwargs).arguments
 
         def run(function: Callable[..., Any], nudge: Nudge | None = None, checks_graph: bool = False) -> Facts:
@@ -107,7 +107,8 @@ class Verifier:
                 finally:
                     self._thread.trial = None
 
-            return observe(call, arguments, None, is_eager=function is original, weights=weights, nudge=nudge)
+            is_eager = function is original
+            return observe(call, arguments, None, is_eager=is_eager, weights=weights, changed=changed, nudge=nudge)
 
         if (actual := _unless_it_fails(lambda: run(compiled))) is None:
             return

@@ -122,6 +122,40 @@ def test_a_fault_before_the_passes_is_laid_to_capture(monkeypatch, passes_only):
     assert "share memory" in replay(error.script.parent)
 
 
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 1e-7), (torch.bfloat16, 1e-3)])
+def test_a_small_gradient_that_capture_loses_is_found(dtype, scale, passes_only):
+    def loss(values, offsets, calls):
+        calls.add_(1)
+        return pool(values.detach() if torch.compiler.is_compiling() else values, offsets) * scale
+
+    values, offsets = batch(dtype=dtype)
+    error = failure(loss, values.requires_grad_(), offsets, torch.zeros(1))
+    assert error.pass_name == "capture"
+    assert "the gradient of values" in str(error)
+    assert "the gradient of" in replay(error.script.parent)
+
+
+def test_a_gradient_that_capture_loses_in_a_written_argument_is_found(passes_only):
+    def fill(values, offsets, out):
+        pooled = pool(values, offsets)
+        out.copy_(pooled.detach() if torch.compiler.is_compiling() else pooled)
+
+    values, offsets = batch()
+    error = failure(fill, values.requires_grad_(), offsets, torch.zeros_like(pool(values, offsets).detach()))
+    assert "the gradient of values" in str(error)
+
+
+def test_a_write_that_the_original_never_reaches_raises_no_alarm(comparisons):
+    def cap(rows):
+        for i in range(len(rows)):
+            if rows[i].sum() > 100:
+                rows[i] = 0
+        return rows * 1e-7
+
+    jag(cap, verify=True)(torch.randn(6, 3, requires_grad=True).clone())
+    assert comparisons() == 1
+
+
 def test_only_the_first_calls_are_checked(comparisons, passes_only):
     compiled, arguments = jag(pool, verify=True), batch()
     for _ in range(CALLS + 2):
@@ -187,7 +221,6 @@ def test_weights_that_cancel_raise_no_alarm(dtype, comparisons, monkeypatch, pas
 
 def difference(original, other, values, **weights):
     def run(function, nudge=None):
-        # An argument that may be written is an output too, and its own gradient would drown a small one.
         return trial.observe(
             lambda own: function(own["x"]), {"x": values}, written=(), is_eager=True, weights=weights, nudge=nudge
         )
