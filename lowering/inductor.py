@@ -11,11 +11,13 @@ from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from jagfuse.ir.diagnostics import warn_once
 from jagfuse.ir.jagged import is_ours
 from jagfuse.ir.options import Options
 from jagfuse.kernels import cache, cpp, triton_loader
 from jagfuse.lowering.direct import DirectCompiler
 from jagfuse.lowering.fuse import fuse_rows
+from jagfuse.lowering.snapshots import CannotSnapshot, snapshot_overwritten
 
 
 class _FuseRows(CustomGraphPass):
@@ -25,6 +27,7 @@ class _FuseRows(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         if self._users_pass is not None:
             self._users_pass(graph)
+        snapshot_overwritten(graph)
         fuse_rows(graph, self._options)
 
     def uuid(self) -> str | None:
@@ -58,6 +61,10 @@ def compile_with_inductor(
     if any(is_ours(node.target) for graph in graphs for node in graph.nodes):
         patches["joint_custom_pre_pass"] = _FuseRows(options, torch._inductor.config.joint_custom_pre_pass)
         direct = DirectCompiler(example_inputs)
-        compiled = compile_fx(module, example_inputs, inner_compile=direct, config_patches=patches)
+        try:
+            compiled = compile_fx(module, example_inputs, inner_compile=direct, config_patches=patches)
+        except CannotSnapshot as reason:
+            warn_once(f"plain PyTorch ops stand in for fused kernels, since {reason}")
+            return module.forward
         return direct.whole or compiled
     return compile_fx(module, example_inputs, config_patches=patches)
