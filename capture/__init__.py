@@ -69,7 +69,7 @@ def without_hook(module: fx.GraphModule, options: Options, rewrite: Rewrite, com
         except retry.Retry as signal:
             cause = signal.args[0]
         assert as_written is not None
-        return retry.run_as_written(as_written.forward, args, {}, cause, journal)
+        return retry.run_as_written(as_written.forward, args, {}, journal, cause, options.strict)
 
     run.__code__ = run.__code__.replace()
     records.keep(run.__code__, journal)

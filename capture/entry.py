@@ -5,6 +5,7 @@ caller could see, and the frame's own code runs instead. So errors, too, are exa
 """
 
 import inspect
+import traceback
 import types
 from collections.abc import Callable
 from typing import Any
@@ -104,10 +105,10 @@ def with_retry(
         try:
             return types.FunctionType(compiled, namespace, None, None, closure)(*args, **kwargs)
         except Retry as retry:
-            cause = retry.args[0].with_traceback(None)
-        return _without_dynamo(
-            run_as_written, types.FunctionType(original, namespace, None, None, closure), args, kwargs, cause, journal
-        )
+            cause, strict = retry.args
+            traceback.clear_frames(cause.__traceback__)  # They hold the failed graph's tensors.
+        as_written = types.FunctionType(original, namespace, None, None, closure)
+        return _without_dynamo(run_as_written, as_written, args, kwargs, journal, cause, strict)
 
     @_untraced
     def run_checked(closure: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,15 +10,18 @@ from torch import fx
 from torch.utils import checkpoint
 
 from jagfuse.capture import records
-from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log, warn_once
+from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log
 from jagfuse.ir.effects import is_collective
-from jagfuse.ir.jagged import ERRORS, AssumptionFailed, ops
+from jagfuse.ir.errors import AssumptionFailed, CheckFailed, report_bug
+from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import fake
 
 _FALLIBLE = (ops.require.default, ops.take.default, ops.put.default, ops.broadcast.default, ops.reduce.default)
 # Checkpointing ends a recomputation by raising this through it.
 _NOT_A_FAILURE = getattr(checkpoint, "_StopRecomputationError", ())
 
+# Dynamo and Inductor check what they assume of a number read from data, and name its symbol if that fails.
+_ABOUT_A_SYMBOL = re.compile(r"\b(u|zuf)\d+\b")
 _SPLIT_SIZES = re.compile(r"sum exactly to .*split_sizes=(\[[\d, ]*\])")
 
 FIRST_VERSION = "jagfuse_first_version"
@@ -26,7 +29,7 @@ FIRST_VERSION = "jagfuse_first_version"
 
 
 class Retry(Exception):
-    """The compiled graph has given up, and has left its inputs as they were."""
+    """The compiled graph has given up and left its inputs as they were. Its `args` are the cause and `strict`."""
 
 
 def written_inputs(module: fx.GraphModule) -> list[int]:
@@ -48,18 +51,22 @@ def may_retry(module: fx.GraphModule, has_other_checks: bool) -> bool:
     return not communicates and (has_other_checks or any(node.target in _FALLIBLE for node in nodes))
 
 
-def run_as_written(function: Callable[..., Any], args: Any, kwargs: Any, cause: Exception, journal: Journal) -> Any:
+def run_as_written(
+    function: Callable[..., Any], args: Any, kwargs: Any, journal: Journal, cause: Exception, strict: bool
+) -> Any:
+    """If the original runs, and `cause` was not a failed check, the compiled code was at fault."""
     log.info("%s runs as written on this call: %s", function.__qualname__, cause)
-    records.retried(journal, str(cause))
     try:
         result = function(*args, **kwargs)
     except Exception as error:
+        records.retried(journal, str(cause))
         if sizes := _SPLIT_SIZES.search(str(error)):
             hint = f": {cause}" if "jagfuse.ops" in str(cause) else ""
             error.args = (f"{error}\nThe sizes add up to {sum(json.loads(sizes[1]))}{hint}",)
         raise
-    if type(cause) not in ERRORS.values():
-        warn_once(f"the compiled {function.__qualname__} failed, so it ran as written: {type(cause).__name__}: {cause}")
+    is_check = isinstance(cause, CheckFailed) or (type(cause) is RuntimeError and _ABOUT_A_SYMBOL.search(str(cause)))
+    doing = f"running the compiled {function.__qualname__}"
+    records.retried(journal, str(cause) if is_check else report_bug(cause, doing, strict).reason)
     return result
 
 
@@ -79,7 +86,7 @@ def giving_up(graph: Callable[..., Any], changed: Sequence[int], strict: bool) -
                 args[place].data.copy_(contents)
             if strict and isinstance(error, AssumptionFailed):
                 raise UnbatchedLoopError(f"a row loop cannot be batched for this input: {error}") from error
-            raise Retry(error) from None
+            raise Retry(error, strict) from None
 
     return run
 

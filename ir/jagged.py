@@ -11,16 +11,10 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
+from jagfuse.ir.errors import CHECKS, BadLookup
+
 ops = torch.ops.jagfuse
 
-
-class AssumptionFailed(RuntimeError):
-    """The data is valid, but not of the kind that the batched code was built for. The original code runs instead."""
-
-
-ERRORS: dict[str, type[Exception]] = {
-    error.__name__: error for error in (AssertionError, AssumptionFailed, IndexError, RuntimeError, ValueError)
-}
 INDEX_OUT_OF_RANGE = "index out of range in a batched lookup"
 LENGTHS_OUT_OF_RANGE = "row lengths are negative or do not add up to the number of items"
 
@@ -55,13 +49,13 @@ def column(vector: Tensor, like: Tensor) -> Tensor:
 
 def _row_of_item(lengths: Tensor, total: int) -> Tensor:
     if bool(((lengths < 0) | (lengths > total)).any()) or int(lengths.sum()) != total:
-        raise RuntimeError(LENGTHS_OUT_OF_RANGE)
+        raise CHECKS["RuntimeError"](LENGTHS_OUT_OF_RANGE)
     return torch.repeat_interleave(lengths, output_size=total)
 
 
 def _check_indices(tensor: Tensor, indices: Sequence[Tensor]) -> None:
     if any(bool(((index < 0) | (index >= size)).any()) for index, size in zip(indices, tensor.shape, strict=False)):
-        raise IndexError(INDEX_OUT_OF_RANGE)
+        raise BadLookup(INDEX_OUT_OF_RANGE)
 
 
 @custom_op("jagfuse::rows", mutates_args=())
@@ -75,7 +69,7 @@ def total(lengths: Tensor) -> int:
     """The number of items. It reads data, so the fuser drops it wherever no jagged tensor is stored."""
     count = int(lengths.sum())
     if count < 0:
-        raise RuntimeError(LENGTHS_OUT_OF_RANGE)
+        raise CHECKS["RuntimeError"](LENGTHS_OUT_OF_RANGE)
     return count
 
 
@@ -145,9 +139,9 @@ def put(tensor: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: b
 
 @custom_op("jagfuse::require", mutates_args=())
 def require(condition: Tensor, error: str, message: str) -> None:
-    """Raises `ERRORS[error]` unless `condition` holds everywhere."""
+    """Raises `CHECKS[error]` unless `condition` holds everywhere."""
     if not condition.all():
-        raise ERRORS[error](message)
+        raise CHECKS[error](message)
 
 
 torch.fx.node.has_side_effect(ops.require.default)

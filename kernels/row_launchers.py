@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from jagfuse.ir.jagged import ERRORS
+from jagfuse.ir.errors import CHECKS
 from jagfuse.kernels import cache, cpp, triton_loader, watch
 from jagfuse.kernels.memory import Allocator
 from jagfuse.kernels.row_kernel import PARTS, QUEUED_ROWS, TRITON_OPTIONS, RowKernel, Schedule, Size
@@ -72,7 +72,7 @@ class Launcher:
         if status < 0:
             raise MemoryError(f"the kernel {self._kernel.name} could not allocate memory for one row")
         error, message = self._kernel.failures[status - 1]
-        raise ERRORS[error](message)
+        raise CHECKS[error](message)
 
 
 class CppLauncher(Launcher):

@@ -2,7 +2,7 @@
 
 import torch
 
-from jagfuse.ir.jagged import AssumptionFailed
+from jagfuse.ir.errors import AssumptionFailed
 from jagfuse.ir.symbols import fake
 from jagfuse.kernels.row_kernel import Result, RowKernel, Schedule, Size
 from jagfuse.lowering.cpp import CppRenderer

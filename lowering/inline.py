@@ -40,7 +40,7 @@ DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 )
-BAD_INDEX = Failure("IndexError", jagged.INDEX_OUT_OF_RANGE)
+BAD_INDEX = Failure("BadLookup", jagged.INDEX_OUT_OF_RANGE)
 BAD_LENGTHS = Failure("RuntimeError", jagged.LENGTHS_OUT_OF_RANGE)
 
 RULES: dict[Any, Rule] = {}

@@ -12,7 +12,8 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.jagged import AssumptionFailed, ops
+from jagfuse.ir.errors import AssumptionFailed
+from jagfuse.ir.jagged import ops
 
 
 def refuse_false_assumptions(nodes: Collection[fx.Node]) -> None:

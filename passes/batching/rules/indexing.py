@@ -44,7 +44,7 @@ def _indexed(batch: Batch, view: View, indices: Sequence[View | None], wraps: bo
             index = batch.map(lambda at, n: torch.where(at < 0, at + n, at) if wraps else at.long(), index, size)
         if not view.is_whole_axis(dim):
             inside = batch.map(lambda at, n: (at >= 0) & (at < n), index, size)
-            batch.require_all(inside, "IndexError", "index out of range in a batched loop")
+            batch.require_all(inside, "BadLookup", "index out of range in a batched loop")
         chosen[dim] = batch.expand(index, block)
     adjacent = max(chosen) - min(chosen) + 1 == len(chosen)
     return view.indexed(chosen, min(chosen) if adjacent else 0, block)
