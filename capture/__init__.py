@@ -14,8 +14,9 @@ from torch import fx
 
 from jagfuse.capture import records, retry
 from jagfuse.capture.verify import Verifier
-from jagfuse.ir.diagnostics import Journal, warn_once
+from jagfuse.ir.diagnostics import Journal, Location, warn_once
 from jagfuse.ir.effects import expose_writes
+from jagfuse.ir.errors import report_bug
 from jagfuse.ir.options import Options
 
 Rewrite = Callable[[fx.GraphModule, Journal], None]
@@ -57,10 +58,20 @@ def without_hook(module: fx.GraphModule, options: Options, rewrite: Rewrite, com
     verifier = Verifier(module, journal, options) if options.verify else None
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    rewrite(module, journal)
+    try:
+        rewrite(module, journal)
+        compiled = compile_it() if journal.rewrites else None
+    except Exception as error:
+        if retry.needs_passes(module):
+            raise
+        declined = report_bug(error, "rewriting a graph", options.strict)
+        module.graph, compiled = graph, None
+        journal.rewrites.clear()
+        journal.left("capture", Location.of(graph.output_node().prev), declined.reason, declined.hint)
     journal.raise_if_unbatched(options.strict)
     as_written = fx.GraphModule(module, graph) if retry.may_retry(module, False) else None
-    compiled = compile_it() if as_written is None else retry.giving_up(compile_it(), changed, options.strict)
+    compiled = compiled or compile_it()
+    compiled = compiled if as_written is None else retry.giving_up(compiled, changed, options.strict)
     compiled = verifier.around(compiled) if verifier else compiled
 
     def run(*args: Any) -> Any:

@@ -3,16 +3,16 @@
 import contextlib
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import fx
 from torch._dynamo import exc
 from torch._functorch import config as functorch_config
 
-from jagfuse.capture import records, retry
+from jagfuse.capture import faults, records, retry
 from jagfuse.capture.session import Session
 from jagfuse.capture.tracer import Tracer
-from jagfuse.ir.diagnostics import Declined, log, warn_once
+from jagfuse.ir.diagnostics import Declined, Location, log
 from jagfuse.ir.row_loop import LoopDeclined
 
 
@@ -26,13 +26,8 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
         session.restart(output, [site])
     changed = retry.written_inputs(module)
     session.allow_data_dependence(output, True)
-    try:
-        session.client.rewrite(module, journal)
-    except LoopDeclined as declined:
-        sites = [origin.site for origin in declined.origins if origin.site in tracer.finished]
-        if sites:
-            session.leave_loop(sites[-1], declined.cause, tracer.outer_loops.get(sites[-1]))
-        session.restart(output, sites[-1:] or [origin.site for origin in declined.origins])
+    if session.runs_passes:
+        _run_passes(tracer, module)
     if not stock_graph and not (tracer.finished or journal.rewrites):
         session.lifts = session.reads_scalars = False
         session.restart(output)
@@ -50,16 +45,42 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
             log.info("a graph that reads sizes from data did not compile, and is traced without", exc_info=error)
             session.reads_scalars = False
             session.restart(output)
-        if not tracer.finished or session.client.options.strict or isinstance(error.inner_exception, ValueError):
+        has_wrong_target = session.client.options.target != "auto" and isinstance(error.inner_exception, ValueError)
+        if has_wrong_target or not (tracer.has_lifted or journal.rewrites):
             raise
-        reason = f"the batched code could not be compiled: {str(error.inner_exception).partition(chr(10))[0]}"
-        warn_once(reason)
-        for site in tracer.finished:
-            session.leave_loop(site, Declined(reason))
-        session.restart(output)
+        _rewrite_less(tracer, module, error, "compiling the rewritten code")
     session.is_compiled = True
     session.may_retry = can_retry
     return retry.giving_up(compiled, changed, session.client.options.strict) if session.may_retry else compiled
+
+
+def _run_passes(tracer: Tracer, module: fx.GraphModule) -> None:
+    session = tracer.session
+    try:
+        session.client.rewrite(module, session.journal)
+    except LoopDeclined as declined:
+        sites = [origin.site for origin in declined.origins if origin.site in tracer.finished]
+        if sites:
+            session.leave_loop(sites[-1], declined.cause, tracer.outer_loops.get(sites[-1]))
+        session.restart(tracer.output, sites[-1:] or [origin.site for origin in declined.origins])
+    except Exception as error:
+        _rewrite_less(tracer, module, error, "rewriting a graph")
+
+
+def _rewrite_less(tracer: Tracer, module: fx.GraphModule, error: Exception, doing: str) -> NoReturn:
+    """Traces the frame again with nothing lifted, or if nothing was, with no passes."""
+    session, code = tracer.session, tracer.output.root_tx.f_code
+    has_lifted = tracer.has_lifted or session.reads_scalars
+    if not has_lifted and retry.needs_passes(module):
+        raise error
+    places = [site.where for site in tracer.finished] or [Location(code.co_filename, code.co_firstlineno)]
+    if not session.note_fault(error, doing, places):
+        cause = str(getattr(error, "inner_exception", error)).partition("\n")[0]
+        for site in tracer.finished:
+            session.leave_loop(site, Declined(f"the batched code could not be compiled: {cause}"))
+    session.lifts = session.reads_scalars = False
+    session.runs_passes = has_lifted
+    session.restart(tracer.output)
 
 
 def _reads_data(module: fx.GraphModule, session: Session, output: Any) -> bool:
@@ -77,11 +98,13 @@ def reporting(session: Session, code: types.CodeType) -> Iterator[None]:
     """Also when Dynamo gives the frame up, the loops that were left are reported."""
     try:
         yield
-    except Exception:
+    except Exception as error:
         session.journal.rewrites.clear()
+        faults.report(session.faults, session.journal, session.client.options.strict, error)
         records.keep(code, session.journal)
         _raise_if_strict(session)
         raise
     if not session.is_compiled:
         session.journal.rewrites.clear()
+    faults.report(session.faults, session.journal, session.client.options.strict)
     _raise_if_strict(session)

@@ -13,6 +13,7 @@ from jagfuse.capture import records
 from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log
 from jagfuse.ir.effects import is_collective
 from jagfuse.ir.errors import AssumptionFailed, CheckFailed, report_bug
+from jagfuse.ir.exchange import sharded_bag
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import fake
 
@@ -49,6 +50,12 @@ def may_retry(module: fx.GraphModule, has_other_checks: bool) -> bool:
     nodes = [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
     communicates = any(is_collective(node) or "c10d" in str(node.target) for node in nodes)
     return not communicates and (has_other_checks or any(node.target in _FALLIBLE for node in nodes))
+
+
+def needs_passes(module: fx.GraphModule) -> bool:
+    """Whether the graph looks up a sharded table, which it cannot do as it was written."""
+    graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
+    return any(node.target is sharded_bag for graph in graphs for node in graph.nodes)
 
 
 def run_as_written(

@@ -9,8 +9,9 @@ import torch
 from torch import fx
 from torch._dynamo.exc import RestartAnalysis
 
+from jagfuse.capture.faults import Fault, is_refusal
 from jagfuse.capture.variables import Site
-from jagfuse.ir.diagnostics import Declined, Finding, Journal
+from jagfuse.ir.diagnostics import Declined, Finding, Journal, Location
 from jagfuse.ir.options import Options
 
 _FLAGS = {
@@ -37,6 +38,8 @@ class Session:
         self.lifts = client.options.lift
         self.reads_scalars = client.options.lift
         """Whether `.item()` stays in the graph outside a lifted loop too. It does until that is seen to be useless."""
+        self.runs_passes = True
+        self.faults: list[Fault] = []
         self.is_compiled = False
         self.may_retry = False
         """Whether the graph can give up at run time, and ask for the original code to run."""
@@ -82,6 +85,12 @@ class Session:
             self._retried.add(inner)
             self.disabled.discard(inner)
             self._left.pop(inner, None)
+
+    def note_fault(self, error: Exception, doing: str, places: Iterable[Location]) -> bool:
+        """Keeps `error` for the report if it is not a refusal, and says whether it did."""
+        if not is_refusal(error):
+            self.faults.append(Fault(getattr(error, "inner_exception", error), doing, tuple(places)))
+        return not is_refusal(error)
 
     def restart(self, output: Any, disable: Iterable[Site] = ()) -> NoReturn:
         self.disabled.update(disable)

@@ -19,7 +19,7 @@ from jagfuse.capture.instructions import NotOverRows
 from jagfuse.capture.scopes import Branch, Loop
 from jagfuse.capture.values import example, plain, variable
 from jagfuse.capture.variables import Opaque, Refusal, RowsVariable
-from jagfuse.ir.diagnostics import Declined, Location, is_inside_torch, log
+from jagfuse.ir.diagnostics import Declined, Location, UnbatchedLoopError, is_inside_torch, log
 
 # A bound method has a variable of its own on newer versions of torch.
 _METHODS: Any = (GetAttrVariable, getattr(misc, "CallMethodVariable", GetAttrVariable))
@@ -36,19 +36,29 @@ class Tracer(Context):
             self._restart([signal.args[0], *signal.args[1]])
         except Refusal as refusal:
             self.refuse(refusal)
-        except exc.RestartAnalysis:
+        except (exc.RestartAnalysis, exc.BackendCompilerFailed, UnbatchedLoopError):
             self.abandon()
             raise
         except Exception as error:
             # An exception in the user's code may yet be caught there, inside the loop.
             if isinstance(error, exc.ObservedException) and not any(scope.tx is tx for scope in self.scopes):
                 raise
-            if self.loops or self.closing:
-                self._leave_loop(_as_declined(error, tx))
-            is_dynamos = isinstance(error, exc.Unsupported | exc.UserError | exc.ObservedException | exc.SkipFrame)
-            if isinstance(error, Declined) or self.body.is_open or (self.has_lifted and not is_dynamos):
-                self._leave_rows(_as_declined(error, tx))
+            self._recover(error)
             raise
+
+    def _recover(self, error: Exception) -> None:
+        """Starts the trace again with less lifted, unless `error` is for Dynamo to handle."""
+        loop = self.closing or (self.loops[-1] if self.loops else None)
+        is_stock = isinstance(error, exc.Unsupported | exc.UserError | exc.ObservedException | exc.SkipFrame)
+        if is_stock and not (loop or self.body.is_open):
+            return
+        site = loop.site if loop else self.site()
+        if self.session.note_fault(error, "tracing a loop", [site.where]):
+            self._restart([site])
+        if loop:
+            self._leave_loop(_as_declined(error))
+        if isinstance(error, Declined) or self.body.is_open or self.has_lifted or self.session.reads_scalars:
+            self._leave_rows(_as_declined(error))
 
     def _handle(self, tx: Any) -> bool:
         if self.scopes and is_tracing_a_region():
@@ -166,7 +176,7 @@ class Tracer(Context):
         self.abandon()
         self.session.disabled.update(sites)
         if not self.session.has_news():
-            self.session.lifts = False
+            self.session.lifts = self.session.reads_scalars = False
         self.session.restart(self.output)
 
 
@@ -192,7 +202,7 @@ def _users_line() -> Location | None:
     return tx and Location(tx.f_code.co_filename, tx.lineno)
 
 
-def _as_declined(error: Exception, tx: Any) -> Declined:
+def _as_declined(error: Exception) -> Declined:
     if isinstance(error, Declined):
         return error
     log.debug("a lifted loop could not be traced", exc_info=error)
