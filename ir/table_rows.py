@@ -40,7 +40,7 @@ def _read_as(columns: Tensor, dtype: torch.dtype) -> Tensor:
     return columns.new_empty(columns.shape).copy_(columns).view(dtype)
 
 
-@torch.library.custom_op("jagfuse::quantized_bag", mutates_args=())
+@torch.library.custom_op("jagfuse::quantized_bag", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def quantized_bag(
     weight: Tensor,
     input: Tensor,
@@ -52,7 +52,10 @@ def quantized_bag(
     include_last_offset: bool,
     padding_idx: int | None,
 ) -> Tensor:
-    """`F.embedding_bag` on the dequantized table. Only the rows that are read get dequantized."""
+    """`F.embedding_bag` on the dequantized table. Only the rows that are read get dequantized.
+
+    It reads the offsets on the host, which a CUDA graph cannot do.
+    """
     if offsets is not None and bool((offsets.diff(append=offsets.new_tensor([input.numel()])) < 0).any()):
         raise RuntimeError(f"the offsets of a quantized bag fall, or overrun its {input.numel()} ids")
     if offsets is not None and include_last_offset:

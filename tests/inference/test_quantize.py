@@ -92,6 +92,10 @@ def test_a_half_precision_model_still_gives_half_precision():
     assert_same(result, served(*args), torch.bfloat16)
 
 
+def test_the_reference_op_keeps_out_of_cuda_graphs_since_it_reads_offsets():
+    assert torch.Tag.cudagraph_unsafe in torch.ops.jagfuse.quantized_bag.default.tags
+
+
 def test_a_bad_index_names_the_table_without_compiling():
     with pytest.raises(IndexError, match=r"table 'means.weight': index 30 at position \(0, 1\)"):
         quantize(Tables()).means(torch.tensor([[0, ROWS]]))
