@@ -1,8 +1,20 @@
 """Says what is wrong with a lookup's ids or offsets. Kernels only flag that something is."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from jagfuse.ir.tables import Call, TableInputError
+from jagfuse.ir.tables import Call, Plan, TableInputError
+
+
+def find_fault(plan: Plan, operands: Sequence[Tensor]) -> TableInputError:
+    """The error for a group whose kernel has flagged bad input."""
+    try:
+        for call in plan.calls(operands):
+            check_call(call, len(call.weight))
+    except TableInputError as error:
+        return error
+    return TableInputError("the ids or offsets of a lookup changed while it ran")
 
 
 def check_call(call: Call, rows: int) -> None:

@@ -1,9 +1,11 @@
 """What the tests of tables and exchanges share."""
 
+import contextlib
 import multiprocessing
 import os
 import runpy
 import socket
+import sys
 import tempfile
 import time
 import traceback
@@ -12,6 +14,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from jagfuse.ir.diagnostics import Journal
 from jagfuse.ir.options import Options
@@ -51,6 +54,46 @@ def bags_of(rows, batch, generator=None, longest=5, device="cpu"):
     return ids.to(device), F.pad(lengths.cumsum(0), (1, 0)).to(device)
 
 
+class Waits(TorchFunctionMode):
+    """Lists the calls by jagfuse that would wait for a GPU: reads of a tensor, and uploads from pageable memory."""
+
+    READS = frozenset({"tolist", "item", "cpu", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique"})
+    UPLOADS = frozenset({"tensor", "new_tensor"})
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        caller = sys._getframe(1)
+        is_ours = caller.f_globals.get("__name__", "").startswith("jagfuse.")
+        # `failed` reads a status only in the interpreter, or under `check`. On a GPU it asserts on the device.
+        if is_ours and function.__name__ in self.READS | self.UPLOADS and caller.f_code.co_name != "failed":
+            self.calls.append(f"{function.__name__} in {caller.f_code.co_name}")
+        return function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def one_rank(backend="gloo"):
+    """A process group of this process alone."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", _loopback())
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def row_wise_adagrad(weight, sums, lr, eps=1e-8):
+    """One step from a dense `.grad`, in plain PyTorch."""
+    sums += weight.grad.square().mean(1)
+    weight.data -= lr * weight.grad / (sums.sqrt() + eps)[:, None]
+
+
+def _loopback():
+    return next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+
+
 def collectives():
     """How many collectives the default group has run."""
     return dist.group.WORLD._get_sequence_number_for_group()
@@ -83,7 +126,7 @@ def on_ranks(ranks, scenario, *args, timeout=120, limit=240, may_die=()):
 
 def _rank(rank, ranks, folder, timeout, environment, place, args):
     os.environ.update(environment)
-    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ["GLOO_SOCKET_IFNAME"] = _loopback()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:

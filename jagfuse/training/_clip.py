@@ -9,6 +9,7 @@ from torch import Tensor
 
 from jagfuse.ir.table_shards import is_sharded, local_part
 from jagfuse.kernels import targets
+from jagfuse.kernels.tables.coalesced import is_coalesced
 from jagfuse.kernels.tables.launcher import Rows
 from jagfuse.kernels.tables.lookup import sparse_gradient
 from jagfuse.kernels.tables.step import coalesce
@@ -26,7 +27,8 @@ def clip_grad_norm_(
     given, norm_type = [parameters] if isinstance(parameters, Tensor) else list(parameters), float(norm_type)
     if not norm_type > 0:
         raise ValueError(f"norm_type must be positive, but is {norm_type}")
-    _coalesce([parameter for parameter in given if parameter.grad is not None and parameter.grad.is_sparse])
+    sparse: list[Any] = [parameter for parameter in given if parameter.grad is not None and parameter.grad.is_sparse]
+    _coalesce(sparse)
     by_mesh: defaultdict[Any, list[Tensor]] = defaultdict(list)
     for parameter in given:
         values = by_mesh[_mesh_of(parameter)]
@@ -44,6 +46,10 @@ def clip_grad_norm_(
     for values in by_mesh.values():
         for part in values:
             part.mul_(factor.to(part.device))
+    for (
+        table
+    ) in sparse:  # Only values were written to. Made anew, a gradient tells the step that its rows are in order.
+        table.grad = sparse_gradient(Rows(table.grad._indices(), table.grad._values()), table.shape)
     return total
 
 
@@ -76,10 +82,10 @@ def _coalesce(parameters: Sequence[Any]) -> None:
     """A norm is of each row's whole gradient, so the values of a repeated row are summed first."""
     by_device = defaultdict(list)
     for parameter in parameters:
-        if parameter.grad.sparse_dim() == parameter.grad.dense_dim() == 1:
-            by_device[parameter.device].append(parameter)
-        else:
+        if parameter.grad.sparse_dim() != 1 or parameter.grad.dense_dim() != 1:
             parameter.grad = parameter.grad.coalesce()
+        elif not is_coalesced(parameter.grad, parameter):
+            by_device[parameter.device].append(parameter)
     for device, tables in by_device.items():
         names = [f"sparse gradient {k}" for k in range(len(tables))]
         gradients = [Rows(table.grad._indices(), table.grad._values()) for table in tables]

@@ -12,6 +12,7 @@ from jagfuse.ir.options import Options, Target
 from jagfuse.ir.table_claims import claim
 from jagfuse.ir.table_shards import first_row, is_sharded, local_part
 from jagfuse.kernels import targets
+from jagfuse.kernels.tables.coalesced import is_coalesced
 from jagfuse.kernels.tables.records import Rule
 from jagfuse.kernels.tables.step import TableStep, apply_step, state_type
 
@@ -87,13 +88,15 @@ class TableOptimizer(torch.optim.Optimizer):
     def _table_step(self, name: str, table: Tensor, gradient: Tensor, group: dict[str, Any]) -> TableStep:
         state = self.state[table]
         states, settings = [state[key] for key in self.state_names], self._settings(group, state["step"] + 1)
-        start, numbers = 0, None
+        start, numbers, is_sorted = 0, None, False
         if gradient.is_sparse:
+            # The C++ kernel finds that out faster than Python can.
+            is_sorted = (self.target == "triton" or not table.is_cpu) and is_coalesced(gradient, table)
             numbers, gradient = gradient._indices(), gradient._values()
         if type(table) is not torch.nn.Parameter and is_sharded(table):
             start = first_row(table)
             table, gradient, *states = map(local_part, (table, gradient, *states))
-        return TableStep(name, table, gradient, numbers, states, start, settings)
+        return TableStep(name, table, gradient, numbers, states, start, settings, is_sorted)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Refuses a checkpoint that does not fit, and then changes nothing."""

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagfuse.ir.table_faults import check_call
+from jagfuse.ir.table_faults import find_fault
 from jagfuse.ir.tables import Plan, TableInputError
 from jagfuse.kernels.memory import empty
+from jagfuse.kernels.tables.coalesced import remember
 from jagfuse.kernels.tables.layout import Batch, Layout
 from jagfuse.kernels.tables.operands import has_whole_rows
 from jagfuse.kernels.tables.records import Feature, Operand, Place, Sink
@@ -112,6 +113,7 @@ class KernelLauncher(Launcher):
 
         typed = {dtype: memory.view(dtype) for dtype in {torch.int64, *(table.dtype for table in tables)}}
         counts = sinks[sparse, Sink.count].tolist()
+        remember(memory, zip((starts[0] // 8).tolist(), counts, strict=True))
         for t, count, numbers_at, values_at in zip(sparse.tolist(), counts, *starts.tolist(), strict=True):
             _, width, dtype, *_ = tables[t]
             found[t] = Rows(
@@ -145,6 +147,4 @@ class KernelLauncher(Launcher):
         return blocks
 
     def _raise_fault(self, batch: Batch) -> NoReturn:
-        for call in self.plan.calls(batch.tensors):
-            check_call(call, len(call.weight))
-        raise TableInputError("the ids or offsets of a lookup changed while it ran")
+        raise find_fault(self.plan, batch.tensors)

@@ -1,7 +1,7 @@
 """One optimizer step over the touched rows of many tables. Nothing is written unless all of it can be."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +40,8 @@ class TableStep(NamedTuple):
     first_row: int
     settings: tuple[float, float, float, float]
     """As in `records.Setting`."""
+    is_coalesced: bool
+    """Whether `numbers` is known to rise strictly."""
 
 
 def state_type(table: Tensor) -> torch.dtype:
@@ -63,22 +65,25 @@ def coalesce(names: Sequence[str], rows: Sequence[int], gradients: Sequence[Rows
 def apply_step(rule: Rule, steps: Sequence[TableStep], target: str) -> None:
     """All of `steps` are on one device."""
     run = {"cpp": _on_cpp, "triton": _on_triton, "aten": _on_aten}[target]
-    # Gradients straight from a grouped lookup are coalesced already, but autograd drops the flag that says so.
-    if target == "cpp" and run(rule, steps):
-        return
-    if sparse := [k for k, step in enumerate(steps) if step.numbers is not None]:
-        steps, picked = list(steps), [steps[k] for k in sparse]
-        gradients = [Rows(step.numbers, step.values) for step in picked]  # type: ignore[arg-type]
-        stops = [step.first_row + len(step.table) for step in picked]
-        for k, rows in zip(sparse, coalesce([step.name for step in picked], stops, gradients, target), strict=True):
-            steps[k] = steps[k]._replace(numbers=rows.numbers, values=rows.values)
-    if not run(rule, steps):
+    # Each target checks the order of the rows before it writes. On the CPU, to ask it costs no wait.
+    doubtful = [] if target == "cpp" else [k for k, step in enumerate(steps) if not step.is_coalesced]
+    if not (run(rule, _sorted(steps, doubtful, target)) or run(rule, _sorted(steps, range(len(steps)), target))):
         raise TableInputError("a gradient names a row that another rank holds")
+
+
+def _sorted(steps: Sequence[TableStep], chosen: Iterable[int], target: str) -> list[TableStep]:
+    """`steps`, with the sparse gradients among the `chosen` ones coalesced."""
+    steps = list(steps)
+    if sparse := {k: Rows(numbers, steps[k].values) for k in chosen if (numbers := steps[k].numbers) is not None}:
+        names, stops = [steps[k].name for k in sparse], [steps[k].first_row + len(steps[k].table) for k in sparse]
+        for k, rows in zip(sparse, coalesce(names, stops, list(sparse.values()), target), strict=True):
+            steps[k] = steps[k]._replace(numbers=rows.numbers, values=rows.values)
+    return steps
 
 
 def _records(rule: Rule, steps: Sequence[TableStep]) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[Tensor]]:
     """Updates, operands and settings, and the tensors that the operands point into."""
-    _, tables, values, numbers, states, first_rows, settings = zip(*steps, strict=True)
+    _, tables, values, numbers, states, first_rows, settings, _ = zip(*steps, strict=True)
     count, dense = len(steps), np.array([part is None for part in numbers])
     tensors = [*tables, *(part.contiguous() for part in values)]
     tensors += [step.table if step.numbers is None else step.numbers.contiguous() for step in steps]
@@ -151,11 +156,18 @@ def _on_triton(rule: Rule, steps: Sequence[TableStep]) -> bool:
     return not failed(status, False, "jagfuse: a gradient names a row outside its table")
 
 
+def _rows_are_sound(step: TableStep) -> bool:
+    if step.numbers is None:
+        return True
+    rows = step.numbers[0] - step.first_row
+    return bool(((rows >= 0) & (rows < len(step.table))).all() & (rows.diff() > 0).all())
+
+
 def _on_aten(rule: Rule, steps: Sequence[TableStep]) -> bool:
     _records(rule, steps)
-    if any(step.numbers is not None and bool((step.numbers < step.first_row).any()) for step in steps):
+    if not all(_rows_are_sound(step) for step in steps):
         return False
-    for _, table, values, numbers, states, first_row, (rate, eps, beta1, beta2) in steps:
+    for _, table, values, numbers, states, first_row, (rate, eps, beta1, beta2), _ in steps:
         rows = values.ne(0).any(1).nonzero()[:, 0] if numbers is None else numbers[0] - first_row
         change = (values[rows] if numbers is None else values).to(state_type(table))
         if rule == Rule.adagrad:

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from support import assert_same
-from table_support import QuickBackend, bags_of
+from table_support import QuickBackend, Waits, bags_of, row_wise_adagrad
 from torch import nn
 
 from jagfuse import training
@@ -72,6 +72,67 @@ def test_each_optimizer_matches_torch(name, target, device):
     train(compiled(model, target), ours, steps, device)
     train(reference, stock, steps)
     assert_same(weights(model), weights(reference))
+
+
+def test_row_wise_adagrad_matches_its_formula(target, device):
+    model, reference = Tables().to(device), Tables()
+    steps = range(2 if device == "cpu" and target == "triton" else 30)
+    optimizer = training.RowWiseAdagrad(model.parameters(), lr=0.1, target=target)
+    train(compiled(model, target), optimizer, steps, device)
+    sums = torch.zeros(2, ROWS)
+    for step in steps:
+        reference.zero_grad()
+        loss(reference, step).backward()
+        for weight, own in zip(reference.parameters(), sums):
+            row_wise_adagrad(weight, own, 0.1)
+    assert_same(weights(model), weights(reference))
+    assert_same(torch.stack([state["sum"].cpu() for state in optimizer.state.values()]), sums)
+
+
+def repeat_a_row(gradient):
+    gradient._indices()[0, 0] = gradient._indices()[0, -1]
+
+
+def clip(table):
+    training.clip_grad_norm_(table, 0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("before", "after", "sorts"),
+    [
+        (None, None, False),
+        (None, lambda table, again: clip(table), False),
+        (None, lambda table, again: again(), True),
+        (None, lambda table, again: repeat_a_row(table.grad), True),
+        (None, lambda table, again: (clip(table), repeat_a_row(table.grad)), True),
+        (lambda table: table.register_hook(repeat_a_row), None, True),
+        (lambda table: table.register_post_accumulate_grad_hook(lambda table: repeat_a_row(table.grad)), None, True),
+    ],
+    ids=["fresh", "clipped", "accumulated", "edited", "clipped and edited", "hook", "hook after accumulation"],
+)
+def test_a_step_sorts_and_waits_only_if_the_rows_may_be_out_of_order(before, after, sorts):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    bag = nn.EmbeddingBag(ROWS, 8, device=device)
+    call, ids = compiled(bag, "triton"), torch.tensor([[7, 3], [3, 1]], device=device)
+    optimizer, expected = training.RowWiseAdagrad(bag.parameters(), target="triton"), bag.weight.detach().clone()
+    if before:
+        before(bag.weight)
+    call(ids).square().sum().backward()
+    with watch.launches() as earlier:
+        if after:
+            after(bag.weight, lambda: call(ids + 1).sum().backward())
+    assert sorts or not earlier
+    gradient = bag.weight.grad
+    expected.grad = torch.zeros_like(expected).index_add_(0, gradient._indices()[0], gradient._values())
+    with Waits() as waits, watch.launches() as kernels:
+        optimizer.step()
+    row_wise_adagrad(expected, expected.new_zeros(ROWS), 0.01)
+    assert_same(bag.weight.detach(), expected)
+    assert len(waits.calls) == sorts
+    # A first check that failed would be a device assert on a GPU.
+    assert [kernel.name for kernel in kernels].count("check_rows") == 1
+    assert any(kernel.name == "sum_shares" for kernel in kernels) == sorts
 
 
 def test_row_wise_adagrad_matches_fbgemm():
