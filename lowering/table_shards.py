@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
 
 from jagfuse.ir.exchange import Sharding, lookup_shards
 from jagfuse.ir.options import Options
 from jagfuse.ir.table_claims import is_claimed
+from jagfuse.ir.table_faults import find_fault
 from jagfuse.ir.table_shards import block_rows, first_row, local_part
 from jagfuse.ir.tables import Feature, Plan, Result, TableInputError
 from jagfuse.kernels import targets
-from jagfuse.kernels.tables.bucket import Bucketer, Messages
+from jagfuse.kernels.tables.bucket import Bucketer
 from jagfuse.kernels.tables.launcher import Rows, Wanted
 from jagfuse.kernels.tables.lookup import launcher_for, sparse_gradient
 from jagfuse.kernels.tables.on_aten import Items
@@ -75,19 +77,11 @@ class ShardedLookup:
         group, tables = group_named(self.sharding.group), operands[: len(self.plan.tables)]
         shapes = tuple(table.shape for table in tables)
         outline = hashlib.sha256(f"{self._outline}{shapes}{needs}".encode()).digest()
-        sent: Messages | Exception
-        try:
-            sent = self._bucket([*self._stand_ins(shapes), *operands[len(tables) :]])
-        except TableInputError as error:
-            sent = error
-        sizes = exchange_headers(group, outline, sent if isinstance(sent, Exception) else sent.sizes, self.device)
-        assert isinstance(sent, Messages)
-
-        asked, bags = self.bucketer.read(all_to_all(sent.words, sizes, sent.sizes, group), sizes)
+        asked, bags, lengths = self._send_ids([*self._stand_ins(shapes), *operands[len(tables) :]], outline, group)
         served = [*map(local_part, tables), *asked]
         (partials,), winners = self.launcher.pool(served, True)
         elements = [[count * width for count, width in zip(counts, self.widths, strict=True)] for counts in bags]
-        trip = Trip(served, [sum(each) for each in elements], winners, sent.lengths, {})
+        trip = Trip(served, [sum(each) for each in elements], winners, lengths, {})
         sizes = trip.sizes
         if winners is not None:
             extra = [sum(each[k] for k in self.by_mode["max"]) for each in elements]
@@ -100,13 +94,27 @@ class ShardedLookup:
         arrived = all_to_all(partials, [own] * self.ranks, sizes, group).view(self.ranks, own)
         return self._reduce(arrived, elements[group.rank()], trip), trip
 
-    def _bucket(self, operands: Sequence[Tensor]) -> Messages:
-        messages = self.bucketer.bucket(operands)
-        for k in self.by_mode["max"] if len(messages.words) > _LONGEST_MAX_BAG else ():
-            if (messages.lengths[k] > _LONGEST_MAX_BAG).any():
-                name = self.plan.tables[self.plan.features[k].table].name
+    def _send_ids(
+        self, operands: Sequence[Tensor], outline: bytes, group: ProcessGroup
+    ) -> tuple[list[Tensor], list[list[int]], list[Tensor]]:
+        """What the ranks ask of this one, their bag counts, and the lengths of this rank's own bags."""
+        refusal = None
+        try:
+            census = self.bucketer.count(operands)
+            self._check_max_bags(operands)
+            sizes = census.sizes
+        except TableInputError as error:
+            refusal, sizes = error, torch.full((self.ranks,), -1, device=self.device)
+        sent, expected = exchange_headers(group, outline, sizes, lambda: refusal or find_fault(self.plan, operands))
+        words, lengths = self.bucketer.write(census, sent)
+        return *self.bucketer.read(all_to_all(words, expected, sent, group), expected), lengths
+
+    def _check_max_bags(self, operands: Sequence[Tensor]) -> None:
+        calls = list(self.plan.calls(operands)) if self.by_mode["max"] else []
+        for call in (calls[k] for k in self.by_mode["max"] if calls[k].ids.numel() > _LONGEST_MAX_BAG):
+            if (Items.of(call, len(call.weight)).sizes > _LONGEST_MAX_BAG).any():
+                name = call.table.name
                 raise TableInputError(f"table {name!r}: a sharded max bag holds at most {_LONGEST_MAX_BAG} ids")
-        return messages
 
     def _stand_ins(self, shapes: tuple[torch.Size, ...]) -> list[Tensor]:
         """Tables of the whole shape that take one row of memory."""
@@ -153,7 +161,8 @@ class ShardedLookup:
         found: list[Any] = self.launcher.table_gradients(trip.served, [gradient], trip.winners, wanted)
         for t, (table, part) in enumerate(zip(tables, found, strict=True)):
             if isinstance(part, Rows):
-                found[t] = sparse_gradient(Rows(part.numbers + first_row(table), part.values), table.shape)
+                part.numbers.add_(first_row(table))
+                found[t] = sparse_gradient(part, table.shape)
             elif part is not None:
                 found[t] = type(table)(part, table._spec, requires_grad=False)
         return found

@@ -1,7 +1,7 @@
 """The collectives under sharded lookups and merged exchanges, and how ranks make sure that they run the same ones."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -35,25 +35,26 @@ def all_to_all(flat: Tensor, received: Sequence[int], sent: Sequence[int], group
 
 
 def exchange_headers(
-    group: dist.ProcessGroup, outline: bytes, sizes: Sequence[int] | Exception, device: torch.device
-) -> list[int]:
-    """Tells each rank the size of its message, or that this one has bad input. Returns the sizes to expect.
+    group: dist.ProcessGroup, outline: bytes, sizes: Tensor, fault: Callable[[], Exception]
+) -> tuple[list[int], list[int]]:
+    """Tells each rank the size of its message. Returns the sizes to send and to expect, after one wait for both.
 
+    A rank whose sizes are -1 has bad input, and every rank raises what its `fault` says.
     A header is the same size whatever the lookup, so ranks that are at different lookups find out safely.
     """
     ranks, mark = group.size(), int.from_bytes(outline[:7])
-    told = [-1] * ranks if isinstance(sizes, Exception) else sizes
-    headers = torch.tensor([word for size in told for word in (mark, size)], device=device)
-    marks, expected = all_to_all(headers, [2] * ranks, [2] * ranks, group).view(ranks, 2).T.tolist()
+    headers = torch.stack([torch.full_like(sizes, mark), sizes], 1).flatten()
+    arrived = all_to_all(headers, [2] * ranks, [2] * ranks, group).view(ranks, 2).T
+    marks, expected, told = torch.cat([arrived, sizes[None]]).tolist()
     if others := [rank for rank, other in enumerate(marks) if other != mark]:
         raise ProtocolError(f"rank {group.rank()} is not at the same group of sharded lookups as {others}; {_CAUSES}")
     if -1 in expected:
-        text = (str(sizes) if isinstance(sizes, Exception) else "").encode()[:_ERROR_BYTES].ljust(_ERROR_BYTES)
+        text = (str(fault()) if -1 in told else "").encode()[:_ERROR_BYTES].ljust(_ERROR_BYTES)
         lengths, culprit = [_ERROR_BYTES] * ranks, expected.index(-1)
-        texts = all_to_all(torch.tensor([*text] * ranks, dtype=torch.uint8, device=device), lengths, lengths, group)
+        texts = all_to_all(sizes.new_tensor([*text] * ranks, dtype=torch.uint8), lengths, lengths, group)
         reason = bytes(texts.view(ranks, -1)[culprit].tolist()).decode(errors="replace").rstrip()
         raise TableInputError(f"on rank {culprit}, {reason}")
-    return expected
+    return told, expected
 
 
 def agree(group: dist.ProcessGroup, signature: str, device: torch.device) -> None:

@@ -1,10 +1,11 @@
 """Turns the bags of a model into row-wise shards."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
@@ -20,8 +21,8 @@ def shard(model: Model, mesh: DeviceMesh | None = None, *, average_gradients: bo
     Each rank keeps its own block of its own copy of a table. What was built on the meta device is initialised.
     A table's gradient is that of the sum of the ranks' losses, or with `average_gradients` of their mean, as in DDP.
     """
-    mesh = _checked_mesh(mesh)
     bags = _checked_bags(model)
+    mesh = _checked_mesh(mesh, [*(bag.weight for bag in bags.values()), *model.parameters()])
     device = torch.device(mesh.device_type)
     shards: dict[nn.Parameter, nn.Parameter] = {}
     for name, bag in bags.items():
@@ -51,14 +52,23 @@ def shard(model: Model, mesh: DeviceMesh | None = None, *, average_gradients: bo
     return model
 
 
-def _checked_mesh(mesh: DeviceMesh | None) -> DeviceMesh:
+def _checked_mesh(mesh: DeviceMesh | None, weights: Sequence[Tensor]) -> DeviceMesh:
     if mesh is None:
         if not dist.is_initialized():
             raise RuntimeError("shard needs a process group: call torch.distributed.init_process_group first")
-        mesh = init_device_mesh("cuda" if "nccl" in dist.get_backend() else "cpu", (dist.get_world_size(),))
+        mesh = init_device_mesh(_device_type([weight.device.type for weight in weights]), (dist.get_world_size(),))
     if mesh.ndim != 1:
         raise ValueError(f"shard needs a 1-D mesh, but this one has {mesh.ndim} dimensions; pass mesh[name]")
     return mesh
+
+
+def _device_type(held: Sequence[str]) -> str:
+    """The first of `held` that the default group can exchange. Failing that, the one that the group was made for."""
+    # `get_backend` says "undefined" for a group that torch chose. This is always like "cpu:gloo,cuda:nccl".
+    backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    # gloo takes CUDA tensors too, but only by way of the CPU.
+    native = ["cuda"] if torch.cuda.is_available() and backends.get("cuda") != "gloo" else []
+    return next(kind for kind in (*held, *native, "cpu", *backends) if kind in backends)
 
 
 def _checked_bags(model: nn.Module) -> dict[str, nn.EmbeddingBag]:
@@ -87,7 +97,9 @@ def _checked_bags(model: nn.Module) -> dict[str, nn.EmbeddingBag]:
 def _shard_of(whole: nn.Parameter, mesh: DeviceMesh, device: torch.device) -> nn.Parameter:
     size = block_rows(len(whole), mesh.size())
     rows = whole.detach()[mesh.get_local_rank() * size :][:size]
-    block = torch.empty(rows.shape, dtype=rows.dtype, device=device)
+    block = torch.empty(
+        rows.shape, dtype=rows.dtype, device=whole.device if whole.device.type == device.type else device
+    )
     if not whole.is_meta:
         block.copy_(rows)
     table = DTensor.from_local(block, mesh, [Shard(0)], run_check=False, shape=whole.shape, stride=(whole.shape[1], 1))

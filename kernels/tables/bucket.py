@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from jagfuse.ir.diagnostics import Kernel
-from jagfuse.ir.table_faults import check_call
+from jagfuse.ir.table_faults import find_fault
 from jagfuse.ir.table_shards import block_rows
-from jagfuse.ir.tables import Plan, TableInputError
+from jagfuse.ir.tables import Plan
 from jagfuse.kernels.tables.layout import Batch, Layout
 from jagfuse.kernels.tables.on_aten import Items
 from jagfuse.kernels.tables.on_triton import USUAL
@@ -31,10 +31,18 @@ from jagfuse.kernels.tables.records import FORMATS, Place
 from jagfuse.kernels.tables.sources import cpp_function, cpp_source, launch_triton, triton_kernel, triton_source
 
 
+class Census(NamedTuple):
+    """How many ids of each bag go to each rank. All of it stays on the device."""
+
+    batch: Batch
+    places: np.ndarray
+    counts: Tensor
+    sizes: Tensor
+    """Of the message for each rank; all -1 if an id or offset is bad."""
+
+
 class Messages(NamedTuple):
     words: Tensor
-    sizes: list[int]
-    """Of the message for each rank."""
     lengths: list[Tensor]
     """For each feature, how many ids of each bag are not padding."""
 
@@ -45,31 +53,39 @@ class Bucketer:
     def __init__(self, plan: Plan, ranks: int, target: str) -> None:
         self.plan, self.ranks, self.layout = plan, ranks, Layout(plan)
         self.has_extras = any(feature.mode == "max" or feature.weighting == "scale" for feature in plan.features)
-        self._sweep = {"cpp": self._on_cpp, "triton": self._on_triton, "aten": self._on_aten}[target]
+        sweeps: dict[str, Callable[..., Tensor | None]]
+        sweeps = {"cpp": self._on_cpp, "triton": self._on_triton, "aten": self._on_aten}
+        self._sweep = sweeps[target]
 
-    def bucket(self, operands: Sequence[Tensor]) -> Messages:
+    def count(self, operands: Sequence[Tensor]) -> Census:
         batch, device = self.layout.batch(operands), operands[0].device
         spans = batch.bags + 1
-        firsts = spans.cumsum() - spans
         places = np.zeros((len(spans), len(Place)), np.int64)
-        places[:, Place.bags], places[:, Place.address], places[:, Place.items] = batch.bags, 1, firsts + 1
+        places[:, Place.bags], places[:, Place.address], places[:, Place.items] = (
+            batch.bags,
+            1,
+            spans.cumsum() - spans + 1,
+        )
         counts = torch.zeros(self.ranks, int(spans.sum()), dtype=torch.int64, device=device)
-        self._run(batch, places, counts, counts.new_empty(0), counts.new_empty(0))
+        status = self._sweep(batch, places, counts, counts.new_empty(0), counts.new_empty(0))
+        sizes = 2 * len(spans) + counts.shape[1] + counts.sum(1) * (1 + self.has_extras)
+        return Census(batch, places, counts, sizes if status is None else sizes.masked_fill(status != 0, -1))
 
+    def write(self, census: Census, listed: list[int]) -> Messages:
+        """`listed` is `census.sizes`, which the caller has read and found sound."""
+        batch, places, counts, sizes = census
+        firsts, device = places[:, Place.items] - 1, counts.device
         ends = counts.cumsum(1)
         starts = ends[:, upload(firsts, device)]
-        offsets = ends - ends[:, upload(firsts.repeat(spans), device)]
+        offsets = ends - ends[:, upload(firsts.repeat(batch.bags + 1), device)]
         heads = torch.cat([upload(batch.bags, device).expand_as(starts), starts, offsets], 1)
-        totals = ends[:, -1].contiguous()
-        sizes = heads.shape[1] + totals * (1 + self.has_extras)
-        listed = sizes.tolist()
         words = counts.new_empty(sum(listed))
         for message, head in zip(words.split(listed), heads, strict=True):
             message[: len(head)] = head
         cursors = ends - counts + (sizes.cumsum(0) - sizes + heads.shape[1])[:, None]
-        self._run(batch, places, cursors, words, totals * self.has_extras)
+        self._sweep(batch, places, cursors, words, ends[:, -1] * self.has_extras)
         pieces = counts.sum(0).split([size for bags in batch.bags.tolist() for size in (1, bags)])
-        return Messages(words, listed, list(pieces[1::2]))
+        return Messages(words, list(pieces[1::2]))
 
     def read(self, words: Tensor, sizes: Sequence[int]) -> tuple[list[Tensor], list[list[int]]]:
         """The ids, offsets and factors of each sender's features, in that order, and each sender's bag counts."""
@@ -90,12 +106,6 @@ class Bucketer:
             bags.append(head[:count])
         return operands, bags
 
-    def _run(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> None:
-        if self._sweep(batch, places, cells, words, gaps):
-            for call in self.plan.calls(batch.tensors):
-                check_call(call, len(call.weight))
-            raise TableInputError("the ids or offsets of a lookup changed while it ran")
-
     @functools.cached_property
     def _cpp_kernel(self) -> Callable[..., int]:
         real = "double" if self.layout.real == torch.float64 else "float"
@@ -107,19 +117,21 @@ class Bucketer:
         source = triton_source("bucket", {FORMATS[self.layout.real]}, LANES=USUAL.lanes, SPLIT=1)
         return triton_kernel(source, "bucket_ids", self.plan.table_names)
 
-    def _on_cpp(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> bool:
+    def _on_cpp(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> None:
         records = *map(address, (self.layout.features, batch.operands, places)), len(places)
         outputs = cells.data_ptr(), cells.shape[1], self.ranks, words.data_ptr(), gaps.data_ptr(), len(words)
-        return bool(self._cpp_kernel(*records, *outputs, torch.get_num_threads()))
+        if self._cpp_kernel(*records, *outputs, torch.get_num_threads()):
+            raise find_fault(self.plan, batch.tensors)
 
-    def _on_triton(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> bool:
+    def _on_triton(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> Tensor:
+        """The other targets raise for bad input. That would take a wait here, so this returns a status."""
         records = [upload(record, cells.device) for record in (self.layout.features, batch.operands, places)]
         status, blocks = cells.new_zeros(1, dtype=torch.int32), -(-int(batch.bags.max()) // USUAL.lanes)
         outputs = cells, cells.shape[1], self.ranks, words, gaps, len(words)
         launch_triton(self.triton_kernel, len(places) * blocks, *records, status, blocks, *outputs)
-        return not len(words) and bool(status)  # The message sizes make the first sweep wait for the device anyway.
+        return status
 
-    def _on_aten(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> bool:
+    def _on_aten(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> None:
         for call, first in zip(self.plan.calls(batch.tensors), places[:, Place.items].tolist(), strict=True):
             items, block = Items.of(call, len(call.weight)), max(1, block_rows(len(call.weight), self.ranks))
             ranks = items.ids // block
@@ -131,4 +143,3 @@ class Bucketer:
             extras = items.factors.double().view(torch.int64) if call.feature.weighting == "scale" else items.factors
             words[at + gaps[ranks[order]]] = extras[order]
             words[at] = (items.ids % block)[order]
-        return False

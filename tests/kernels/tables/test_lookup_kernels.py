@@ -254,7 +254,9 @@ def test_ids_are_bucketed_for_their_ranks_as_by_plain_ops(target, device):
     features = (Feature(0, "mean", "starts", padding=3), Feature(0, "sum", "bounds", "scale"))
     plan = Plan((Table("a", 8, torch.float32),), features, (Result(2, torch.float32),))
     operands = [tensor.detach() for tensor in operands_for(plan, 19, device)]
-    actual, expected = (Bucketer(plan, 3, each).bucket(operands) for each in (target, "aten"))
-    assert actual.sizes == expected.sizes
-    read = Bucketer(plan, 3, target).read
-    torch.testing.assert_close(read(actual.words, actual.sizes), read(expected.words, expected.sizes))
+    found = []
+    for bucketer in (Bucketer(plan, 3, each) for each in (target, "aten")):
+        census = bucketer.count(operands)
+        sizes = census.sizes.tolist()
+        found.append((sizes, bucketer.read(bucketer.write(census, sizes).words, sizes)))
+    torch.testing.assert_close(*found)
