@@ -1,7 +1,7 @@
 """The operators that launch generated row kernels.
 
 Their first argument is the kernel's description. So a graph that comes out of Inductor's cache in another process
-needs nothing else to run.
+needs nothing else to run. Inputs beyond those that a kernel reads only make it come after other launches.
 """
 
 import functools

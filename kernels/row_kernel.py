@@ -63,6 +63,8 @@ class RowKernel:
     """The exception and message for each status from 1. Empty if the kernel reports no status."""
     schedules: list[Schedule] = field(default_factory=list)
     """For Triton: those to choose from. The first is that of `source`."""
+    work_per_element: list[int] = field(default_factory=list)
+    """For Triton: about how many elements are read for each one of each input, which tells if tuning can pay."""
     aligned: list[str] = field(default_factory=list)
     """The strides that were traced as multiples of 16. Triton specialises on that at a launch."""
     lines: list[list[Any]] = field(default_factory=list)
@@ -78,7 +80,7 @@ class RowKernel:
 
     def signature(self) -> tuple[tuple[str, str], ...]:
         """The Triton type of each parameter."""
-        parameters = self.parameters | ({"status": "int32"} if self.failures else {})
+        parameters = self.parameters | ({"status": "int32"} if self.failures else {}) | {"saw_long_row": "int32"}
         return tuple(
             (name, f"*{_TRITON_TYPES[dtype]}" if dtype else "i64:16" if name in self.aligned else "i64")
             for name, dtype in parameters.items()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import operator
 import struct
 import threading
 from collections.abc import Callable, Sequence
@@ -123,17 +124,18 @@ class TritonLauncher(Launcher):
     def __call__(self, inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
         watch.launched(self._record)
         rows, schedules = self._size(self._kernel.rows, sizes), self._kernel.schedules
-        arguments, largest = self._input_arguments(inputs[:], lambda tensor: tensor)
+        arguments, _ = self._input_arguments(inputs[:], lambda tensor: tensor)
         status = [torch.zeros(1, dtype=torch.int32, device=self._device)] if self._kernel.failures else []
+        work = max(map(operator.mul, map(Tensor.numel, inputs), self._kernel.work_per_element), default=0)
 
         def run(way: int) -> list[Tensor]:
             outputs = self.allocate(sizes)
             self._fill(outputs, inputs)
-            self._launch(schedules[way], rows, [*sizes, *arguments, *outputs, *status])
+            self._launch(schedules[way], rows, [*sizes, *arguments, *outputs, *status, self._tuner.flag(self._device)])
             return outputs
 
         with triton_loader.on_device(self._device):
-            outputs = run(self._tuner.choose(self._device, rows, largest, run))
+            outputs = run(self._tuner.choose(self._device, rows, work, run))
         if status and (code := int(status[0])):
             self._raise(code)
         return outputs
@@ -146,4 +148,4 @@ class TritonLauncher(Launcher):
             workspace[:1].zero_()
         grids = [(-(-rows // schedule.rows_per_program),), *[(QUEUED_ROWS, PARTS)] * len(schedule.phases)]
         for source, grid in zip([schedule.source, *schedule.phases], grids, strict=True):
-            triton_loader.load(source, self._kernel.name)[grid](*arguments, **TRITON_OPTIONS)
+            triton_loader.launch(source, self._kernel.name, grid, arguments, TRITON_OPTIONS)

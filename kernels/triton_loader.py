@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,9 +30,9 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def load(source: str, name: str) -> Any:
-    """The `@triton.jit` function `name` that `source` defines."""
-    return getattr(_module(source, interpreting()), name)
+def launch(source: str, name: str, grid: tuple[int, ...], arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
+    """Runs the `@triton.jit` function `name` that `source` defines."""
+    getattr(_module(source, interpreting()), name)[grid](*arguments, **options)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -60,11 +60,19 @@ class Compiled:
 
 def compile_for(source: str, name: str, signature: Mapping[str, str], capability: int, **options: Any) -> Compiled:
     """Compiles with no GPU. `signature` gives each parameter's Triton type, with `:16` for a multiple of 16."""
+    examples = [(kind[1:], 0) if kind[0] == "*" else 16 if kind.endswith(":16") else 17 for kind in signature.values()]
+    return compile_launch(source, name, examples, capability, options)
+
+
+def compile_launch(
+    source: str, name: str, arguments: Sequence[int | tuple[str, int]], capability: int, options: Mapping[str, Any]
+) -> Compiled:
+    """What a launch would compile, with no GPU. A tensor is given as the name of its dtype, and its address."""
     with _worker_lock:
         worker = _worker(os.getpid())
         assert worker.stdin is not None and worker.stdout is not None
         try:
-            pickle.dump((str(_path(source)), name, dict(signature), capability, options), worker.stdin)
+            pickle.dump((str(_path(source)), name, list(arguments), capability, dict(options)), worker.stdin)
             worker.stdin.flush()
             answer = pickle.load(worker.stdout)
         except (EOFError, BrokenPipeError):

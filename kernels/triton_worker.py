@@ -3,24 +3,53 @@
 Run as a script, it answers each pickled request on standard input. It imports neither torch nor jagfuse.
 """
 
+import functools
 import os
 import pickle
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 
-def compile_kernel(path: str, name: str, signature: dict[str, str], capability: int, options: dict[str, Any]) -> Any:
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+class AbsentGpu(NamedTuple):
+    """All that Triton's JIT asks of a driver before it launches. Each architecture is a device of its own."""
 
-    namespace: dict[str, Any] = {"__name__": name}
+    capability: int
+
+    def get_current_device(self) -> int:
+        return self.capability
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("cuda", self.capability, 32)
+
+
+class Pointer:
+    def __init__(self, element: str, address: int) -> None:
+        self.dtype, self._address = element, address
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
+@functools.cache
+def functions_in(path: str) -> dict[str, Any]:
+    namespace: dict[str, Any] = {"__name__": "kernel"}
     with open(path, encoding="utf-8") as file:
         exec(compile(file.read(), path, "exec"), namespace)
-    aligned = [at for at, kind in enumerate(signature.values()) if kind.startswith("*") or kind.endswith(":16")]
-    kinds = {parameter: kind.removesuffix(":16") for parameter, kind in signature.items()}
-    program = ASTSource(namespace[name], kinds, attrs={(at,): [["tt.divisibility", 16]] for at in aligned})
-    assembly = triton.compile(program, target=GPUTarget("cuda", capability, 32), options=options).asm
+    return namespace
+
+
+def compile_kernel(path: str, name: str, arguments: list[Any], capability: int, options: dict[str, Any]) -> Any:
+    """Goes through the JIT, which specialises on the arguments just as it does for a launch."""
+    from triton.runtime import driver
+
+    driver.set_active(AbsentGpu(capability))
+    given = [each if isinstance(each, int) else Pointer(*each) for each in arguments]
+    assembly = functions_in(path)[name].warmup(*given, grid=(1,), **options).asm
     return {form: assembly[form] for form in ("ptx", "cubin")}
 
 

@@ -2,17 +2,17 @@
 
 import torch
 
-from jagfuse.ir.errors import AssumptionFailed
-from jagfuse.ir.symbols import fake
+from jagfuse.ir.symbols import expression, fake
 from jagfuse.kernels.row_kernel import Result, RowKernel, Schedule, Size
 from jagfuse.lowering.cpp import CppRenderer
+from jagfuse.lowering.inline import is_aligned
 from jagfuse.lowering.program import Buffer, Expr, Output, Program
 from jagfuse.lowering.triton import TritonRenderer
 from jagfuse.lowering.triton_schedules import other_schedules
 
 
-def describe(program: Program, target: str, device: torch.device, check: bool, tuned: bool = True) -> RowKernel:
-    """Unless `tuned`, a Triton kernel gets just one schedule."""
+def describe(program: Program, target: str, device: torch.device, waits: bool, tuned: bool = True) -> RowKernel:
+    """On a GPU, a failure is a device assert unless the launch `waits`. Unless `tuned`, there is one schedule."""
 
     def size(expr: Expr) -> Size:
         return expr.attr if expr.op == "const" else f"size{program.sizes.index(expr)}"
@@ -24,9 +24,7 @@ def describe(program: Program, target: str, device: torch.device, check: bool, t
         shape = output.buffer.shape if output.shape is None else output.shape
         return Result(_name(output.buffer.dtype), [size(extent) for extent in shape], fill, copy)
 
-    # A failed assumption is no error, so it cannot be left to a device assert.
-    assumes = any(failure.error == AssumptionFailed.__name__ for failure in program.failures)
-    reports = bool(program.failures) and (check or assumes or device.type == "cpu")
+    reports = bool(program.failures) and (waits or device.type == "cpu")
     renderer = CppRenderer(program) if target == "cpp" else TritonRenderer(program, reports)
     source, schedules = renderer.render(), []
     if isinstance(renderer, TritonRenderer):
@@ -41,6 +39,7 @@ def describe(program: Program, target: str, device: torch.device, check: bool, t
         results=[result(output, output.buffer in renderer.fills) for output in program.outputs],
         rows=size(program.row.extent),
         schedules=list({schedule.source: schedule for schedule in schedules}.values()),
+        work_per_element=program.work_per_element() if schedules else [],
         aligned=[name for buffer in program.inputs for name in _aligned_strides(program, buffer)],
         failures=[[failure.error, failure.message] for failure in program.failures] if reports else [],
     )
@@ -48,7 +47,7 @@ def describe(program: Program, target: str, device: torch.device, check: bool, t
 
 def _aligned_strides(program: Program, buffer: Buffer) -> list[str]:
     traced = zip(program.strides(buffer), fake(buffer.key).stride(), strict=True)
-    return [name for name, stride in traced if name and isinstance(stride, int) and stride % 16 == 0]
+    return [name for name, stride in traced if name and is_aligned(expression(stride))]
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -101,7 +102,14 @@ def checked(index: Expr, bound: Expr, failure: Failure, lead: Expr) -> Expr:
 def buffer_of(node: fx.Node) -> Buffer:
     tensor = fake(node)
     unit = [dim for dim in range(tensor.dim()) if is_one(tensor.stride(dim)) and not is_one(tensor.shape[dim])]
-    return Buffer(node, tensor.dtype, tuple(map(size, tensor.shape)), unit[-1] if unit else None)
+    strides = map(expression, tensor.stride())
+    varying = tuple(dim for dim, stride in enumerate(strides) if stride.free_symbols and not is_aligned(stride))
+    return Buffer(node, tensor.dtype, tuple(map(size, tensor.shape)), unit[-1] if unit else None, varying)
+
+
+def is_aligned(stride: sympy.Expr) -> bool:
+    """Whether it is a multiple of 16 in every call. Triton needs to know that to load vectors."""
+    return stride.as_coeff_Mul()[0] % 16 == 0
 
 
 class Inliner:

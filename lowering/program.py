@@ -9,6 +9,7 @@ Expressions are interned, so equal ones are identical, and each knows the axes t
 all a renderer needs to turn reductions into sweeps, and to choose what to keep between them.
 """
 
+import itertools
 import math
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
@@ -156,6 +157,8 @@ class Buffer:
     dtype: torch.dtype
     shape: tuple[Expr, ...]
     unit_dim: int | None
+    varying_strides: tuple[int, ...] = ()
+    """The dimensions whose stride may be 1 or a multiple of 16 in one call, and not in the next."""
 
 
 @dataclass(frozen=True)
@@ -226,9 +229,13 @@ class Program:
         """The status that a kernel reports for `failure`. Zero is success."""
         return self.failures.index(failure) + 1
 
+    def own_items(self) -> list[Expr]:
+        """The axes over a row's own items."""
+        return [expr for expr in self.exprs if expr.op == "item" and expr.args[1] is self.row]
+
     def splittable_axes(self) -> list[Expr]:
-        """The axes over a row's own items, if workers can each take a part of them and merge their reductions."""
-        items = [expr for expr in self.exprs if expr.op == "item" and expr.args[1] is self.row]
+        """`own_items`, if workers can each take a part of them and merge their reductions."""
+        items = self.own_items()
         is_ordered = any(
             store.mode == "scan" or (store.is_scatter and not any(run_of(at)[1] in items for at in store.index))
             for store in self.stores
@@ -242,12 +249,34 @@ class Program:
     def item_elements(self, item: Expr) -> int:
         """About how many elements the widest value has for each `item`."""
         extents = ([axis.extent for axis in expr.axes - item.axes] for expr in self.exprs if item in expr.axes)
-        return max(math.prod(max(1, e.attr) if e.op == "const" else _USUAL_EXTENT for e in each) for each in extents)
+        return max(map(_usual_product, extents))
+
+    def work_per_element(self) -> list[int]:
+        """For each input, about how many elements a launch reads for each of its own.
+
+        A table counts for nothing, and each id that is looked up in it counts for one of its rows.
+        """
+        work = dict.fromkeys(self.inputs, 0)
+        for load in (expr for expr in self.exprs if expr.op == "load"):
+            looked_up = [place.op == "check" and any(_loads(place.args[:1])) for place in load.args]
+            width = _usual_product(size for size, skip in zip(load.attr.shape, looked_up, strict=True) if not skip)
+            work[load.attr] = max(work[load.attr], not any(looked_up))
+            for ids in _loads(itertools.compress(load.args, looked_up)):
+                work[ids] = max(work[ids], width) if work[ids] else 0
+        return list(map(int, work.values()))
 
     def strides(self, buffer: Buffer) -> list[str | None]:
         """The name of each stride parameter of an input, or None where the stride is 1."""
         name = self.names[buffer]
         return [None if dim == buffer.unit_dim else f"{name}_stride{dim}" for dim in range(len(buffer.shape))]
+
+    def varying_parameters(self) -> list[str]:
+        """Those on whose value a kernel must not be specialised. Ids and offsets are often cut from a larger tensor."""
+        names = [f"size{k}" for k in range(len(self.sizes))]
+        for buffer in self.inputs:
+            names += [] if buffer.dtype.is_floating_point else [self.names[buffer]]
+            names += filter(None, (self.strides(buffer)[dim] for dim in buffer.varying_strides))
+        return names
 
     def parameters(self) -> list[tuple[str, torch.dtype | None]]:
         """Names in launch order, with the element type of those that are pointers."""
@@ -256,3 +285,11 @@ class Program:
             strides = ((stride, None) for stride in self.strides(buffer) if stride)
             parameters += [(self.names[buffer], buffer.dtype), *strides]
         return parameters + [(name, buffer.dtype) for buffer, name in self.results.items()]
+
+
+def _usual_product(extents: Iterable[Expr]) -> int:
+    return math.prod(max(1, extent.attr) if extent.op == "const" else _USUAL_EXTENT for extent in extents)
+
+
+def _loads(roots: Iterable[Expr]) -> list[Buffer]:
+    return [expr.attr for expr in walk(roots) if expr.op == "load"]

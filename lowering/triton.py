@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 import torch
 
 from jagfuse.ir.jagged import identity
+from jagfuse.kernels.tuning import LONG_ROW_ELEMENTS
 from jagfuse.lowering.program import Buffer, Expr, Failure, Program, Requirement, Store, const, walk
 from jagfuse.lowering.render import INFIX, Renderer, Scope
 
@@ -70,17 +71,31 @@ class TritonRenderer(Renderer):
 
     def render(self) -> str:
         program = self.program
-        for text in ("import triton", "import triton.language as tl", "", "", "@triton.jit"):
+        varying = program.varying_parameters()
+        for text in ("import triton", "import triton.language as tl", "", ""):
             self.line(text)
-        parameters = [name for name, _ in program.parameters()] + ["status"] * self._reports
-        with self.block(f"def {program.name}({', '.join([*parameters, *self.more_parameters])}):"):
+        self.line(f"@triton.jit(do_not_specialize={varying})" if varying else "@triton.jit")
+        parameters = [name if dtype else f"{name}: tl.int64" for name, dtype in program.parameters()]
+        parameters += ["status"] * self._reports + ["saw_long_row", *self.more_parameters]
+        with self.block(f"def {program.name}({', '.join(parameters)}):"):
             for place in range(len(program.sizes)):
                 self.line(f"size{place} = tl.cast(size{place}, tl.int64)")
             self._program()
         return self.text()
 
     def _program(self) -> None:
-        self._statements(self._open_rows(f"tl.program_id(0).to(tl.int64) * {self.rows_per_program}"))
+        scope = self._open_rows(f"tl.program_id(0).to(tl.int64) * {self.rows_per_program}")
+        if items := self.program.own_items():
+            self._note_long_rows(items, scope)
+        self._statements(scope)
+
+    def _note_long_rows(self, items: Sequence[Expr], scope: BlockScope) -> str:
+        """Tells the tuner if there are any, and gives their mask."""
+        limits = {axis: LONG_ROW_ELEMENTS // self.program.item_elements(axis) for axis in items}
+        tests = " | ".join(f"({self.value(axis.extent, scope)} > {limit})" for axis, limit in limits.items())
+        is_long = self._assign("long", f"({tests}) & {scope.masks[self.program.row]}")
+        self.line(f"tl.store(saw_long_row + tl.zeros({self._shape([self.program.row])}, tl.int32), 1, mask={is_long})")
+        return is_long
 
     def _open_rows(self, first: str) -> BlockScope:
         scope = self._open(self.program.row, first, BlockScope())
@@ -269,6 +284,8 @@ def combined(kind: str, left: str, right: str) -> str:
 
 
 def _formula(expr: Expr, operands: list[str]) -> str:
+    if expr.op in ("div", "sqrt") and expr.dtype == torch.float32:  # The usual forms are not correctly rounded.
+        return f"tl.{expr.op}_rn({', '.join(operands)})"
     if expr.op in _OPERATORS:
         return f" {_OPERATORS[expr.op]} ".join(operands)
     if expr.op in ("maximum", "minimum"):
@@ -279,5 +296,4 @@ def _formula(expr: Expr, operands: list[str]) -> str:
         return _converted(operands[0], expr.args[0].dtype, expr.dtype)
     if expr.op == "round":
         return f"{operands[0]}.to({type_name(expr.attr)}).to({type_name(expr.dtype)})"
-    exact_root = expr.op == "sqrt" and expr.dtype == torch.float32
-    return f"tl.{'sqrt_rn' if exact_root else expr.op}({', '.join(operands)})"
+    return f"tl.{expr.op}({', '.join(operands)})"

@@ -9,14 +9,13 @@ wait for each other, so that takes several launches:
 """
 
 import math
+from collections.abc import Sequence
 
 from jagfuse.kernels.row_kernel import PARTS, QUEUED_ROWS, Schedule
 from jagfuse.lowering.program import Expr, Program, Store
 from jagfuse.lowering.triton import BLOCK_ELEMENTS, BlockScope, TritonRenderer, combined, type_name
 
 OTHER_BLOCK_ITEMS = (2, 64)
-# One program takes 64 steps over a row this large. Not yet tuned on a GPU.
-LONG_ROW_ELEMENTS = 64 * BLOCK_ELEMENTS
 MAX_PHASES = 4
 
 
@@ -35,19 +34,14 @@ class _Queue(TritonRenderer):
 
     more_parameters = ("workspace",)
 
-    def _statements(self, scope: BlockScope) -> None:
+    def _note_long_rows(self, items: Sequence[Expr], scope: BlockScope) -> str:
         program, zeros = self.program, f"tl.zeros({self._shape([self.program.row])}, tl.int64)"
-        tests = [
-            f"({self.value(axis.extent, scope)} > {LONG_ROW_ELEMENTS // program.item_elements(axis)})"
-            for axis in program.splittable_axes()
-        ]
-        live = scope.masks[program.row]
-        is_long = self._assign("long", f"({' | '.join(tests)}) & {live}")
+        live, is_long = scope.masks[program.row], super()._note_long_rows(items, scope)
         slot = self._assign("slot", f'tl.atomic_add(workspace + {zeros}, 1, mask={is_long}, sem="relaxed")')
         queued = self._assign("queued", f"{is_long} & ({slot} < {QUEUED_ROWS})")
         self.line(f"tl.store(workspace + 1 + {slot}, {scope.names[program.row]}, mask={queued})")
         scope.masks[program.row] = self._assign("mask", f"{live} & ({queued} == 0)")
-        super()._statements(scope)
+        return is_long
 
 
 class _Phase(TritonRenderer):

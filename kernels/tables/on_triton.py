@@ -15,7 +15,7 @@ from jagfuse.kernels.tables.layout import Batch
 from jagfuse.kernels.tables.operands import upload
 from jagfuse.kernels.tables.records import Feature, Operand, Place, Sink
 from jagfuse.kernels.tables.sources import alignment_of, failed, launch_triton, triton_kernel, triton_source
-from jagfuse.kernels.tuning import Tuner
+from jagfuse.kernels.tuning import LONG_ROW_ELEMENTS, Tuner
 
 
 class Schedule(NamedTuple):
@@ -65,7 +65,9 @@ class TritonLauncher(KernelLauncher):
         formats = set(self.layout.features[:, [Feature.format, Feature.result_format]].flatten().tolist())
         settings = {"LANES": schedule.lanes, "SPLIT": schedule.split, "TILE": self._tile, "TILES": self._tiles}
         settings |= {"TAKES_MAX": self.layout.takes_max, "CHUNK": CHUNK, "ROW_BITS": _ROW_BITS, "NO_KEY": _NO_KEY}
-        source = triton_source(_MODULES[name], formats, **settings, ALIGNMENT=alignment)
+        source = triton_source(
+            _MODULES[name], formats, **settings, ALIGNMENT=alignment, LONG_ROW_ELEMENTS=LONG_ROW_ELEMENTS
+        )
         return triton_kernel(source, name, self.plan.table_names)
 
     def _alignment(self, batch: Batch, places: np.ndarray) -> int:
@@ -78,7 +80,7 @@ class TritonLauncher(KernelLauncher):
     ) -> None:
         device, blocks = batch.tensors[0].device, -(-int(batch.bags.max()) * way.split // way.lanes)
         if device not in self._features:
-            self._features[device] = torch.from_numpy(self.layout.features).to(device)
+            self._features[device] = upload(self.layout.features, device)
         records = self._features[device], upload(batch.operands, device), upload(places, device)
         status = torch.zeros(1, dtype=torch.int32, device=device)
         launch_triton(kernel, len(places) * blocks * tiles, *records, status, blocks, *more)
@@ -90,7 +92,8 @@ class TritonLauncher(KernelLauncher):
 
         def run(number: int) -> None:
             way = self._schedules[number]
-            self._over_bags(self.kernel("lookup_tables", alignment, way), self._tiles, batch, places, way=way)
+            kernel = self.kernel("lookup_tables", alignment, way)
+            self._over_bags(kernel, self._tiles, batch, places, self._tuner.flag(device), way=way)
 
         elements = int(self.layout.id_counts(batch) @ self.layout.widths)
         with triton_loader.on_device(device):

@@ -19,7 +19,7 @@ _TRITON_IMPORT = re.compile(r"^from jagfuse\.kernels\.tables\.triton\.(\w+) impo
 
 # Left unsaid, fusion depends on the version of Triton, and 3.9 warns of that.
 _TRITON_OPTIONS = triton_loader.NO_SPILLS | {"enable_fp_fusion": True}
-_TRITON_TYPES = {"status": "*i32", "settings": "*fp64"}
+_TRITON_TYPES = {"status": "*i32", "saw_long_row": "*i32", "settings": "*fp64"}
 _TRITON_TYPES |= dict.fromkeys(["blocks", "count", "carrying", "cell_count", "ranks", "word_count"], "i32")
 
 
@@ -87,7 +87,7 @@ def launch_triton(kernel: Kernel, programs: int, first: torch.Tensor, *others: o
     if programs:
         watch.launched(kernel)
         with triton_loader.on_device(first.device):
-            triton_loader.load(kernel.source, kernel.name)[(programs,)](first, *others, **dict(kernel.options))
+            triton_loader.launch(kernel.source, kernel.name, (programs,), [first, *others], dict(kernel.options))
 
 
 def failed(status: torch.Tensor, check: bool, message: str) -> bool:

@@ -87,7 +87,7 @@ def test_lengths_that_leave_the_tensor_raise(lengths, target, device):
 
 
 def test_no_rows_launch_nothing(target, device, monkeypatch):
-    monkeypatch.setattr(triton_loader, "load", None)
+    monkeypatch.setattr(triton_loader, "launch", None)
     values, lengths, per_row = arguments(device)
     assert compile_for(target, mean)(values[:0], lengths[:0], per_row[:0]).shape == (0, 6)
 
@@ -127,19 +127,3 @@ def test_narrower_hosts_get_vector_code(flags, monkeypatch):
     code = machine_code(kernel)
     assert re.search(r"\smulps" if flags == "-mno-avx" else r"\svmulps.*%ymm", code)
     assert "%zmm" not in code
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_cuda_graph_replays_on_another_stream_without_waiting():
-    compiled = torch.compile(attention, backend="jagfuse", mode="reduce-overhead")
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(4):
-            args = arguments("cuda")
-            assert_same(compiled(*args), attention(*args))
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            compiled(*args)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

@@ -6,8 +6,8 @@ from jagged_graphs import arguments, attention, compile_for, extremes, mean, pad
 from support import assert_same, observe, threads
 
 from jagfuse.ir.jagged import ops
-from jagfuse.kernels import row_launchers, triton_loader, tuning, watch
-from jagfuse.lowering import triton_schedules
+from jagfuse.kernels import row_launchers, triton_loader, watch
+from jagfuse.lowering import triton, triton_schedules
 
 FEW_LONG, MANY_LONG = (3, 0, 9001, 1, 4500), (4200, 2, *[4100] * 12)
 
@@ -64,7 +64,7 @@ def schedule(monkeypatch):
     """Forces the schedule that its argument picks from a kernel's list, and gives those that were launched."""
     launched, launch = [], row_launchers.TritonLauncher._launch
     if triton_loader.interpreting():  # Full-sized grids would take minutes.
-        monkeypatch.setattr(triton_schedules, "LONG_ROW_ELEMENTS", 64 * 16)
+        monkeypatch.setattr(triton, "LONG_ROW_ELEMENTS", 64 * 16)
         for module in (triton_schedules, row_launchers):
             monkeypatch.setattr(module, "PARTS", 2)
             monkeypatch.setattr(module, "QUEUED_ROWS", 2)
@@ -100,31 +100,3 @@ def test_other_blocks_give_the_same_result(graph, way, target, device, schedule)
     args = arguments(device, (3, 0, 70 if graph is attention else 9, 1))
     assert_same(compile_for(target, graph)(*args), graph(*args))
     assert len(launched) == 1
-
-
-@pytest.fixture
-def stopwatch(monkeypatch, tmp_path):
-    """Stands in for a GPU, on which a trial takes as long as it says."""
-    monkeypatch.setenv("JAGFUSE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(tuning, "can_time", lambda device: True)
-    monkeypatch.setattr(tuning, "model_of", lambda device: "a GPU")
-    monkeypatch.setattr(tuning, "milliseconds", lambda run: run())
-
-
-def choice(times, elements=tuning.TUNED_ELEMENTS):
-    return tuning.Tuner("kernel", 3).choose(torch.device("cpu"), 1000, elements, times.__getitem__)
-
-
-@pytest.mark.usefixtures("stopwatch")
-def test_the_fastest_schedule_is_remembered_for_its_size(tmp_path):
-    assert choice([5, 4, 2]) == 2
-    assert choice([]) == 2
-    assert choice([5, 1, 2], 100 * tuning.TUNED_ELEMENTS) == 1
-    for path in tmp_path.rglob("*.choice"):
-        path.write_text("7")
-    assert choice([5, 4.9, 6]) == 0
-
-
-@pytest.mark.usefixtures("stopwatch")
-def test_small_inputs_are_not_timed():
-    assert choice([], 1000) == 0

@@ -7,7 +7,7 @@ from jagfuse.kernels.tables.triton.bags import bag_ranges, block_of_bags, load_f
 from jagfuse.kernels.tables.triton.rows import operand_of
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["blocks", "cell_count", "word_count"])
 def bucket_ids(features, operands, places, status, blocks, cells, cell_count, ranks, words, gaps, word_count):
     """As bucket.cpp, where a `word_count` of 0 only counts. A cell belongs to one bag, so its atomics never meet."""
     feature, place, bags, live = block_of_bags(features, places, tl.program_id(0), blocks)

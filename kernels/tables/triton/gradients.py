@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 
 from jagfuse.kernels.tables.triton.bags import bag_ranges, block_of_bags, load_factors, load_ids, skipped_id
-from jagfuse.kernels.tables.triton.rows import element_size, load_as, load_cells, operand_of, store_rows
+from jagfuse.kernels.tables.triton.rows import element_size, load_as, load_cells, operand_of, quotient, store_rows
 
 # The gradients of all tables, with no atomics: `list_shares`, a stable sort of its keys, then `sum_shares`.
 # A key is the table's number above ROW_BITS bits of row. A share is five words: the addresses of a gradient row
 # (0 if masked) and of its winners (0 if none), the item's place in its bag, its width and its table's format.
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["blocks"])
 def list_shares(features, operands, places, status, blocks, keys, shares, scales):
     """A feature's items are listed from its `Place.items` on. Those that touch no row keep the largest key."""
     feature, place, bags, live = block_of_bags(features, places, tl.program_id(0), blocks)
@@ -30,7 +30,7 @@ def list_shares(features, operands, places, status, blocks, keys, shares, scales
             ids, read = load_ids(feature, operands, begin + counted, counted < lengths, rows, status)
             sizes += (read & (ids != skipped_id(feature))).to(tl.int64)
             counted += 1
-        mean /= tl.maximum(sizes, 1).to(REAL)
+        mean = quotient(mean, tl.maximum(sizes, 1).to(REAL))
 
     seen, step = tl.zeros((LANES,), tl.int32), 0 * longest
     while step < longest:
@@ -59,7 +59,7 @@ def list_shares(features, operands, places, status, blocks, keys, shares, scales
         step += 1
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def sum_shares(keys, order, shares, scales, runs, first_runs, sinks, carries, count, carrying):
     """A program sums TILE columns of the runs that start at LANES places of the sorted keys.
 

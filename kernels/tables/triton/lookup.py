@@ -10,6 +10,7 @@ from jagfuse.kernels.tables.triton.rows import (
     load_cells,
     load_rows,
     operand_of,
+    quotient,
     store_rows,
 )
 
@@ -22,8 +23,8 @@ def sum_over_bag(values):
     return tl.reshape(tl.broadcast_to(total, shape), values.shape)
 
 
-@triton.jit
-def lookup_tables(features, operands, places, status, blocks):
+@triton.jit(do_not_specialize=["blocks"])
+def lookup_tables(features, operands, places, status, blocks, saw_long_row):
     """A program pools TILE columns of some bags of one feature, with SPLIT 1 for a maximum. See lookup.cpp."""
     feature, place, bags, live = block_of_bags(features, places, tl.program_id(0) // TILES, blocks)
     first_column, width = tl.program_id(0) % TILES * TILE, tl.load(feature + FEATURE_WIDTH)
@@ -40,6 +41,8 @@ def lookup_tables(features, operands, places, status, blocks):
     pooled = tl.zeros((LANES, TILE), REAL) + tl.where(mode == MODE_MAX, float("-inf"), 0.0)
     winners, seen = tl.full((LANES, TILE), -1, tl.int32), tl.zeros((LANES,), tl.int32)
     longest = tl.max(lengths)
+    if longest * TILE > LONG_ROW_ELEMENTS:
+        tl.store(saw_long_row, 1)
     step = 0 * longest
     while step < longest:
         ids, read = load_ids(feature, operands, begin + step, step < lengths, rows, status)
@@ -63,7 +66,7 @@ def lookup_tables(features, operands, places, status, blocks):
         mask = live[:, None] & (columns[None, :] < width) & (kept != 0)
         tl.store(kept.to(tl.pointer_type(tl.int32)) + bags[:, None] * width + columns[None, :], winners, mask)
     if mode == MODE_MEAN:
-        pooled /= tl.maximum(seen, 1 - tl.load(feature + FEATURE_READS_PADDING)).to(REAL)[:, None]
+        pooled = quotient(pooled, tl.maximum(seen, 1 - tl.load(feature + FEATURE_READS_PADDING)).to(REAL)[:, None])
     if tl.load(feature + FEATURE_ROUNDED) != 0:
         if HAS_FLOAT16 and format == FORMAT_FLOAT16:
             pooled = pooled.to(tl.float32).to(tl.float16).to(REAL)
@@ -75,7 +78,7 @@ def lookup_tables(features, operands, places, status, blocks):
     store_rows(out, live, tl.load(feature + FEATURE_RESULT_FORMAT), width, columns, pooled, ALIGNMENT)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["blocks"])
 def factor_gradients(features, operands, places, status, blocks):
     """A program multiplies each row of LANES bags by its bag's gradient. Operands are as in factors.cpp."""
     feature, place, bags, live = block_of_bags(features, places, tl.program_id(0), blocks)

@@ -11,6 +11,17 @@ def element_size(format):
 
 
 @triton.jit
+def quotient(left, right):
+    """Correctly rounded, as eager's is. For float32, Triton's `/` is two units in the last place off at worst."""
+    return tl.div_rn(left, right) if tl.float32 == REAL else left / right
+
+
+@triton.jit
+def root(value):
+    return tl.sqrt_rn(value) if tl.float32 == REAL else tl.sqrt(value)
+
+
+@triton.jit
 def load_as(address, dtype: tl.constexpr, mask):
     return tl.load(address.to(tl.pointer_type(dtype)), mask, 0)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from jagfuse.kernels.tables.triton.rows import element_size, load_as, load_rows, operand_of, store_rows
+from jagfuse.kernels.tables.triton.rows import element_size, load_as, load_rows, operand_of, quotient, root, store_rows
 
 # One optimizer step, with operands as in step.cpp. `check_rows` runs first, and its status stops `update_tables`.
 
@@ -23,7 +23,7 @@ def touched_rows(updates, operands, blocks):
     return update, slots, live, rows, previous
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["blocks"])
 def check_rows(updates, operands, status, blocks):
     update, slots, live, rows, previous = touched_rows(updates, operands, blocks)
     sound = (rows > previous) & (rows < tl.load(operand_of(update, UPDATE_TABLE, operands) + OPERAND_SIZE))
@@ -36,7 +36,7 @@ def row_addresses(operand, rows):
     return tl.load(operand + OPERAND_ADDRESS) + rows * tl.load(operand + OPERAND_STRIDE) * element_size(format), format
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["blocks"])
 def update_tables(updates, operands, status, blocks, settings):
     update, slots, live, rows, _ = touched_rows(updates, operands, blocks)
     live &= tl.load(status) == 0
@@ -60,10 +60,11 @@ def update_tables(updates, operands, status, blocks, settings):
             read += TILE
         live &= (changes > 0) | ~dense  # In a dense gradient, a row of zeros was not touched.
         if RULE == RULE_ROW_WISE_ADAGRAD:
-            sums = load_rows(states1, live, state_format, 1, tl.arange(0, 1), 0) + (squares / width.to(REAL))[:, None]
+            sums = load_rows(states1, live, state_format, 1, tl.arange(0, 1), 0)
+            sums += quotient(squares, width.to(REAL))[:, None]
             tl.debug_barrier()  # Every thread of a row reads its sum before one of them replaces it.
             store_rows(states1, live, state_format, 1, tl.arange(0, 1), sums, 0)
-            rates /= tl.sqrt(sums) + eps
+            rates = quotient(rates, root(sums) + eps)
 
     first_column = 0 * width
     while first_column < width:
@@ -72,7 +73,7 @@ def update_tables(updates, operands, status, blocks, settings):
         if RULE == RULE_ADAGRAD:
             total = load_rows(states1, live, state_format, width, columns, ALIGNMENT) + change * change
             store_rows(states1, live, state_format, width, columns, total, ALIGNMENT)
-            change /= tl.sqrt(total) + eps
+            change = quotient(change, root(total) + eps)
         if RULE == RULE_ADAM:
             mean = load_rows(states1, live, state_format, width, columns, ALIGNMENT)
             square = load_rows(states2, live, state_format, width, columns, ALIGNMENT)
@@ -80,7 +81,7 @@ def update_tables(updates, operands, status, blocks, settings):
             square += (change * change - square) * pull2
             store_rows(states1, live, state_format, width, columns, mean, ALIGNMENT)
             store_rows(states2, live, state_format, width, columns, square, ALIGNMENT)
-            change = mean / (tl.sqrt(square) + eps)
+            change = quotient(mean, root(square) + eps)
         updated = load_rows(weights, live, format, width, columns, ALIGNMENT) - rates * change
         store_rows(weights, live, format, width, columns, updated, ALIGNMENT)
         first_column += TILE
