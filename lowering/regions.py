@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from jagfuse.ir.jagged import accumulator, is_ours, ops
 from jagfuse.ir.symbols import fake, is_one, same
-from jagfuse.lowering import inline
+from jagfuse.lowering import inline, ties
 
 aten = torch.ops.aten
 
@@ -45,6 +46,7 @@ class Region:
         self.layouts: dict[fx.Node, fx.Node | None] = {}
         """Its nodes. For those that hold items, the `lengths` that cut them into rows."""
         self.cuts: set[fx.Node] = set()
+        """Nodes that are always stored, and read from memory."""
         self.absorbed: set[fx.Node] = set()
         """Ordinary nodes that feed it, and are cheaper to compute there than to store."""
         self.anchors: set[fx.Node] = set()
@@ -69,6 +71,11 @@ class Region:
                     self.absorbed.add(node)
             elif node.target is ops.reduce.default or (node in escaping and self._is_costly(node)):
                 self.anchors.add(node)
+
+        for node in ties.compared_with_their_extreme(graph, lambda node: node in self.layouts or node in self.absorbed):
+            self.cuts.add(node)
+            if node not in self.layouts and not is_backward(node):  # Or Inductor might compute it again for backward.
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
         self.rearrangements = {node: views for node in self.layouts if (views := self._rearrangement(node))}
         """For a node that is only needed as a transposed copy: the views that lead to that, and the copy."""
