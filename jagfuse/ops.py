@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from jagfuse.ir import jagged
+from jagfuse.ir.transfers import moved
 from jagfuse.kernels import rebatch as rebatch_kernel
 
 __all__ = [
@@ -68,7 +69,7 @@ def segment_sum(values: Tensor, lengths: Tensor) -> Tensor:
 def segment_mean(values: Tensor, lengths: Tensor) -> Tensor:
     """An empty row gives NaN, as `mean` does."""
     total = segment_sum(values.to(jagged.accumulator(values.dtype)), lengths)
-    return (total / jagged.column(lengths.to(total.device), total)).to(
+    return (total / jagged.column(moved(lengths, total.device), total)).to(
         values.dtype if values.is_floating_point() else torch.get_default_dtype()
     )
 
@@ -95,12 +96,12 @@ def segment_broadcast(per_row: Tensor, lengths: Tensor, total: int | None = None
     if lengths.shape != per_row.shape[:1]:
         raise ValueError(f"there are {per_row.shape[0]} rows, but lengths has the shape {tuple(lengths.shape)}")
     total = int(lengths.clamp(min=0).sum()) if total is None else total
-    return jagged.broadcast(per_row, _checked(lengths, total, "the result").to(per_row.device), total)
+    return jagged.broadcast(per_row, moved(_checked(lengths, total, "the result"), per_row.device), total)
 
 
 def _transposed(values: Tensor, sizes: Tensor) -> Tensor:
     """`values` holds blocks of `sizes[i, j]` items, row after row. The result holds them column after column."""
-    sizes, total = sizes.to(values.device), values.shape[0]
+    sizes, total = moved(sizes, values.device), values.shape[0]
     starts, wanted = jagged.starts(sizes.flatten()).view(sizes.shape).T.flatten(), sizes.T.flatten()
     return jagged.take(values, [jagged.broadcast(starts, wanted, total) + jagged.positions(wanted, total)])
 
@@ -114,7 +115,7 @@ def _features(lengths: Tensor, owner: str) -> int:
 def _rows(lengths: Tensor, values: Tensor) -> Tensor:
     if lengths.dim() != 1:
         raise ValueError(f"lengths must have one dimension, not the shape {tuple(lengths.shape)}")
-    return _checked(lengths, values.shape[0], "values").to(values.device)
+    return moved(_checked(lengths, values.shape[0], "values"), values.device)
 
 
 def _checked(lengths: Tensor, total: int, owner: str, exact: bool = True) -> Tensor:

@@ -22,6 +22,7 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import Sizes, expression, fake
 from jagfuse.kernels import launches, targets
 from jagfuse.lowering.describe import describe
+from jagfuse.lowering.host import ask_on_host, is_catchable
 from jagfuse.lowering.inline import RULES
 from jagfuse.lowering.program import Program
 from jagfuse.lowering.regions import STATEMENTS, Region, is_backward, lengths_of
@@ -39,9 +40,14 @@ class _Needs:
 
 
 def fuse_rows(graph: fx.Graph, options: Options) -> None:
-    devices = {_device(node) for node in graph.nodes if node.target in (*STATEMENTS, *RULES) and is_ours(node.target)}
-    chosen = {device: targets.resolve(options.target, device) for device in devices}
     _drop_idle_asserts(graph)
+    ask_on_host(graph)
+    devices = {_device(node) for node in graph.nodes if node.target in (*STATEMENTS, *RULES) and is_ours(node.target)}
+    # Beside a GPU, the option speaks of that, and the CPU only answers questions about lengths.
+    chosen = {
+        device: targets.resolve("auto" if device.type == "cpu" and len(devices) > 1 else options.target, device)
+        for device in devices
+    }
     if chosen and "aten" not in chosen.values():
         _Fuser(graph, chosen, options).run()
     for target in (ops.require.default, *launches.CHECKING):
@@ -73,6 +79,8 @@ class _Fuser:
         self._starts = {node.all_input_nodes[0]: node for node in reversed(starts)}
         self._telescope_starts()
         self._reads: dict[fx.Node, set[fx.Node]] = {}
+        self._signals: list[fx.Node] = []
+        """An empty result of each kernel that holds a catchable check."""
         self._region = Region(graph)
         self._sizes = self._find_sizes()
 
@@ -92,8 +100,9 @@ class _Fuser:
         }
         stored |= {node for node in needs if node.target is ops.require.default}
         results: dict[fx.Node, fx.Node] = {}
-        for members in groups.values():
-            results |= self._launch(members, [node for node in members if node in stored])
+        waiting = self._before_checks({node: groups[key] for node, key in group_of.items()})
+        for members in sorted(groups.values(), key=lambda members: members[0] not in waiting):
+            results |= self._launch(members, [node for node in members if node in stored], members[0] in waiting)
         for node, result in results.items():
             node.replace_all_uses_with(result)
         self._expand_leftovers()
@@ -174,13 +183,30 @@ class _Fuser:
                 groups[is_backward(node), stages[node], needs[node].program.row, _device(node)].append(node)
         return groups
 
-    def _launch(self, members: list[fx.Node], stored: list[fx.Node]) -> dict[fx.Node, fx.Node]:
-        last, device = members[-1], _device(members[-1])
-        program = self._builder(last, members).build(stored)
-        kernel = describe(program, self._targets[device], device, self._options.check)
+    def _before_checks(self, kernel_of: dict[fx.Node, list[fx.Node]]) -> set[fx.Node]:
+        """The nodes that run before every catchable check has passed.
+
+        A device assert ends the CUDA context. Until then it might be the mere consequence of an error that eager
+        lets the caller catch, so those kernels report to the host. The others are made to come after the checks.
+        """
+        found, pending = set(), list(filter(is_catchable, kernel_of))
+        while pending:
+            if (node := pending.pop()) not in found:
+                found.add(node)
+                pending += [*self._reads.get(node, ()), *kernel_of.get(node, ())]
+        return found
+
+    def _launch(self, members: list[fx.Node], stored: list[fx.Node], precedes_checks: bool) -> dict[fx.Node, fx.Node]:
+        last, device, waits = members[-1], _device(members[-1]), precedes_checks or self._options.check
+        signals = any(map(is_catchable, members)) and any(each.type != "cpu" for each in self._targets)
+        program = self._builder(last, members).build(stored, signals)
+        kernel = describe(program, self._targets[device], device, waits)
         lines = [list(line) for line in sorted({Location.of(node) for node in members})]
-        kernel = replace(kernel, lines=lines, on_cuda=self._on_cuda(members, stored) if kernel.target == "cpp" else "")
+        twin = self._on_cuda(members, stored, waits) if kernel.target == "cpp" else ""
+        kernel = replace(kernel, lines=lines, on_cuda=twin)
         tensors = [buffer.key for buffer in program.inputs]
+        if program.failures and not kernel.failures and not is_backward(last):
+            tensors += self._signals
         sizes = [self._size(size.attr) for size in program.sizes]
         with self._graph.inserting_before(last.next):
             op = launches.operator_for(kernel, bool(program.requirements))
@@ -190,15 +216,17 @@ class _Fuser:
                 self._region.returned_as(node): self._call(node, operator.getitem, launch, place)
                 for place, node in enumerate(outputs)
             }
+            if signals and not is_backward(last):
+                self._signals.append(self._call(last, operator.getitem, launch, len(outputs)))
         for node in set(stored) - set(outputs):
             self._graph.erase_node(node)
         return results
 
-    def _on_cuda(self, members: list[fx.Node], stored: list[fx.Node]) -> str:
+    def _on_cuda(self, members: list[fx.Node], stored: list[fx.Node], waits: bool) -> str:
         """The same work as a Triton kernel, for a report to show where there is no GPU."""
         try:
             program = ProgramBuilder(self._region, self._starts, False, members).build(stored)
-            return describe(program, "triton", torch.device("cuda"), self._options.check, tuned=False).description()
+            return describe(program, "triton", torch.device("cuda"), waits, tuned=False).description()
         except Exception:  # This must never stop a compile for the CPU.
             log.debug("a kernel could not be rendered for CUDA", exc_info=True)
             return ""

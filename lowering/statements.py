@@ -31,10 +31,12 @@ class ProgramBuilder:
         self.read_across_rows: set[fx.Node] = set()
         """Nodes that must be whole in memory before this program starts."""
 
-    def build(self, nodes: Sequence[fx.Node]) -> Program:
-        """One output for each of `nodes` that is not a requirement."""
+    def build(self, nodes: Sequence[fx.Node], signals: bool = False) -> Program:
+        """One output for each of `nodes` that is not a requirement. If it `signals`, an empty one follows them."""
         for node in nodes:
             (self._require if node.target is ops.require.default else self._add)(node)
+        if signals:
+            self._outputs.append(Output(Buffer("signal", torch.uint8, (ZERO,), None)))
         name = "_".join(dict.fromkeys(node.target.__name__.split(".")[0].strip("_") for node in nodes))  # type: ignore[union-attr]
         return Program(f"rows_{name}"[:48], self._row(nodes[0]), self._requirements, self._stores, self._outputs)
 

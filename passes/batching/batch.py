@@ -13,6 +13,7 @@ from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import accumulator
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
 from jagfuse.ir.symbols import SYMBOLIC
+from jagfuse.ir.transfers import moved
 from jagfuse.passes.batching.levels import Level, deepest
 from jagfuse.passes.batching.memory import Memory
 from jagfuse.passes.batching.views import ONE, Frame, Shape, View
@@ -69,7 +70,7 @@ class Batch(Memory):
         )
 
     def shared(self, tensor: Tensor) -> View:
-        return self.wrap(tensor.unsqueeze(0), Frame(self.root, (), {}))
+        return self.wrap(moved(tensor, self.root.device).unsqueeze(0), Frame(self.root, (), {}))
 
     def scalar(self, expr: sympy.Basic) -> View:
         scope = self.scope([expr])
@@ -78,12 +79,12 @@ class Batch(Memory):
     def formula(self, view: View) -> sympy.Expr:
         """A name for the one element of `view`."""
         frame = self.frame_for([view], ())
-        return self.name(frame.scope, self.read(view.without(range(view.rank)), frame).to(self.root.device))
+        return self.name(frame.scope, self.read(view.without(range(view.rank)), frame))
 
     def full(self, shape: Shape, value: Any, dtype: torch.dtype, device: torch.device | None = None) -> View:
-        expr, device = self.expr(value), device or self.root.device
+        expr, device = self.expr(value), self.root.device
         if self.varies(expr):
-            return self.map(lambda data: data.to(device, dtype), self.expand(self.scalar(expr), shape))
+            return self.map(lambda data: data.to(dtype), self.expand(self.scalar(expr), shape))
         frame = self.frame(shape, self.scope(shape))
         value = self.number(expr) if isinstance(value, SYMBOLIC) else value
         return self.wrap(torch.full(self.dense_shape(frame), value, dtype=dtype, device=device), frame)

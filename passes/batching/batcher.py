@@ -80,9 +80,7 @@ class Batcher:
         if carry.fold == "cat":
             empty = batch.copy(initial.resized(min(carry.dim, initial.rank - 1), sympy.Integer(0)))
         else:
-            empty = batch.full(
-                initial.shape, identity(carry.fold or "sum", initial.dtype), initial.dtype, initial.storage.data.device
-            )
+            empty = batch.full(initial.shape, identity(carry.fold or "sum", initial.dtype), initial.dtype)
         share = self._look_ahead(step, carry, empty) if carry.is_read else None
         self._carries[id(step.result)] = (carry, initial, share)
         value = empty if share is None else self._before(step, carry, initial, share)

@@ -40,7 +40,7 @@ def _each(batch: Batch, step: Step, count: Any) -> None:
 
 def _truth(batch: Batch, condition: Any, expected: bool) -> Tensor:
     view = batch.as_view(condition)
-    data = batch.read(view.without(range(view.rank)), batch.frame((), batch.level)).to(batch.root.device)
+    data = batch.read(view.without(range(view.rank)), batch.frame((), batch.level))
     return data != 0 if expected else data == 0
 
 
@@ -88,8 +88,8 @@ def _either(batch: Batch, step: Step, first: Any, chosen: Any, second: Any, othe
             scope = arm if batch.scope_of([view]).is_within(arm) else here
             data = batch.read(view, batch.frame(view.shape, scope)).to(dtype if values is views else view.dtype)
             parts.append(scope.reduce(data, here, "amax" if data.dtype == torch.bool else "sum"))
-        taken = (arms[0].lengths != 0).reshape(-1, *[1] * values[0].rank).to(parts[0].device)
-        return batch.wrap(torch.where(taken, parts[0], parts[1].to(parts[0].device)), Frame(here, (), {}))
+        taken = (arms[0].lengths != 0).reshape(-1, *[1] * values[0].rank)
+        return batch.wrap(torch.where(taken, *parts), Frame(here, (), {}))
 
     pairs = list(zip(views[0].shape, views[1].shape, strict=True))
     if all(left == right and not batch.varies(left) for left, right in pairs):
@@ -100,7 +100,7 @@ def _either(batch: Batch, step: Step, first: Any, chosen: Any, second: Any, othe
         else batch.counted(batch.formula(merge([*map(batch.scalar, (left, right))])))
         for left, right in pairs
     )
-    result = batch.full(shape, 0, dtype, step.result.device)
+    result = batch.full(shape, 0, dtype)
     for arm, view in zip(arms, views, strict=True):
         with batch.inside(arm):
             part = result.rearranged(range(result.rank), view.shape)

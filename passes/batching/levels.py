@@ -89,7 +89,7 @@ class Level:
         """From an ancestor: each element gets the value of the one that it descends from."""
         for level in self.below(source):
             if not level.is_uniform:
-                data = ops.broadcast(data, level.counts.to(data.device), level.size)
+                data = ops.broadcast(data, level.counts, level.size)
             elif level.depth == 1:
                 data = data.expand(level.size, *data.shape[1:])
             else:
@@ -102,14 +102,14 @@ class Level:
             if level.is_uniform and kind in ("sum", "amax", "amin"):
                 data = getattr(level.grouped(data), kind)(1).to(data.dtype)
             else:
-                data = ops.reduce(data, level.lengths.to(data.device), kind)
+                data = ops.reduce(data, level.lengths, kind)
         return data
 
     def scan(self, data: Tensor) -> Tensor:
         """Running sums among each parent's children."""
         if self.is_uniform:
             return self.grouped(data).cumsum(1).reshape(data.shape)
-        return ops.scan(data, self.counts.to(data.device))
+        return ops.scan(data, self.counts)
 
     def prefix(self, data: Tensor) -> Tensor:
         """For integers: the sum over each element's earlier siblings."""

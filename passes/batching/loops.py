@@ -16,6 +16,7 @@ from jagfuse.ir.symbols import fake, memory
 from jagfuse.passes.batching import tape
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.batcher import Batcher
+from jagfuse.passes.batching.devices import device_of
 from jagfuse.passes.batching.rules import decompose
 from jagfuse.passes.batching.views import Term, View
 from jagfuse.passes.emit import Emitter, autocast_at, faking
@@ -88,8 +89,7 @@ def declining() -> Iterator[None]:
 def _emit(
     node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.Step], results: Any, learns: bool
 ) -> list[fx.Node]:
-    devices = [tensor.device for tensor in tensors if isinstance(tensor, Tensor)]
-    batch = Batch(max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu")), emitter)
+    batch = Batch(device_of(tensors, steps), emitter)
     batcher, inputs = Batcher(batch, steps, learns), {}
     written = batch.written = {memory(step.result) for step in steps if step.args and step.result is step.args[0]}
     for operand, tensor in zip(node.all_input_nodes, tensors, strict=True):
@@ -155,7 +155,9 @@ def _result(batch: Batch, view: View, traced: Any) -> Tensor:
                 torch.full((1,), tensor.shape[dim]) == size, "AssumptionFailed", "a loop's result has another size"
             )
             tensor = ops.take(tensor.movedim(dim, 0), [torch.arange(size, device=tensor.device)]).movedim(0, dim)
-    return tensor.clone(memory_format=torch.contiguous_format)
+    # A number is read from its tensor wherever that lies.
+    device = traced.device if isinstance(traced, Tensor) else tensor.device
+    return tensor.to(device).clone(memory_format=torch.contiguous_format)
 
 
 def stand_in(tensor: Any) -> Any:

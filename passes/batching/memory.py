@@ -204,13 +204,13 @@ class Memory(Scalars):
             indices = {0: number, **indices}
         common = torch.broadcast_tensors(*indices.values())
         labels: Labels = [dim for dim in range(view.rank) if not is_one(common[0].shape[dim + 1])]
-        tensors = [_labelled(index, labels).to(place.data.device) for index in common]
+        tensors = [_labelled(index, labels) for index in common]
         others = [place.lanes.get(axis) for axis in range(len(view.terms)) if axis + 1 not in indices]
         return tensors, list(indices), labels + others
 
     def _along(self, term: Term, view: View, frame: Frame, level: Level) -> Tensor:
         if term.index is not None:
-            position = self._read(term.index, frame).long().to(level.device)
+            position = self._read(term.index, frame).long()
         elif term.dim is None:
             return _column(self.on(term.start, level), view.rank)
         else:

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_o
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
 from jagfuse.ir.symbols import SYMBOLIC, expression, margins, operator_of
+from jagfuse.ir.transfers import moved
 from jagfuse.passes.batching.levels import Level, deepest
 from jagfuse.passes.emit import Emitter
 
@@ -95,7 +96,7 @@ class Scalars:
         if expr in self._bindings:
             tensor = self._bindings[expr].tensor
         elif (held := self._emitter.read_from(expr)) is not None:
-            tensor = held.reshape(1).to(level.device, torch.long)
+            tensor = moved(held, level.device).reshape(1).long()
         elif not self.varies(expr):
             value = self.number(expr)
             return torch.full((level.size,), value, dtype=SCALAR_DTYPES[kind_of(value)], device=level.device)

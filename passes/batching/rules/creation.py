@@ -30,12 +30,12 @@ def _filled(batch: Batch, step: Step, *args: Any, **_: Any) -> View:
     else:
         shape = tuple(batch.count(batch.expr(size)) for size in args[name.startswith("new_")])
     value = _FILLS.get(name.removeprefix("new_").removesuffix("_like"), args[-1])
-    return batch.full(shape, value, step.result.dtype, step.result.device)
+    return batch.full(shape, value, step.result.dtype)
 
 
 @rule(aten.scalar_tensor)
 def _scalar_tensor(batch: Batch, step: Step, value: Any, **_: Any) -> View:
-    return batch.full((), value, step.result.dtype, step.result.device)
+    return batch.full((), value, step.result.dtype)
 
 
 @composite(aten.lift_fresh, aten.lift_fresh_copy)
@@ -55,7 +55,7 @@ def _constant(tensor: Tensor) -> Tensor:
 def _arange(batch: Batch, step: Step, *bounds: Any, **options: Any) -> View:
     exprs = [batch.expr(bound) for bound in bounds]
     if not any(map(batch.varies, exprs)):
-        return batch.shared(step.op(*map(batch.number, exprs), **options))
+        return batch.shared(step.op(*map(batch.number, exprs), **options | {"device": batch.root.device}))
     start, stop, stride = (*([sympy.Integer(0)] * (len(exprs) == 1)), *exprs, sympy.Integer(1))[:3]
     if not (start.is_integer and stop.is_integer and stride.is_Integer):
         raise Declined("arange has no batching rule for fractional bounds, or for a step that differs from row to row")
@@ -65,7 +65,7 @@ def _arange(batch: Batch, step: Step, *bounds: Any, **options: Any) -> View:
         count = batch.counted(batch.derive(lambda size: (size + abs(int(stride)) - 1) // abs(int(stride)), count))
     result = step.result
     positions, first = batch.arange(count), batch.scalar(start)
-    return batch.map(lambda at, base: (base + at * int(stride)).to(result.device, result.dtype), positions, first)
+    return batch.map(lambda at, base: (base + at * int(stride)).to(result.dtype), positions, first)
 
 
 @rule(aten._local_scalar_dense)

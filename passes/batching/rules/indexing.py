@@ -34,7 +34,9 @@ def _scatter(tensor: Tensor, indices: Indices, wraps: bool, values: Tensor, accu
     return tensor
 
 
-def _indexed(batch: Batch, view: View, indices: Sequence[View | None], wraps: bool) -> View:
+def _indexed(batch: Batch, step: Step, view: View, indices: Sequence[View | None], wraps: bool) -> View:
+    # Eager raises where it indexes on the CPU, and a lookup on the GPU would assert.
+    was_uploaded = step.args[0].device != batch.root.device
     chosen = {dim: index for dim, index in enumerate(indices) if index is not None}
     block = batch.common_shape(list(chosen.values()))
     for dim, index in chosen.items():
@@ -42,9 +44,11 @@ def _indexed(batch: Batch, view: View, indices: Sequence[View | None], wraps: bo
         # The copy is also what keeps a lookup inside the branch that makes it valid.
         with batch.pinned():
             index = batch.map(lambda at, n: torch.where(at < 0, at + n, at) if wraps else at.long(), index, size)
-        if not view.is_whole_axis(dim):
+        if was_uploaded or not view.is_whole_axis(dim):
             inside = batch.map(lambda at, n: (at >= 0) & (at < n), index, size)
-            batch.require_all(inside, "BadLookup", "index out of range in a batched loop")
+            batch.require_all(
+                inside, "IndexError" if was_uploaded else "BadLookup", "index out of range in a batched loop"
+            )
         chosen[dim] = batch.expand(index, block)
     adjacent = max(chosen) - min(chosen) + 1 == len(chosen)
     return view.indexed(chosen, min(chosen) if adjacent else 0, block)
@@ -52,14 +56,14 @@ def _indexed(batch: Batch, view: View, indices: Sequence[View | None], wraps: bo
 
 @rule(_lookup)
 def _read(batch: Batch, step: Step, view: View, indices: Sequence[View | None], wraps: bool) -> View:
-    return batch.copy(_indexed(batch, view, indices, wraps))
+    return batch.copy(_indexed(batch, step, view, indices, wraps))
 
 
 @rule(_scatter)
 def _write(
     batch: Batch, step: Step, view: View, indices: Sequence[View | None], wraps: bool, values: View, accumulate: bool
 ) -> View:
-    target = _indexed(batch, view, indices, wraps)
+    target = _indexed(batch, step, view, indices, wraps)
     (batch.add if accumulate else batch.write)(target, prepared(batch, values, target))
     return view
 

@@ -38,7 +38,7 @@ def _partition(batch: Batch, step: Step, lengths: View, total: Any, error: str, 
     if batch.level is batch.root and not batch.varies(lengths.shape[0]):
         # In this form the checks are part of the kernel that reads the pieces.
         counts, rows = batch.dim_as_level(lengths, 0, batch.root)
-        counts, limit = ops.rows(counts.squeeze(1)).to(rows.device), batch.on(size, rows)
+        counts, limit = ops.rows(counts.squeeze(1)), batch.on(size, rows)
         ends = ops.starts(counts) + counts
         batch.require((counts >= 0) & (counts <= limit) & (ends <= limit), error, message)
         return batch.require((rows.numbers < rows.size - 1) | (ends >= limit), error, short)

@@ -36,7 +36,7 @@ def _pointwise(batch: Batch, step: Step, *args: Any, **kwargs: Any) -> View:
     def apply(*data: Tensor) -> Tensor:
         operands = list(args)
         for place, tensor in zip(places, data, strict=True):
-            operands[place] = tensor.to(result.device, dtypes.get(place, tensor.dtype))
+            operands[place] = tensor.to(dtypes.get(place, tensor.dtype))
         return op(*operands, **kwargs).to(result.dtype)
 
     return batch.map(apply, *(args[place] for place in places))
@@ -66,10 +66,10 @@ def _nonzero(batch: Batch, divisor: View) -> View:
 @rule(aten.clone, aten._to_copy)
 def _convert(batch: Batch, step: Step, view: View, **_: Any) -> View:
     source, result = step.args[0], step.result
-    is_same = (source.dtype, source.device) == (result.dtype, result.device)
+    is_same = source.dtype == result.dtype
     if is_same and not view.storage.borrowed and batch.written.isdisjoint(map(memory, (source, result))):
         return view
-    return batch.map(lambda data: data.to(result.device, result.dtype), view)
+    return batch.map(lambda data: data.to(result.dtype), view)
 
 
 @rule(aten.detach)
@@ -78,12 +78,11 @@ def _detach(batch: Batch, step: Step, view: View) -> View:
 
 
 def prepared(batch: Batch, value: Any, target: View) -> View:
-    """`value` with the shape, dtype and device of `target`."""
-    device = target.storage.data.device
+    """`value` with the shape and dtype of `target`."""
     if not isinstance(value, View):
-        value = batch.full((), value, target.dtype, device)
-    elif value.dtype != target.dtype or value.storage.data.device != device:
-        value = batch.map(lambda data: data.to(device, target.dtype), value)
+        value = batch.full((), value, target.dtype)
+    elif value.dtype != target.dtype:
+        value = batch.copy(value, target.dtype)
     while value.rank > target.rank and value.shape[0] == 1:
         value = value.without([0])
     return batch.expand(value, target.shape)

@@ -218,7 +218,7 @@ def cat(batch: Batch, step: Step, views: Sequence[View], dim: int = 0) -> View:
     pieces = scope.child(len(parts))
     items = pieces.child(lengths.reshape(pieces.size), sum(level.size for _, level in parts))
     places = items.lift(starts.reshape(pieces.size), pieces) + items.positions
-    data = ops.take(torch.cat([data.to(result.dtype) for data, _ in parts]), [places.to(result.device)])
+    data = ops.take(torch.cat([data.to(result.dtype) for data, _ in parts]), [places])
     return batch.gather_levels(data, items, scope, rest, dim)
 
 
