@@ -40,25 +40,10 @@ $(VENV)/.tools-installed: requirements-dev.txt $(VENV)/.package-installed
 	$(BIN)/pip install --no-deps $(PEERS)
 	touch $@
 
-# Uses the machine's own torch, Triton and pytest, and no network. The time limits add up to 8 minutes.
-GPU_RESULT := gpu-check.txt
-NEED_HYPOTHESIS = $(shell grep -rlE --include='test_*.py' '^(from|import) hypothesis' tests)
-
-WORKERS = $(shell $(PYTHON) -P -c 'import xdist' 2> /dev/null && echo -n 8)
+# Uses the machine's own torch, Triton, pytest and pytest-xdist, and no network. See docs/gpu.md.
+STAGE ?=
+OUT ?= gpu-logs
+DEVICE ?= cuda
 
 gpu-check:
-	@timeout 25 $(PYTHON) -P -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || \
-		{ echo "gpu-check needs a CUDA GPU, and a CUDA build of torch in $(PYTHON). It found none." >&2; exit 1; }
-	@site=$$(mktemp -d); trap 'rm -rf "$$site"' EXIT; failed=0; \
-	export PYTHONPATH="$$site$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONUNBUFFERED=1; \
-	step() { \
-		limit=$$1; shift; echo "== $$*"; timeout --kill-after=5 $$limit $(PYTHON) -P "$$@"; status=$$?; \
-		echo "== exit status $$status (124 or 137: stopped after $$limit s)"; [ $$status = 0 ] || failed=1; \
-	}; \
-	{ \
-		step 20 -m pip install --quiet --no-index --no-deps --no-build-isolation --target "$$site" .; \
-		step 210 -m pytest -m gpu $(WORKERS) --verbose --tb=short $(addprefix --ignore=,$(NEED_HYPOTHESIS)); \
-		PYTHONPATH="benchmarks:$$PYTHONPATH"; \
-		step 210 benchmarks/run.py --device cuda --seconds 0.5 --stock-limit 0; \
-	} > $(GPU_RESULT) 2>&1; \
-	cat $(GPU_RESULT); exit $$failed
+	@$(PYTHON) -P scripts/gpu_check.py $(STAGE) --logs "$(OUT)" --device $(DEVICE) $(OPTIONS)

@@ -10,14 +10,17 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from table_steps import Call, take_turns
+from table_steps import OPTIONS, Call, take_turns
 from torch.utils._pytree import tree_leaves
 from workloads import HAS_FBGEMM, WORKLOADS, Workload
+
+from jagfuse.capture import records
+from jagfuse.kernels import watch
 
 EAGER, STOCK, OURS = "eager", "stock torch.compile", "jagfuse"
 TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 1e-1}
@@ -71,7 +74,7 @@ def size_in_bytes(tensors: object) -> int:
 
 
 def forward(work: Workload) -> Contest:
-    compiled = torch.compile(work.eager, backend="jagfuse")
+    compiled = torch.compile(work.eager, backend="jagfuse", options=OPTIONS)
     bytes_read = work.bytes_read or size_in_bytes(work.args)
     return Contest(lambda: work.eager(*work.args), lambda: compiled(*work.args), work.peers, bytes_read)
 
@@ -96,10 +99,23 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line[:120]}"
 
 
+@contextlib.contextmanager
+def nothing_falls_back() -> Iterator[None]:
+    """Code that is left as written gives the right result, and would be timed under jagfuse's name."""
+    with records.compilations() as journals, records.retries() as retries:
+        yield
+    causes = [cause for _, cause in retries] + [str(each) for journal in journals for each in journal.declined]
+    if causes:
+        raise RuntimeError(f"some code ran as written: {causes[0]}")
+
+
 def hold(contest: Contest, seconds: float) -> Result:
-    """Raises if jagfuse differs from eager. A peer that differs, or fails, is left out and named."""
+    """Raises if jagfuse differs from eager, or runs no kernel. A peer that differs, or fails, is left out and named."""
     expected, eager_seconds = timed(contest.eager)
-    actual, first_call_seconds = timed(contest.ours)
+    with nothing_falls_back(), watch.launches() as kernels:
+        actual, first_call_seconds = timed(contest.ours)
+    if not any(OPTIONS["target"] in ("auto", kernel.target) for kernel in kernels):
+        raise RuntimeError("no kernel of jagfuse's ran")
     assert_close(actual, expected)
     calls, absent = {OURS: contest.ours}, dict(contest.absent)
     for name, peer in contest.peers.items():
@@ -112,7 +128,8 @@ def hold(contest: Contest, seconds: float) -> Result:
             absent[name] = summary(error)
     if contest.time_eager and eager_seconds < SLOW_SECONDS:
         calls[EAGER] = contest.eager
-    milliseconds = take_turns({name: finished(call) for name, call in calls.items()}, seconds)
+    with nothing_falls_back():
+        milliseconds = take_turns({name: finished(call) for name, call in calls.items()}, seconds)
     if contest.time_eager and EAGER not in calls:
         milliseconds[EAGER] = 1000 * timed(contest.eager)[1]
     written = size_in_bytes(expected) if contest.bytes_written is None else contest.bytes_written

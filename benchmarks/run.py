@@ -20,7 +20,7 @@ from pathlib import Path
 import contest
 import torch
 from contest import EAGER, OURS, STOCK, Result
-from table_steps import take_turns
+from table_steps import OPTIONS, take_turns
 from targets import TARGETS, Target
 from workloads import HAS_FBGEMM, WORKLOADS
 
@@ -116,6 +116,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--only", default="", help="run the rows whose name holds this text")
     parser.add_argument("--seconds", type=float, default=1.5, help="time spent on each row's turns")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--target", choices=("auto", "cpp", "triton"), default="auto", help="jagfuse's option")
     parser.add_argument("--scale", type=float, help=f"multiplies each batch size (1, or {GPU_SCALE} on a GPU)")
     parser.add_argument("--stock-limit", type=float, default=20, help="seconds for stock torch.compile; 0 skips it")
     parser.add_argument("--markdown", action="store_true")
@@ -125,21 +126,24 @@ def parse_options() -> argparse.Namespace:
         parser.error("--device cuda needs a GPU and a CUDA build of torch")
     if not any(options.only in target.name for target in TARGETS):
         parser.error(f"no row holds {options.only!r}; the rows: {'; '.join(target.name for target in TARGETS)}")
-    if options.device == "cpu" and not (options.only or options.scale or options.chart):
+    if options.device == "cpu" and not (options.only or options.scale or options.chart or options.target == "triton"):
         options.chart = CHART
     options.scale = options.scale or (GPU_SCALE if options.device == "cuda" else 1)
     return options
 
 
 def main(options: argparse.Namespace) -> int:
-    """Exits with 1 if a row fails or differs from eager. A missed target is only printed."""
+    """Exits with 1 if a row fails, differs from eager or runs no kernel. A missed target is only printed."""
+    OPTIONS["target"] = options.target
+    on_triton = options.target == "triton" or options.device == "cuda"
     machine, bandwidth = contest.describe_machine(options.device), copy_bandwidth(options.device)
     print(f"{machine}. Copy bandwidth {bandwidth / 1e9:.1f} GB/s. Times in ms.\n", flush=True)
     # Inductor's first compile probes the machine, which no row should be charged for.
     torch.compile(lambda x: x + 1)(torch.ones(8, device=options.device))
     print_row(list(COLUMNS), options.markdown)
     print_row(["---"] * len(COLUMNS), options.markdown)
-    chosen, results, notes = [target for target in TARGETS if options.only in target.name], {}, []
+    chosen = [target for target in TARGETS if options.only in target.name and (target.has_triton or not on_triton)]
+    results, notes = {}, []
     for target in chosen:
         try:
             result, peak = measure(target, options)

@@ -19,6 +19,8 @@ from workloads import WORKLOADS, Tables, offsets_of, skewed_lengths
 from jagfuse import inference, training
 
 SETTLING_SECONDS = 0.005
+OPTIONS = {"target": "auto"}
+"""For all that the benchmarks compile with jagfuse."""
 
 Call = Callable[[], object]
 SIZES = ("tables_26", "tables_300")
@@ -61,7 +63,7 @@ def take_turns(calls: dict[str, Call], seconds: float) -> dict[str, float]:
 
 
 def _compiled(model: torch.nn.Module) -> Callable[..., torch.Tensor]:
-    return torch.compile(model, backend="jagfuse")
+    return torch.compile(model, backend="jagfuse", options=OPTIONS)
 
 
 def _assert_close(actual: object, expected: object) -> None:
@@ -83,7 +85,7 @@ def lookup(name: str, seconds: float, fresh_counts: bool = False) -> Measurement
 
 
 def _stepper(model: torch.nn.Module, optimizer_name: str, args: tuple, gradient: torch.Tensor) -> Call:
-    compiled, optimizer = _compiled(model), getattr(training, optimizer_name)(model.parameters(), lr=0.01)
+    compiled, optimizer = _compiled(model), getattr(training, optimizer_name)(model.parameters(), 0.01, **OPTIONS)
 
     def step() -> None:
         optimizer.zero_grad()

@@ -29,6 +29,7 @@ class Target(NamedTuple):
     against: str | None = None
     """The rival that `speed` is a multiple of, if not the fastest."""
     gradients: bool = False
+    has_triton: bool = True
 
     @property
     def name(self) -> str:
@@ -129,7 +130,7 @@ TARGETS = [
     Target("tables_300", 0.7),
     Target("remote_pool", 1.3),
     Target("rebatch", 6.0, against=EAGER),
-    Target("rebatch", 1.0, "by ops.rebatch", direct_rebatch, against="FBGEMM"),
+    Target("rebatch", 1.0, "by ops.rebatch", direct_rebatch, against="FBGEMM", has_triton=False),
     *(
         Target(name, 1.5, "with backward", with_backward, gradients=True)
         for name in ("jagged_broadcast", "segment_mean", "attention_pool")

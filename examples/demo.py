@@ -3,9 +3,9 @@
 python examples/demo.py
 """
 
-import functools
 import time
 import timeit
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -41,17 +41,27 @@ def numbered(names: list[str]) -> Tensor:
     return torch.tensor([numbers.setdefault(name, len(numbers)) for name in names])
 
 
+def model_and_inputs(device: str, paragraphs: int | None = None) -> tuple[nn.Module, tuple[Tensor, ...]]:
+    chosen = passages()[:paragraphs]
+    texts = [paragraph.text.lower().split() for paragraph in chosen]
+    words, lengths = numbered([word for text in texts for word in text]), torch.tensor([len(text) for text in texts])
+    own_topic = F.one_hot(numbered([paragraph.topic for paragraph in chosen])).float()
+    model = RelatedTopics(int(words.max()) + 1, own_topic.shape[1])
+    return model.to(device), tuple(each.to(device) for each in (words, F.pad(lengths.cumsum(0), (1, 0)), own_topic))
+
+
+def best_time(call: Callable[..., Tensor], args: tuple[Tensor, ...]) -> float:
+    """Reading an element waits for a GPU."""
+    return min(timeit.repeat(lambda: call(*args)[0, 0].item(), number=1, repeat=20))
+
+
 @torch.no_grad()
 def main() -> None:
     torch.manual_seed(0)
-    paragraphs = passages()
-    texts = [paragraph.text.lower().split() for paragraph in paragraphs]
-    words, lengths = numbered([word for text in texts for word in text]), torch.tensor([len(text) for text in texts])
-    own_topic = F.one_hot(numbered([paragraph.topic for paragraph in paragraphs])).float()
-    args = (words, F.pad(lengths.cumsum(0), (1, 0)), own_topic)
-    print(f"{len(texts)} paragraphs of {lengths.min()} to {lengths.max()} words (median {lengths.median()})\n")
+    model, args = model_and_inputs("cuda" if torch.cuda.is_available() else "cpu")
+    lengths = args[1].diff()
+    print(f"{len(lengths)} paragraphs of {lengths.min()} to {lengths.max()} words (median {lengths.median()})\n")
 
-    model = RelatedTopics(int(words.max()) + 1, own_topic.shape[1])
     compiled = torch.compile(model, backend="jagfuse")
     start = time.perf_counter()
     result = compiled(*args)
@@ -62,7 +72,7 @@ def main() -> None:
     print(f"\nlargest difference from eager: {(result - expected).abs().max():.1e}")
     torch.testing.assert_close(result, expected)
 
-    eager, fused = (min(timeit.repeat(functools.partial(f, *args), number=1, repeat=20)) for f in (model, compiled))
+    eager, fused = best_time(model, args), best_time(compiled, args)
     print(f"eager    {eager * 1e3:7.2f} ms (best of 20 calls)")
     print(f"jagfuse  {fused * 1e3:7.2f} ms, {eager / fused:.0f}x as fast, after a first call of {first_call:.1f} s")
 

@@ -8,6 +8,7 @@ import contextlib
 import os
 import textwrap
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, given, seed, settings
@@ -60,7 +61,7 @@ TRANSFORMS = [
     "x[::2]",
     "x[-2:]",
     "x[:, [2, 0, 1]]",
-    "x * torch.arange(len(x))[:, None]",
+    "x * torch.arange(len(x), device=x.device)[:, None]",
     "x / (len(x) + 1) ** 0.5",
     "x.sort(0).values",
     "x[x[:, 0].argsort(descending=True)]",
@@ -77,7 +78,7 @@ TRANSFORMS = [
     "x.T.contiguous().T.double().float()",
     "x.masked_fill(x > 1, -1.0)",
     "torch.where(x > 0, x, per_row[i])",
-    "torch.outer(torch.arange(len(x)) / 2, x[:, 0]).T @ x",
+    "torch.outer(torch.arange(len(x), device=x.device) / 2, x[:, 0]).T @ x",
     "x.topk(min(2, len(x)), 0).values",
     "x * 2 if len(x) > 2 else x[:1] - 1",
     "x + per_row[i].sum() if i % 2 else x.detach()",
@@ -100,10 +101,10 @@ SUMMARIES = [
     "(x > 0).sum(0) / max(len(x), 1)",
     "F.cross_entropy(x, x.argmin(1), reduction='sum').expand(3)",
     "x.mean(0) if len(x) else per_row[i]",
-    "x.max(0)[0] if x.shape[0] > 1 else torch.zeros(3)",
+    "x.max(0)[0] if x.shape[0] > 1 else per_row.new_zeros(3)",
     "x.sum(0) if per_row[i, 0] > 0 else -x.sum(0).exp()",
     "torch.stack([x[:k].sum(0) * k for k in range(len(x) + 1)]).mean(0)",
-    "sum((item * 2 for item in x), torch.zeros(3))",
+    "sum((item * 2 for item in x), per_row.new_zeros(3))",
 ]
 # What comes before the loop, at the end of its body, and after it. `x` is ragged and `s` is its summary.
 SINKS = [
@@ -123,10 +124,10 @@ SINKS = [
     ("out = per_row.new_zeros(len(lengths), 7)", "out[i, ids[i : i + 2]] = s[0]", "out"),
     ("out = per_row.new_zeros(len(lengths), 9, 9)", "out[i, : len(x), : len(x)] = x @ x.T", "out"),
     ("out = 0", "out = out + s", "out"),
-    ("out, count = 0.0, 0", "if len(x):\n out += s.sum()\n count += 1", "out * torch.ones(1), count"),
-    ("out = torch.zeros(3)", "out += s", "out, i"),
-    ("out = torch.full((3,), -9.0)", "out = torch.maximum(out, s)", "out"),
-    ("out = torch.zeros(3)", "out = out * 0.5 + s", "out"),
+    ("out, count = 0.0, 0", "if len(x):\n out += s.sum()\n count += 1", "out * per_row.new_ones(1), count"),
+    ("out = per_row.new_zeros(3)", "out += s", "out, i"),
+    ("out = per_row.new_full((3,), -9.0)", "out = torch.maximum(out, s)", "out"),
+    ("out = per_row.new_zeros(3)", "out = out * 0.5 + s", "out"),
     ("", "per_row[i] = s.detach() * 2", "s * 1"),
     ("", "padded[i, len(x) :] = -1.0", "padded.sum(1)"),
     ("", "row -= s.detach()", "values.sum(0)"),
@@ -178,7 +179,7 @@ def has_only_finite_numbers(tree):
     return all(tensor.isfinite().all() for tensor in tensors)
 
 
-def compare(source, args, grad, on_kernels):
+def compare(source, args, grad, on_kernels, target="auto"):
     """Returns "batched", "left" or "raised"."""
     namespace = {"torch": torch, "F": F}
     exec(source, namespace)
@@ -187,7 +188,7 @@ def compare(source, args, grad, on_kernels):
     if grad and (isinstance(expected, Exception) or not has_only_finite_numbers(expected)):
         grad, expected = False, outcome(namespace["program"], args, False)
     torch._dynamo.reset()
-    compiled = torch.compile(namespace["program"], backend="jagfuse")
+    compiled = torch.compile(namespace["program"], backend="jagfuse", options={"target": target})
     with contextlib.nullcontext() if on_kernels else without_inductor(), records.watching() as journals:  # noqa: SIM117
         with records.retries() as retries:
             actual = outcome(compiled, args, grad)
@@ -228,3 +229,23 @@ def test_random_loops_equal_eager():
         raise faults[0]
     assert tally["batched"] > 2 * tally["left"]
     assert tally["batched"] > tally.total() / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["triton"])
+@pytest.mark.parametrize("part", range(8 if torch.cuda.is_available() else 1))
+def test_random_loops_on_triton(part, target, device):
+    tally = collections.Counter()
+
+    @seed(part)
+    @settings(
+        max_examples=8, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    )
+    @given(programs(), inputs(), st.booleans())
+    def run(source, args, grad):
+        if all(0 <= each < VOCABULARY for each in args[8]):  # A bad id ends the CUDA context, in eager too.
+            args = torch.utils._pytree.tree_map_only(torch.Tensor, lambda each: each.to(device), args)
+            tally[compare(source, args, grad, True, target)] += 1
+
+    run()
+    assert tally["batched"]
