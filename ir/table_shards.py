@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 
-def is_sharded(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor | None) -> bool:
     return hasattr(type(tensor), "device_mesh")
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from jagfuse.inference._read_only import ReadOnly
 from jagfuse.ir.table_rows import dequantize, quantized_bag, quantized_embedding, row_bytes
 from jagfuse.ir.tables import Feature, Plan, Result, Table
 from jagfuse.kernels import targets
@@ -17,7 +18,6 @@ FORMAT_VERSION = 1
 class _QuantizedTable(nn.Module):
     """The `state_dict` holds `weight`, the packed rows, and `format`: the version, the bits and the width."""
 
-    weight: Tensor
     format: Tensor
     table_name = "weight"
 
@@ -26,21 +26,42 @@ class _QuantizedTable(nn.Module):
         if bits not in (4, 8) or weight.dtype != torch.uint8 or weight.shape[1:] != (row_bytes(embedding_dim, bits),):
             raise ValueError(f"{tuple(weight.shape)} {weight.dtype} is not rows of {embedding_dim} {bits}-bit values")
         self.num_embeddings, self.embedding_dim, self.bits, self.result_type = len(weight), embedding_dim, bits, dtype
-        self.register_buffer("weight", weight)
+        self._buffers["weight"] = weight
         self.register_buffer("format", torch.tensor([FORMAT_VERSION, bits, embedding_dim]))
+
+    @property
+    def packed(self) -> Tensor:
+        """The stored rows. Their buffer is named `weight`, which is their key in a checkpoint."""
+        return self._buffers["weight"]  # type: ignore[return-value]
+
+    @property
+    def weight(self) -> Tensor:
+        """The table's values, for code that was written for the float table. Each read dequantizes all of it."""
+        if is_compiling():
+            return self.dequantize().to(self.result_type)
+        with torch.inference_mode(False):  # A write is found by the version counter, which that mode leaves out.
+            return self.dequantize().to(self.result_type).as_subclass(ReadOnly)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif isinstance(value, Tensor) and (value.dtype, value.shape) == (torch.uint8, self.packed.shape):
+            self._buffers["weight"] = value  # As `load_state_dict(assign=True)` does.
+        else:
+            raise TypeError(f"{self.table_name!r} is quantized, so it takes only packed rows; set it, then quantize")
 
     def dequantize(self) -> Tensor:
         """The whole table as float32."""
-        return dequantize(self.weight, self.bits, self.embedding_dim)
+        return dequantize(self.packed, self.bits, self.embedding_dim)
 
     def _alone(self, feature: Feature, *given: Tensor | None) -> Tensor:
         """Uncompiled, a lookup is a group of one."""
         table = Table(self.table_name, self.embedding_dim, torch.float32, self.bits)
         plan, target = (
             Plan((table,), (feature,), (Result(1, self.result_type),)),
-            targets.resolve("auto", self.weight.device),
+            targets.resolve("auto", self.packed.device),
         )
-        operands = [self.weight, *(tensor for tensor in given if tensor is not None)]
+        operands = [self.packed, *(tensor.resolve_neg() for tensor in given if tensor is not None)]
         return launcher_for(plan, target, False).pool(operands, False)[0][0]
 
     def extra_repr(self) -> str:
@@ -83,7 +104,7 @@ class QuantizedEmbeddingBag(_QuantizedTable):
         factors = None if per_sample_weights is None else per_sample_weights.detach()
         if is_compiling():
             settings = self.bits, self.embedding_dim, self.mode, self.include_last_offset, self.padding_idx
-            return quantized_bag(self.weight, input, offsets, factors, *settings).to(self.result_type)
+            return quantized_bag(self.packed, input, offsets, factors, *settings).to(self.result_type)
         feature = Feature.of_bag(self.mode, offsets, self.include_last_offset, factors, self.padding_idx)
         return self._alone(feature, input, offsets, factors)
 
@@ -99,5 +120,5 @@ class QuantizedEmbedding(_QuantizedTable):
 
     def forward(self, input: Tensor) -> Tensor:
         if is_compiling():
-            return quantized_embedding(self.weight, input, self.bits, self.embedding_dim).to(self.result_type)
+            return quantized_embedding(self.packed, input, self.bits, self.embedding_dim).to(self.result_type)
         return self._alone(Feature(0), input.flatten()).view(*input.shape, self.embedding_dim)

@@ -1,15 +1,17 @@
 """Replaces the tables of a model by quantized ones."""
 
 import copy
+import warnings
 from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.ao.nn import quantized as torch_quantized
+from torch.nn.utils.parametrize import is_parametrized
 
 from jagfuse.inference._modules import QuantizedEmbedding, QuantizedEmbeddingBag
-from jagfuse.ir.diagnostics import warn_once
+from jagfuse.ir.table_hooks import copy_gradient_hooks, has_gradient_hooks, has_hooks
 from jagfuse.ir.table_rows import row_bytes, torch_rows
 from jagfuse.ir.table_shards import is_sharded
 from jagfuse.kernels.memory import prefer_huge_pages
@@ -17,6 +19,10 @@ from jagfuse.kernels.memory import prefer_huge_pages
 Model = TypeVar("Model", bound=nn.Module)
 
 _ELEMENTS_AT_ONCE = 1 << 22
+_FLOAT_TABLES = nn.Embedding, nn.EmbeddingBag
+_STOCK = (*_FLOAT_TABLES, torch_quantized.Embedding, torch_quantized.EmbeddingBag)
+_OWN_NAMES = "bits", "dequantize", "format", "packed", "result_type", "table_name"
+_ROWS = "weight", "_packed_params"  # Where float tables, and torch's quantized ones, keep them.
 
 
 def quantize(model: Model, bits: int = 8) -> Model:
@@ -27,33 +33,81 @@ def quantize(model: Model, bits: int = 8) -> Model:
     if bits not in (4, 8):
         raise ValueError(f"bits must be 8 or 4, not {bits!r}")
     model = getattr(model, "_orig_mod", model)
+    tables = _replaceable_tables(model)
     packed: dict[tuple[int, Any], Tensor] = {}
     # deepcopy takes each of these in place of the module with that id, however often the model refers to it.
-    replacements: dict[int, Any] = {}
-    for name, module in model.named_modules():
+    copies: dict[int, Any] = {}
+    for name, module in tables.items():
         if isinstance(module, torch_quantized.Embedding):
-            replacements[id(module)] = _from_torch(module)
-        elif is_sharded(getattr(module, "weight", module)):
+            copies[id(module)] = _from_torch(module)
+        else:
+            if (key := (id(module.weight), module.max_norm and (module.max_norm, module.norm_type))) not in packed:
+                packed[key] = _pack(name, module, bits)
+            copies[id(module)] = _like(module, packed[key], bits)
+        copies[id(module)].table_name = f"{name}.weight".lstrip(".")
+    served = copy.deepcopy(model, copies)
+    for module in tables.values():
+        _carry_over(module, copies[id(module)], copies)
+    for table in (module for module in model.modules() if isinstance(module, _FLOAT_TABLES)):
+        for parameter in table.parameters():
+            if id(parameter) in copies and not has_gradient_hooks(copies[id(parameter)]):
+                copy_gradient_hooks(parameter, copies[id(parameter)])  # deepcopy drops them.
+    return served.eval()
+
+
+def _replaceable_tables(model: nn.Module) -> dict[str, Any]:
+    tables = {}
+    for name, module in model.named_modules():
+        if is_sharded(module._parameters.get("weight")):
             raise ValueError(
                 f"table {name!r} is sharded; load its checkpoint into the unsharded model, and quantize that"
             )
-        elif isinstance(module, nn.Embedding | nn.EmbeddingBag) and _is_replaceable(name, module):
-            if (key := (id(module.weight), module.max_norm and (module.max_norm, module.norm_type))) not in packed:
-                packed[key] = _pack(name, module, bits)
-            replacements[id(module)] = _like(module, packed[key], bits)
-        if id(module) in replacements:
-            replacements[id(module)].table_name = f"{name}.weight".lstrip(".")
-    if not replacements:
-        warn_once("quantize found no nn.Embedding or nn.EmbeddingBag in the model")
-    return copy.deepcopy(model, replacements).eval()
+        if not isinstance(module, _STOCK):
+            continue
+        if obstacle := _obstacle(module):
+            _warn(f"table {name!r} has {obstacle}, so it is left unquantized")
+        else:
+            tables[name] = module
+    if not any(isinstance(module, _STOCK) for module in model.modules()):
+        _warn("quantize found no nn.Embedding or nn.EmbeddingBag in the model")
+    return tables
 
 
-def _is_replaceable(name: str, module: nn.Module) -> bool:
-    stock = type(module).forward in (nn.Embedding.forward, nn.EmbeddingBag.forward)
-    if stock and not module._forward_hooks and not module._forward_pre_hooks:
-        return True
-    warn_once(f"table {name!r} has its own forward or a hook, so it is left unquantized")
-    return False
+def _warn(message: str) -> None:
+    warnings.warn(f"jagfuse: {message}", RuntimeWarning, stacklevel=4)
+
+
+def _obstacle(module: nn.Module) -> str:
+    """What a table has that a quantized one could not keep."""
+    if is_parametrized(module):
+        return "a parametrization"
+    subclasses = [kind for kind in type(module).__mro__ if not any(issubclass(stock, kind) for stock in _STOCK)]
+    overrides = {name for kind in subclasses for name in vars(kind) if not _is_only_for_building(name)}
+    if overrides := overrides | {name for name in vars(module) if callable(getattr(type(module), name, None))}:
+        return f"its own {', '.join(sorted(overrides))}"
+    if has_hooks(module) or any(map(has_gradient_hooks, module.parameters(recurse=False))):
+        return "a hook"
+    if taken := sorted(name for name in _OWN_NAMES if hasattr(module, name)):
+        return f"an attribute {taken[0]!r}, a name that a quantized table needs"
+    return ""
+
+
+def _is_only_for_building(name: str) -> bool:
+    """Whether a subclass can lose this member: it only makes or describes the table, or Python put it there."""
+    is_bookkeeping = name.startswith("__") and not name.startswith(("__call", "__get", "__set", "__len"))
+    return is_bookkeeping or name in ("reset_parameters", "extra_repr")
+
+
+def _carry_over(module: nn.Module, table: nn.Module, copies: dict[int, Any]) -> None:
+    """Gives `table` copies of the attributes, parameters, buffers and submodules that `module` has beside its rows."""
+    for own, heirs in (
+        (vars(module), vars(table)),
+        (module._parameters, table._parameters),
+        (module._buffers, table._buffers),
+        (module._modules, table._modules),
+    ):
+        heirs.update({name: copy.deepcopy(own[name], copies) for name in own if name not in (*heirs, *_ROWS)})
+    table._non_persistent_buffers_set |= module._non_persistent_buffers_set
 
 
 def _like(module: nn.Embedding | nn.EmbeddingBag, rows: Tensor, bits: int) -> nn.Module:

@@ -9,8 +9,9 @@ from table_support import QuickBackend, bags_of
 from torch import nn
 from torch.ao import quantization
 from torch.ao.nn import quantized
+from torch.nn.utils import parametrize
 
-from jagfuse.inference import QuantizedEmbeddingBag, quantize
+from jagfuse.inference import QuantizedEmbedding, QuantizedEmbeddingBag, quantize
 
 ROWS = 30
 TORCH_OPS = {
@@ -44,7 +45,7 @@ def test_a_quantized_model_is_one_kernel_and_pools_the_dequantized_rows(bits, ta
     before = model(*args).detach()
     served = quantize(model, bits)
     assert torch.equal(model(*args), before)
-    assert served.rows.weight is served.means.weight
+    assert served.rows.packed is served.means.packed
     for name, table in served.named_children():
         weight = getattr(model, name).weight
         level = (weight.amax(1) - weight.amin(1)) / (2**bits - 1)
@@ -61,7 +62,7 @@ def test_a_quantized_model_is_one_kernel_and_pools_the_dequantized_rows(bits, ta
 def test_sums_match_torchs_quantized_bags_which_are_grouped_too(bits, target, device):
     model, (ids, offsets, factors, _), (pack, lookup) = Tables(), inputs(), TORCH_OPS[bits]
     packed, ours, backend = pack(model.sums.weight.detach()), quantize(model.sums, bits), QuickBackend(target)
-    assert torch.equal(ours.weight, packed)
+    assert torch.equal(ours.packed, packed)
 
     def theirs(packed, ids, offsets, factors):
         weighted = lookup(packed, ids, offsets, per_sample_weights=factors, include_last_offset=True)
@@ -134,6 +135,127 @@ def test_what_cannot_be_quantized_is_refused():
     model.maxima.weight.data[5, 1] = torch.nan
     with pytest.raises(ValueError, match="row 5 of table 'maxima'"):
         quantize(model)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Embedding(ROWS, 8)
+
+    def forward(self, ids):
+        return self.rows(ids) @ self.rows.weight.T
+
+
+def test_code_that_reads_the_weight_gets_its_values():
+    model, ids = Tied(), torch.tensor([3, 1])
+    served = quantize(model)
+    model.rows.weight.data = served.rows.dequantize()
+    for call in (served, torch.compile(served, backend=QuickBackend(), fullgraph=True)):
+        with torch.inference_mode():
+            assert_same(call(ids), model(ids))
+            assert type(call(ids)) is torch.Tensor
+    read = torch.compile(lambda weight: weight.T * 2, backend="aot_eager", fullgraph=True)
+    assert_same(read(served.rows.weight), 2 * served.rows.dequantize().T)
+    assert quantize(model.half()).rows.weight.dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda table: table.weight.zero_(),
+        lambda table: table.weight.data.copy_(torch.ones(ROWS, 8)),
+        lambda table: table.weight.__setitem__(0, 1),
+        lambda table: table.weight[2].mul_(2),
+        lambda table: nn.init.normal_(table.weight),
+        lambda table: setattr(table.weight, "data", torch.ones(ROWS, 8)),
+        lambda table: setattr(table, "weight", nn.Parameter(torch.ones(ROWS, 8))),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_to_the_weight_raises(write, mode):
+    with mode(), pytest.raises((RuntimeError, TypeError), match="quantize"):
+        write(quantize(Tied()).rows)
+
+
+def test_stored_tables_hold_the_packed_rows_under_the_name_weight():
+    """Both layouts are format 1: what an earlier release stored must load into this one."""
+    served, file, ids = quantize(Tied()), io.BytesIO(), torch.tensor([3, 1])
+    assert {key: value.dtype for key, value in served.state_dict().items()} == {
+        "rows.weight": torch.uint8,
+        "rows.format": torch.int64,
+    }
+    with torch.device("meta"):
+        empty = quantize(Tied())
+    empty.load_state_dict(served.state_dict(), assign=True)
+    assert torch.equal(empty(ids), served(ids))
+
+    stored = QuantizedEmbedding.__new__(QuantizedEmbedding)
+    sizes = {"num_embeddings": ROWS, "embedding_dim": 8, "bits": 8, "result_type": torch.float32}
+    stored.__setstate__(vars(nn.Module()) | sizes | {"_buffers": dict(served.rows.state_dict())})
+    torch.save(stored, file)
+    assert b"jagfuse.inference._modules" in file.getvalue()
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(ids), served.rows(ids))
+
+
+class Initialised(nn.Embedding):
+    def reset_parameters(self):
+        nn.init.uniform_(self.weight)
+
+
+class WithLogits(nn.Embedding):
+    def logits(self, hidden):
+        return hidden @ self.weight.T
+
+
+def test_a_quantized_table_keeps_what_was_added_to_it():
+    table = Initialised(ROWS, 8, padding_idx=1)
+    table.words, table.gain, table.norm = ["a"], nn.Parameter(torch.ones(8)), nn.Dropout()
+    table.register_buffer("counts", torch.arange(ROWS))
+    table.register_buffer("scratch", torch.ones(1), persistent=False)
+    model = nn.ModuleDict({"table": table, "norm": table.norm})
+    served = quantize(model)
+    kept = served.table
+    assert isinstance(kept, QuantizedEmbedding)
+    assert (kept.words, kept.padding_idx, kept.norm, kept.norm.training) == (["a"], 1, served.norm, False)
+    assert kept.words is not table.words
+    assert set(served.state_dict()) == {*model.state_dict(), "table.format"}
+    assert_same([kept.gain, kept.counts, kept.scratch], [table.gain, table.counts, table.scratch])
+
+
+def nothing(*_):
+    return None
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda table: setattr(table, "forward", nothing), "its own forward"),
+        (lambda table: setattr(table, "__class__", WithLogits), "its own logits"),
+        (lambda table: setattr(table, "bits", 3), "an attribute 'bits'"),
+        (lambda table: parametrize.register_parametrization(table, "weight", nn.Tanh()), "a parametrization"),
+        (lambda table: table.register_forward_pre_hook(nothing), "a hook"),
+        (lambda table: table.register_full_backward_hook(nothing), "a hook"),
+        (lambda table: table.register_state_dict_pre_hook(nothing), "a hook"),
+        (lambda table: table.register_load_state_dict_post_hook(nothing), "a hook"),
+        (lambda table: table.weight.register_post_accumulate_grad_hook(nothing), "a hook"),
+    ],
+)
+def test_a_table_that_would_lose_something_is_left_by_name(change, reason):
+    model = Tables(width=8)
+    change(model.rows)
+    with pytest.warns(RuntimeWarning, match=f"table 'rows' has {reason}"):
+        served = quantize(model)
+    assert isinstance(served.rows, nn.Embedding)
+    assert isinstance(served.sums, QuantizedEmbeddingBag)
+
+
+def test_a_table_that_is_left_keeps_its_gradient_hooks():
+    table = nn.Embedding(ROWS, 8)
+    table.weight.register_hook(lambda gradient: gradient * 3)
+    with pytest.warns(RuntimeWarning, match="a hook"):
+        left = quantize(table)
+    left(torch.tensor([0])).sum().backward()
+    assert left.weight.grad.max() == 3
 
 
 RUN = """
