@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
-from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from jagfuse.ir.exchange import Sharding, lookup_shards
@@ -22,6 +21,7 @@ from jagfuse.ir.table_faults import find_fault
 from jagfuse.ir.table_shards import block_rows, first_row, local_part
 from jagfuse.ir.tables import Feature, Plan, Result, TableInputError
 from jagfuse.kernels import targets
+from jagfuse.kernels.tables.backward import Gradients, Snapshot, first_order
 from jagfuse.kernels.tables.bucket import Bucketer
 from jagfuse.kernels.tables.launcher import Rows, Wanted
 from jagfuse.kernels.tables.lookup import launcher_for, sparse_gradient
@@ -67,7 +67,9 @@ class ShardedLookup:
     def run(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if is_fake(operands[-1]):  # DDP runs each compiled part of a graph to learn its shapes.
             return lookup_shards(self.plan, self.sharding, operands)
-        sources = [*operands[: len(self.plan.tables)], *(operands[slot] for slot in self.scales.values())]
+        count = len(self.plan.tables)
+        operands = [*operands[:count], *(tensor.resolve_neg() for tensor in operands[count:])]
+        sources = [*operands[:count], *(operands[slot] for slot in self.scales.values())]
         needs = tuple(torch.is_grad_enabled() and source.requires_grad for source in sources)
         if any(needs):
             return _Lookup.apply(self, operands, needs, *sources)
@@ -138,7 +140,17 @@ class ShardedLookup:
             )
         return pooled
 
-    def spread(self, gradients: Sequence[Tensor], trip: Trip) -> Tensor:
+    def backward(
+        self, operands: Sequence[Tensor], gradients: Sequence[Tensor], trip: Trip, needs: Sequence[bool]
+    ) -> Gradients:
+        """The gradients of the tables, then of the sample weights. Only the latter read more than the tables."""
+        count, gradient = len(self.plan.tables), self._spread(gradients, trip)
+        factors: dict[int, Tensor | None] = dict.fromkeys(self.scales)
+        if wanted := [k for k, need in zip(self.scales, needs[count:], strict=True) if need]:
+            factors |= zip(wanted, self._factor_gradients(operands, gradient, trip, wanted), strict=True)
+        return [*self._table_gradients(operands[:count], gradient, trip, needs[:count]), *factors.values()]
+
+    def _spread(self, gradients: Sequence[Tensor], trip: Trip) -> Tensor:
         """Sends the results' gradients to every rank. Returns the gradient of this rank's partial results."""
         parts = [gradient.to(self.real) for gradient in gradients]
         for k in self.by_mode["mean"]:
@@ -150,7 +162,7 @@ class ShardedLookup:
         sizes = [copies.shape[1]] * self.ranks
         return all_to_all(copies.flatten(), trip.sizes, sizes, group_named(self.sharding.group))
 
-    def table_gradients(self, tables: Sequence[Any], gradient: Tensor, trip: Trip, needs: Sequence[bool]) -> list[Any]:
+    def _table_gradients(self, tables: Sequence[Any], gradient: Tensor, trip: Trip, needs: Sequence[bool]) -> list[Any]:
         """Sharded like the table, or for a table optimizer a plain sparse tensor that holds this rank's rows."""
         wanted: list[Wanted] = [
             "none" if not need else "sparse" if is_claimed(table) else "dense"
@@ -167,7 +179,7 @@ class ShardedLookup:
                 found[t] = type(table)(part, table._spec, requires_grad=False)
         return found
 
-    def factor_gradients(
+    def _factor_gradients(
         self, operands: Sequence[Tensor], gradient: Tensor, trip: Trip, wanted: list[int]
     ) -> list[Tensor]:
         """The rank that holds a row works out the gradient of its weight, and sends that back."""
@@ -195,22 +207,23 @@ class _Lookup(torch.autograd.Function):
         count = len(lookup.plan.tables)
         ctx.lookup, ctx.tables, ctx.needs = lookup, sources[:count], needs
         if any(needs[count:]):
-            ctx.save_for_backward(*operands)
+            ctx.snapshot = Snapshot(operands, range(count, len(operands)))
+            ctx.save_for_backward(*operands, *ctx.snapshot.take(operands))
         learning = {k for k, need in zip(lookup.scales, needs[count:], strict=True) if need}
         frozen = [not needs[feature.table] and k not in learning for k, feature in enumerate(lookup.plan.features)]
         ctx.mark_non_differentiable(*(result for result, is_frozen in zip(results, frozen, strict=True) if is_frozen))
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        lookup, count, operands = ctx.lookup, len(ctx.tables), ctx.saved_tensors
-        gradient = lookup.spread(gradients, ctx.trip)
-        factors = dict.fromkeys(lookup.scales)
-        if wanted := [k for k, need in zip(lookup.scales, ctx.needs[count:], strict=True) if need]:
-            factors |= zip(wanted, lookup.factor_gradients(operands, gradient, ctx.trip, wanted), strict=True)
-        tables = lookup.table_gradients(ctx.tables, gradient, ctx.trip, ctx.needs[:count])
-        return None, None, None, *tables, *factors.values()
+        saved = ctx.saved_tensors
+        count = len(ctx.tables) + len(ctx.snapshot.slots) if saved else 0
+
+        def compute() -> Gradients:
+            operands = ctx.snapshot.restore(saved[:count], saved[count:]) if saved else ctx.tables
+            return ctx.lookup.backward(operands, gradients, ctx.trip, ctx.needs)
+
+        return None, None, None, *first_order(compute, [*gradients, *saved[:count]])
 
 
 def _as_served(feature: Feature) -> Feature:

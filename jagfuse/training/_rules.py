@@ -7,6 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from jagfuse.ir.options import Target
 from jagfuse.kernels.tables.records import Rule
+from jagfuse.kernels.tables.step import Settings
 from jagfuse.training._optimizer import TableOptimizer
 
 
@@ -19,10 +20,20 @@ class SGD(TableOptimizer):
         super().__init__(params, target, lr=lr)
 
 
-class Adagrad(TableOptimizer):
+class _Accumulating(TableOptimizer):
+    state_names = ("sum",)
+
+    def _initial_value(self, group: dict[str, Any]) -> float:
+        return group.get("initial_accumulator_value", 0.0)
+
+    def _settings(self, group: dict[str, Any], step: int) -> Settings:
+        return float(group["lr"]) / (1 + (step - 1) * group.get("lr_decay", 0.0)), group["eps"], 0.0, 0.0
+
+
+class Adagrad(_Accumulating):
     """`sum += g²; w -= lr * g / (√sum + eps)`, as `torch.optim.Adagrad`."""
 
-    rule, state_names = Rule.adagrad, ("sum",)
+    rule = Rule.adagrad
 
     def __init__(
         self,
@@ -38,14 +49,11 @@ class Adagrad(TableOptimizer):
             params, target, lr=lr, lr_decay=lr_decay, initial_accumulator_value=initial_accumulator_value, eps=eps
         )
 
-    def _settings(self, group: dict[str, Any], step: int) -> tuple[float, float, float, float]:
-        return float(group["lr"]) / (1 + (step - 1) * group["lr_decay"]), group["eps"], 0.0, 0.0
 
-
-class RowWiseAdagrad(TableOptimizer):
+class RowWiseAdagrad(_Accumulating):
     """`sum += mean(g²); w -= lr * g / (√sum + eps)`, with one `sum` a row, as FBGEMM's exact row-wise Adagrad."""
 
-    rule, state_names = Rule.row_wise_adagrad, ("sum",)
+    rule = Rule.row_wise_adagrad
 
     def __init__(self, params: ParamsT, lr: float = 1e-2, *, eps: float = 1e-8, target: Target = "auto") -> None:
         super().__init__(params, target, lr=lr, eps=eps)
@@ -69,6 +77,6 @@ class SparseAdam(TableOptimizer):
             raise ValueError(f"betas must be two numbers in [0, 1), but are {betas}")
         super().__init__(params, target, lr=lr, betas=betas, eps=eps)
 
-    def _settings(self, group: dict[str, Any], step: int) -> tuple[float, float, float, float]:
+    def _settings(self, group: dict[str, Any], step: int) -> Settings:
         beta1, beta2 = group["betas"]
         return float(group["lr"]) * math.sqrt(1 - beta2**step) / (1 - beta1**step), group["eps"], beta1, beta2

@@ -8,21 +8,22 @@ from collections.abc import Iterable
 
 from torch import Tensor, UntypedStorage
 
-_written: "weakref.WeakKeyDictionary[UntypedStorage, frozenset[tuple[int, int]]]" = weakref.WeakKeyDictionary()
+_written: "weakref.WeakKeyDictionary[UntypedStorage, dict[int, int]]" = weakref.WeakKeyDictionary()
 
 
 def remember(memory: Tensor, runs: Iterable[tuple[int, int]]) -> None:
     """Each run is the start and the length, in int64 words of `memory`, of strictly rising row numbers."""
-    _written[memory.untyped_storage()] = frozenset(runs)
+    _written[memory.untyped_storage()] = dict(runs)
 
 
 def is_coalesced(gradient: Tensor, table: Tensor) -> bool:
     """Whether `gradient`, the sparse `.grad` of `table`, is known to have strictly rising rows."""
-    if gradient._version:  # A write may have been to its rows, and leaves torch's flag as it was.
+    # A write may have been to its rows, and leaves torch's flag as it was.
+    if gradient.is_inference() or gradient._version:
         return False
     if gradient.is_coalesced():
         return True
     if table._backward_hooks:  # These run before the gradient is stored, so their writes raise no version.
         return False
     numbers = gradient._indices()
-    return (numbers.storage_offset(), numbers.numel()) in _written.get(numbers.untyped_storage(), ())
+    return _written.get(numbers.untyped_storage(), {}).get(int(numbers.storage_offset())) == numbers.numel()

@@ -114,12 +114,13 @@ class KernelLauncher(Launcher):
         typed = {dtype: memory.view(dtype) for dtype in {torch.int64, *(table.dtype for table in tables)}}
         counts = sinks[sparse, Sink.count].tolist()
         remember(memory, zip((starts[0] // 8).tolist(), counts, strict=True))
-        for t, count, numbers_at, values_at in zip(sparse.tolist(), counts, *starts.tolist(), strict=True):
-            _, width, dtype, *_ = tables[t]
-            found[t] = Rows(
-                typed[torch.int64].as_strided((1, count), (count, 1), numbers_at // 8),
-                typed[dtype].as_strided((count, width), (width, 1), values_at // dtype.itemsize),
-            )
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # Untracked, a view takes 1.0 us and not 1.4.
+            for t, count, numbers_at, values_at in zip(sparse.tolist(), counts, *starts.tolist(), strict=True):
+                width, dtype = tables[t].width, tables[t].dtype
+                found[t] = Rows(
+                    typed[torch.int64].as_strided((1, count), (count, 1), numbers_at // 8),
+                    typed[dtype].as_strided((count, width), (width, 1), values_at // dtype.itemsize),
+                )
         return found
 
     def factor_gradients(
@@ -140,7 +141,7 @@ class KernelLauncher(Launcher):
             if gradient is not None:
                 if gradient.shape != shape:
                     raise TableInputError(f"a result of shape {shape} was given a gradient of {tuple(gradient.shape)}")
-                gradient = gradient.to_dense().to(self.layout.real)
+                gradient = gradient.to_dense().to(self.layout.real).resolve_neg()
                 if gradient.dim() == 1 or not has_whole_rows(gradient):
                     gradient = gradient.contiguous()
             blocks.append(gradient)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
-from torch.autograd.function import once_differentiable
 
 from jagfuse.ir.options import Options
-from jagfuse.ir.table_claims import is_claimed
+from jagfuse.ir.table_claims import is_claimed, notice_ddp
 from jagfuse.ir.tables import Plan, lookup_tables
 from jagfuse.kernels import targets
+from jagfuse.kernels.tables.backward import Gradients, Snapshot, first_order
 from jagfuse.kernels.tables.launcher import Launcher, Rows, Wanted
 from jagfuse.kernels.tables.on_aten import AtenLauncher
 from jagfuse.kernels.tables.on_cpp import CppLauncher
@@ -31,7 +31,10 @@ def sparse_gradient(rows: Rows, shape: torch.Size) -> Tensor:
 
 
 class GroupedLookup:
-    """Computes `lookup_tables(plan, operands)` in one kernel."""
+    """Computes `lookup_tables(plan, operands)` in one kernel.
+
+    As Dynamo's guards ensure, all calls have operands of the same types, and the same ones are lazily negated views.
+    """
 
     def __init__(self, plan: Plan, options: Options, device: torch.device) -> None:
         self.plan = plan
@@ -45,21 +48,59 @@ class GroupedLookup:
             {plan.features[k].table for k in members} | {number[k] for k in members if k in number}
             for members in plan.members()
         ]
+        self._negated: bool | None = None
+        self._snapshots: dict[tuple[bool, ...], Snapshot] = {}
 
     def run(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         if isinstance(operands[0], FakeTensor):  # DDP runs each compiled part of a graph to learn its shapes.
             return lookup_tables(self.plan, operands)
+        # Kernels read memory, which for a lazily negated view has the wrong sign.
+        if self._negated is None:
+            self._negated = any(tensor.is_neg() for tensor in operands)
+        if self._negated:
+            operands = [tensor.resolve_neg() for tensor in operands]
+        notice_ddp()
         if torch.is_grad_enabled():
             sources = [operands[slot] for slot in self.differentiable]
             if any(tensor.requires_grad for tensor in sources):
                 return _Lookup.apply(self, operands, *sources)
         return self.launcher.pool(operands, False)[0]
 
-    def slots_read_by_backward(self, needs: Sequence[bool]) -> list[int]:
-        """As in eager, the ids of a feature that learns nothing may change before backward."""
-        weighted = {k for k, need in zip(self.scales, needs[len(self.plan.tables) :], strict=True) if need}
-        learning = [k for k, feature in enumerate(self.plan.features) if needs[feature.table] or k in weighted]
-        return [slot for k in learning for slot in self._slots[k] if slot >= 0]
+    def snapshot(self, operands: Sequence[Tensor], needs: tuple[bool, ...]) -> Snapshot:
+        """Of what backward reads. As in eager, the ids of a feature that learns nothing may change before then."""
+        if (found := self._snapshots.get(needs)) is None:
+            weighted = {k for k, need in zip(self.scales, needs[len(self.plan.tables) :], strict=True) if need}
+            learning = [k for k, feature in enumerate(self.plan.features) if needs[feature.table] or k in weighted]
+            slots = [slot for k in learning for slot in self._slots[k] if slot >= 0]
+            found = self._snapshots[needs] = Snapshot(operands, slots)
+        return found
+
+    def gradients(
+        self, operands: Sequence[Tensor], winners: Tensor | None, gradients: Gradients, needs: Sequence[bool]
+    ) -> Gradients:
+        """Those of the `differentiable` operands, from those of the results."""
+        tables = operands[: len(self.plan.tables)]
+        reached = set().union(*(used for used, g in zip(self.sources, gradients, strict=True) if g is not None))
+        found: list[Tensor | None] = [None] * len(needs)
+
+        wanted: list[Wanted] = [
+            "none"
+            if not (needs[t] and t in reached)
+            else "sparse"
+            if table.sparse or is_claimed(tables[t])
+            else "dense"
+            for t, table in enumerate(self.plan.tables)
+        ]
+        if wanted.count("none") < len(wanted):
+            for t, gradient in enumerate(self.launcher.table_gradients(operands, gradients, winners, wanted)):
+                found[t] = sparse_gradient(gradient, tables[t].shape) if isinstance(gradient, Rows) else gradient
+
+        scales = {n: k for n, k in enumerate(self.scales, len(tables)) if needs[n] and n in reached}
+        if scales:
+            factors = self.launcher.factor_gradients(operands, gradients, list(scales.values()))
+            for n, gradient in zip(scales, factors, strict=True):
+                found[n] = gradient
+        return found
 
 
 class _Lookup(torch.autograd.Function):
@@ -69,10 +110,12 @@ class _Lookup(torch.autograd.Function):
         results, winners = group.launcher.pool(operands, True)
         # As in eager, a table may change before backward unless the gradient of a sample weight reads it.
         read = [sources[group.plan.features[k].table] for n, k in enumerate(group.scales) if needs[tables + n]]
-        ctx.group, ctx.operands = group, list(operands)
-        ctx.slots = range(tables, len(operands)) if all(needs) else group.slots_read_by_backward(needs)
-        ctx.save_for_backward(winners, *(operands[slot] for slot in ctx.slots), *read)
-        for slot in ctx.slots:
+        snapshot = group.snapshot(operands, needs)
+        blocks = snapshot.take(operands)
+        ctx.group, ctx.operands, ctx.snapshot, ctx.block_count = group, list(operands), snapshot, len(blocks)
+        # The originals are saved too, so that a write that autograd does see raises, as in eager.
+        ctx.save_for_backward(winners, *blocks, *(operands[slot] for slot in snapshot.slots), *read)
+        for slot in snapshot.slots:
             ctx.operands[slot] = None
         ctx.set_materialize_grads(False)
         if not all(needs):
@@ -81,31 +124,15 @@ class _Lookup(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        group, operands, needs = ctx.group, list(ctx.operands), ctx.needs_input_grad[2:]
         winners, *saved = ctx.saved_tensors
-        for slot, tensor in zip(ctx.slots, saved, strict=False):
+        blocks, originals, operands = saved[: ctx.block_count], saved[ctx.block_count :], list(ctx.operands)
+        for slot, tensor in zip(ctx.snapshot.slots, originals, strict=False):
             operands[slot] = tensor
-        tables = operands[: len(group.plan.tables)]
-        reached = set().union(*(used for used, g in zip(group.sources, gradients, strict=True) if g is not None))
-        found: list[Tensor | None] = [None] * len(needs)
 
-        wanted: list[Wanted] = [
-            "none"
-            if not (needs[t] and t in reached)
-            else "sparse"
-            if table.sparse or is_claimed(tables[t])
-            else "dense"
-            for t, table in enumerate(group.plan.tables)
-        ]
-        if wanted.count("none") < len(wanted):
-            for t, gradient in enumerate(group.launcher.table_gradients(operands, gradients, winners, wanted)):
-                found[t] = sparse_gradient(gradient, tables[t].shape) if isinstance(gradient, Rows) else gradient
+        def compute() -> Gradients:
+            as_read = ctx.snapshot.restore(operands, blocks)
+            return ctx.group.gradients(as_read, winners, gradients, ctx.needs_input_grad[2:])
 
-        scales = {n: k for n, k in enumerate(group.scales, len(tables)) if needs[n] and n in reached}
-        if scales:
-            factors = group.launcher.factor_gradients(operands, gradients, list(scales.values()))
-            for n, gradient in zip(scales, factors, strict=True):
-                found[n] = gradient
-        return None, None, *found
+        # A table's gradient depends on its sample weights, and theirs on the table.
+        return None, None, *first_order(compute, [*gradients, *originals])

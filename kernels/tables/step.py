@@ -14,7 +14,7 @@ from jagfuse.kernels.tables.launcher import Rows
 from jagfuse.kernels.tables.lookup import launcher_for
 from jagfuse.kernels.tables.on_triton import tile_for
 from jagfuse.kernels.tables.operands import address, describe, upload
-from jagfuse.kernels.tables.records import Format, Operand, Rule, Update
+from jagfuse.kernels.tables.records import Format, Operand, Rule, Setting, Update
 from jagfuse.kernels.tables.sources import (
     alignment_of,
     cpp_function,
@@ -29,6 +29,9 @@ _ROWS_PER_PROGRAM = 16
 _WIDE_STATES = {Rule.adagrad: [Update.first_state], Rule.adam: [Update.first_state, Update.second_state]}
 _FLOATS = {Format.float16, Format.bfloat16, Format.float32, Format.float64}
 
+Settings = tuple[float, float, float, float]
+"""As in `records.Setting`."""
+
 
 class TableStep(NamedTuple):
     name: str
@@ -38,8 +41,7 @@ class TableStep(NamedTuple):
     """`[1, touched]` row numbers, in any order and maybe repeated, or None for a dense gradient."""
     states: Sequence[Tensor]
     first_row: int
-    settings: tuple[float, float, float, float]
-    """As in `records.Setting`."""
+    settings: Settings
     is_coalesced: bool
     """Whether `numbers` is known to rise strictly."""
 
@@ -85,7 +87,7 @@ def _records(rule: Rule, steps: Sequence[TableStep]) -> tuple[np.ndarray, np.nda
     """Updates, operands and settings, and the tensors that the operands point into."""
     _, tables, values, numbers, states, first_rows, settings, _ = zip(*steps, strict=True)
     count, dense = len(steps), np.array([part is None for part in numbers])
-    tensors = [*tables, *(part.contiguous() for part in values)]
+    tensors = [*tables, *((part.resolve_neg() if part.is_neg() else part).contiguous() for part in values)]
     tensors += [step.table if step.numbers is None else step.numbers.contiguous() for step in steps]
     tensors += [state for kind in zip(*states, strict=True) for state in kind]
     operands = describe(tensors)
@@ -108,7 +110,9 @@ def _records(rule: Rule, steps: Sequence[TableStep]) -> tuple[np.ndarray, np.nda
     updates = np.full((count, len(Update)), -1, np.int64)
     updates[:, : 3 + len(kept)] = np.arange(len(tensors)).reshape(-1, count).T
     updates[dense, Update.rows], updates[:, Update.first_row] = -1, first_rows
-    return updates, operands, np.array(settings, np.float64), tensors
+    scalars = np.array(settings, np.float64)
+    scalars[list(map(Tensor.is_neg, tables)), Setting.rate] *= -1  # Such a table's memory holds its negative.
+    return updates, operands, scalars, tensors
 
 
 def _formats(operands: np.ndarray, count: int) -> frozenset[int]:

@@ -5,7 +5,7 @@ import io
 import pytest
 import torch
 from support import assert_same
-from table_support import QuickBackend, Waits, bags_of, row_wise_adagrad
+from table_support import QuickBackend, Waits, bags_of, one_rank, row_wise_adagrad
 from torch import nn
 
 from jagfuse import training
@@ -336,3 +336,85 @@ def test_bad_settings_are_refused():
         training.Adagrad(Tables().parameters(), lr=-1)
     with pytest.raises(ValueError, match="betas"):
         training.SparseAdam(Tables().parameters(), betas=(0.9, 1.0))
+
+
+@pytest.mark.parametrize("name", COUNTERPARTS)
+def test_maximize_in_a_group_is_honoured_whenever_it_is_set(name):
+    model, ours, reference, stock = pair(name)
+    for call, optimizer in ((compiled(model), ours), (reference, stock)):
+        train(call, optimizer, range(2))
+        optimizer.param_groups[0]["maximize"] = True
+        train(call, optimizer, range(2, 4))
+    assert_same(weights(model), weights(reference))
+
+
+@pytest.mark.parametrize("setting", ["weight_decay", "momentum", "nesterov", "amsgrad", "differentiable"])
+def test_a_setting_that_cannot_be_applied_is_refused_however_it_arrives(setting):
+    model, refused = Tables(), pytest.raises(ValueError, match=f"group 1 has {setting}=1")
+    first, second = model.parameters()
+    optimizer = training.SGD([{"params": [first], setting: 0}])
+    with refused:
+        optimizer.add_param_group({"params": [second], setting: 1})
+    optimizer.add_param_group({"params": [second]})
+    saved = optimizer.state_dict()
+    saved["param_groups"][1][setting] = 1
+    with refused:
+        optimizer.load_state_dict(saved)
+    loss(model, 0).backward()
+    optimizer.param_groups[1][setting] = 1
+    with refused:
+        optimizer.step()
+    assert_same(weights(model), weights(Tables()))
+
+
+def test_hooks_run_as_in_torch_and_decide_what_is_loaded():
+    table, seen = nn.Parameter(torch.ones(3, 2, dtype=torch.bfloat16)), []
+    optimizer, exact = training.Adagrad([table]), torch.full((3, 2), 1.001)
+    for kind in ("step_pre", "step_post", "state_dict_pre", "load_state_dict_pre"):
+        getattr(optimizer, f"register_{kind}_hook")(lambda *_, kind=kind: seen.append(kind))
+    optimizer.register_state_dict_post_hook(lambda _, saved: {"wrapped": saved})
+    state = {0: {"step": torch.tensor(4.0), "sum": exact, "note": 7}}
+    optimizer.register_load_state_dict_pre_hook(lambda _, saved: saved["wrapped"] | {"state": state})
+    optimizer.register_load_state_dict_post_hook(lambda own: own.state[table].update(sum=2 * own.state[table]["sum"]))
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == ["step_pre", "step_post", "state_dict_pre", "load_state_dict_pre"]
+    torch.testing.assert_close(optimizer.state[table], {"step": 4, "sum": 2 * exact, "note": 7}, atol=0, rtol=0)
+
+
+def test_gradients_can_be_clipped_again_in_inference_mode():
+    model = Tables(sparse=True)
+    loss(model, 0).backward()
+    with torch.inference_mode():
+        training.clip_grad_norm_(model.parameters(), 0.1)
+        assert_same(training.clip_grad_norm_(model.parameters(), 1.0), torch.tensor(0.1))
+
+
+def test_cleared_state_starts_afresh():
+    model, ours, reference, stock = pair("SparseAdam")
+    for call, optimizer in ((compiled(model), ours), (reference, stock)):
+        train(call, optimizer, [0])
+        optimizer.state.clear()
+        train(call, optimizer, [1])
+    assert_same(weights(model), weights(reference))
+
+
+@pytest.mark.parametrize("negated", ["table", "gradient"])
+def test_a_step_honours_lazily_negated_views(negated, target, device):
+    table, gradient = torch.randn(2, 5, 4, device=device)
+    expected = table - 0.5 * gradient
+    table = nn.Parameter(torch._neg_view(-table) if negated == "table" else table)
+    table.grad = torch._neg_view(-gradient) if negated == "gradient" else gradient
+    training.SGD([table], lr=0.5, target=target).step()
+    assert_same(table.detach().resolve_neg(), expected)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_tables_that_ddp_replicates_get_the_gradient_that_it_expects(sparse):
+    model, reference = Tables(sparse), Tables()
+    with one_rank():
+        call = compiled(nn.parallel.DistributedDataParallel(model))
+        train(call, training.Adagrad(model.parameters()), range(3))
+    train(reference, torch.optim.Adagrad(reference.parameters()), range(3))
+    assert all(weight.grad.is_sparse == sparse for weight in model.parameters())
+    assert_same(weights(model), weights(reference))
