@@ -44,7 +44,7 @@ def main(steps, checkpoint):
 
     with torch.device("meta"):  # No rank ever holds a whole table.
         model = Recommender()
-    shard(model, average_gradients=True)
+    shard(model)
     optimizers = [
         training.RowWiseAdagrad(model.bags.parameters(), lr=0.3),
         torch.optim.Adam(model.top.parameters(), 0.01),

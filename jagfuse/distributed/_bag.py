@@ -19,27 +19,27 @@ torch.compiler.allow_in_graph(sharded_bag)
 class ShardedEmbeddingBag(nn.EmbeddingBag):
     """An `nn.EmbeddingBag` whose weight is a DTensor. Every rank must call it, each with a batch of its own."""
 
-    table_name: str
-    group_name: str
-    average_gradients: bool
+    _table_name: str
+    _group_name: str
+    _average_gradients: bool
 
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         if input.dim() != 1 + (offsets is None):
-            raise ValueError(f"table {self.table_name!r} takes 1-D ids with offsets, or 2-D ids without")
+            raise ValueError(f"table {self._table_name!r} takes 1-D ids with offsets, or 2-D ids without")
         if per_sample_weights is not None and self.mode != "sum":
-            raise NotImplementedError(f"table {self.table_name!r} has mode {self.mode!r}; sample weights need 'sum'")
+            raise NotImplementedError(f"table {self._table_name!r} has mode {self.mode!r}; sample weights need 'sum'")
         if torch.compiler.is_dynamo_compiling() and is_traced_for_jagfuse():
             pooling = self.mode, self.include_last_offset, self.padding_idx
-            sharing = self.table_name, self.group_name, self.average_gradients
+            sharing = self._table_name, self._group_name, self._average_gradients
             return sharded_bag(self.weight, input, offsets, per_sample_weights, *pooling, *sharing)
         return self._alone(input, offsets, per_sample_weights)
 
     @torch.compiler.disable
     def _alone(self, ids: Tensor, offsets: Tensor | None, factors: Tensor | None) -> Tensor:
         feature = Feature.of_bag(self.mode, offsets, self.include_last_offset, factors, self.padding_idx)
-        table = Table(self.table_name, self.embedding_dim, self.weight.dtype)
+        table = Table(self._table_name, self.embedding_dim, self.weight.dtype)
         plan = Plan((table,), (feature,), (Result(1, table.dtype),))
-        sharding, ranks = Sharding(self.group_name, self.average_gradients), group_named(self.group_name).size()
+        sharding, ranks = Sharding(self._group_name, self._average_gradients), group_named(self._group_name).size()
         operands = [tensor for tensor in (self.weight, ids, offsets, factors) if tensor is not None]
         return _lookup(plan, sharding, ranks, self.weight.device).run(operands)[0]
 

@@ -1,5 +1,6 @@
 """Turns the bags of a model into row-wise shards."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -8,18 +9,22 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.nn.utils.parametrize import is_parametrized
 
 from jagfuse.distributed._bag import ShardedEmbeddingBag
+from jagfuse.distributed._scaler import share_overflows
+from jagfuse.ir.table_claims import is_claimed
+from jagfuse.ir.table_hooks import copy_gradient_hooks, has_gradient_hooks
 from jagfuse.ir.table_shards import block_rows
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def shard(model: Model, mesh: DeviceMesh | None = None, *, average_gradients: bool = False) -> Model:
+def shard(model: Model, mesh: DeviceMesh | None = None, *, average_gradients: bool = True) -> Model:
     """Shards every `nn.EmbeddingBag` of `model` by rows, in place, and returns the model.
 
     Each rank keeps its own block of its own copy of a table. What was built on the meta device is initialised.
-    A table's gradient is that of the sum of the ranks' losses, or with `average_gradients` of their mean, as in DDP.
+    A table's gradient is that of the mean of the ranks' losses, as in DDP, or without `average_gradients` of their sum.
     """
     bags = _checked_bags(model)
     mesh = _checked_mesh(mesh, [*(bag.weight for bag in bags.values()), *model.parameters()])
@@ -33,11 +38,12 @@ def shard(model: Model, mesh: DeviceMesh | None = None, *, average_gradients: bo
         # The module stays the same object, so its hooks and every other reference to it still hold.
         bag.__class__ = ShardedEmbeddingBag
         assert isinstance(bag, ShardedEmbeddingBag)
-        bag.weight, bag.table_name = shards[whole], f"{name}.weight".lstrip(".")  # type: ignore[index]
-        bag.group_name, bag.average_gradients = mesh.get_group().group_name, average_gradients
+        bag.weight, bag._table_name = shards[whole], f"{name}.weight".lstrip(".")  # type: ignore[index]
+        bag._group_name, bag._average_gradients = mesh.get_group().group_name, average_gradients
         if is_new and whole.is_meta:
             bag.reset_parameters()
     _initialise_the_rest(model, device)
+    share_overflows()
 
     sharded = set(shards.values())
     for table in sharded:
@@ -77,20 +83,34 @@ def _checked_bags(model: nn.Module) -> dict[str, nn.EmbeddingBag]:
     if not bags:
         raise ValueError("shard found no nn.EmbeddingBag in the model")
     others = {
-        parameter: name
+        parameter: f"{name}.{key}".lstrip(".")
         for name, module in model.named_modules()
-        if name not in bags
-        for parameter in module.parameters(recurse=False)
+        for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        if not (name in bags and key == "weight")
     }
     for name, bag in bags.items():
         if isinstance(bag.weight, DTensor):
             raise ValueError(f"table {name!r} is sharded already")
+        if is_parametrized(bag) or not isinstance(bag.weight, nn.Parameter):
+            raise ValueError(f"table {name!r} has a parametrization, or otherwise computes its weight from a whole one")
+        if "forward" in vars(bag):
+            raise ValueError(f"table {name!r} has a forward of its own, which would not know of the shards")
+        if has_gradient_hooks(bag.weight):
+            raise ValueError(
+                f"table {name!r} has a hook on its weight, which would get only this rank's rows of the gradient; "
+                "register the hook after shard"
+            )
         if type(bag) is not nn.EmbeddingBag:
             raise ValueError(f"table {name!r} is a {type(bag).__name__}; only nn.EmbeddingBag itself can be sharded")
         if bag.max_norm is not None or bag.scale_grad_by_freq:
             raise ValueError(f"table {name!r} has max_norm or scale_grad_by_freq, which a sharded table cannot have")
         if bag.weight in others:
-            raise ValueError(f"table {name!r} shares its weight with {others[bag.weight]!r}, which is not a bag")
+            raise ValueError(
+                f"table {name!r} shares its weight with {others[bag.weight]!r}, which is not a bag's weight"
+            )
+        if is_claimed(bag.weight):
+            message = f"jagfuse: table {name!r} has an optimizer, which will not train its shards; build it after shard"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
     return bags
 
 
@@ -103,7 +123,9 @@ def _shard_of(whole: nn.Parameter, mesh: DeviceMesh, device: torch.device) -> nn
     if not whole.is_meta:
         block.copy_(rows)
     table = DTensor.from_local(block, mesh, [Shard(0)], run_check=False, shape=whole.shape, stride=(whole.shape[1], 1))
-    return nn.Parameter(table, whole.requires_grad)
+    parameter = nn.Parameter(table, whole.requires_grad)
+    vars(parameter).update(vars(whole))
+    return parameter
 
 
 def _initialise_the_rest(model: nn.Module, device: torch.device) -> None:
@@ -114,5 +136,9 @@ def _initialise_the_rest(model: nn.Module, device: torch.device) -> None:
         tensors = [*own.values(), *module.buffers(recurse=False)]
         if tensors and all(tensor.is_meta for tensor in tensors) and hasattr(module, "reset_parameters"):
             module.to_empty(device=device, recurse=False).reset_parameters()  # type: ignore[operator]
-            for name, parameter in own.items():  # Tied parameters stay tied.
-                setattr(module, name, made.setdefault(parameter, getattr(module, name)))
+            for name, parameter in own.items():
+                if parameter not in made:
+                    made[parameter] = getattr(module, name)
+                    vars(made[parameter]).update(vars(parameter))
+                    copy_gradient_hooks(parameter, made[parameter])
+                setattr(module, name, made[parameter])  # Tied parameters stay tied.

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from support import assert_same
 from table_support import Waits, bags_of, one_rank, row_wise_adagrad
 from torch import nn
+from torch.nn.utils import parametrize, prune
 
 from jagfuse import training
 from jagfuse.distributed import _shard, shard
@@ -99,3 +100,44 @@ def test_a_group_whose_backend_torch_chose_puts_tables_on_its_device():
     with one_rank(None):
         bag = shard(nn.EmbeddingBag(ROWS, 8, device="meta"))
         assert bag(torch.tensor([[1, 2]], device=device)).device.type == device
+
+
+def test_shard_keeps_module_hooks_attributes_and_buffers():
+    model, seen = nn.Sequential(nn.EmbeddingBag(ROWS, 8), nn.Linear(8, 1, device="meta")), []
+    bag, head = model
+    bag.table_name, bag.weight.tag, head.weight.tag = "mine", 1, 2
+    bag.register_buffer("counts", torch.arange(ROWS))
+    bag.register_forward_hook(lambda *_: seen.append("forward"))
+    bag.register_state_dict_pre_hook(lambda *_: seen.append("state"))
+    head.weight.register_hook(lambda _: seen.append("gradient"))
+    with one_rank():
+        shard(model)(torch.tensor([[1, 2]])).sum().backward()
+        assert model.state_dict()["0.counts"].tolist() == list(range(ROWS))
+    assert seen == ["forward", "gradient", "state"]
+    assert (bag.table_name, bag.weight.tag, head.weight.tag) == ("mine", 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda bag: bag.weight.register_hook(torch.neg), "has a hook on its weight"),
+        (lambda bag: bag.weight.register_post_accumulate_grad_hook(print), "has a hook on its weight"),
+        (lambda bag: setattr(bag, "forward", bag.forward), "has a forward of its own"),
+        (lambda bag: parametrize.register_parametrization(bag, "weight", nn.Tanh()), "has a parametrization"),
+        (lambda bag: prune.identity(bag, "weight"), "has a parametrization"),
+        (lambda bag: setattr(bag, "alias", bag.weight), "shares its weight with 'bags.2.alias'"),
+    ],
+)
+def test_shard_refuses_a_table_that_would_lose_something_and_changes_nothing(change, reason):
+    model = Bags()
+    change(model.bags[2])
+    with one_rank(), pytest.raises(ValueError, match=f"table 'bags.2' {reason}"):
+        shard(model)
+    assert type(model.bags[0]) is nn.EmbeddingBag
+
+
+def test_shard_warns_of_an_optimizer_that_it_leaves_behind():
+    model = Bags()
+    _optimizer = training.SGD(model.bags[1].parameters())
+    with one_rank(), pytest.warns(RuntimeWarning, match="table 'bags.1' has an optimizer"):
+        shard(model)

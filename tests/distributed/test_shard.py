@@ -49,6 +49,11 @@ def fresh():
     return model
 
 
+def summing():
+    """Sharded, with the gradient of the sum of the ranks' losses."""
+    return shard(fresh(), average_gradients=False)
+
+
 def batch(rank, step, learns=False):
     """Ranks have different sizes, and recompile at different steps. Rank 1 starts with an empty batch."""
     size = [[6, 6, 9], [0, 4, 4], [3, 1, 5]][rank][min(step, 2)]
@@ -96,7 +101,7 @@ def train(call, optimizers, steps, ranks):
 
 
 def matches_the_unsharded_model(rank):
-    model, ranks = shard(fresh()), range(dist.get_world_size())
+    model, ranks = summing(), range(dist.get_world_size())
     assert all(isinstance(weight, DTensor) for weight in model.bags.parameters())
     call = compiled(model.pooled)
     assert check_one_step(rank, call, model, 0, learns=False) == (3, 1)
@@ -117,7 +122,7 @@ def test_outputs_gradients_and_trained_weights_match_the_unsharded_model(ranks):
 
 def on_the_other_targets(rank):
     for target in ("aten", "triton") if os.environ.get("TRITON_INTERPRET") else ("aten",):
-        model = shard(fresh())
+        model = summing()
         with watch.launches() as kernels:
             assert check_one_step(rank, compiled(model.pooled, target), model, 1, learns=True) == (3, 2)
         assert ("bucket_ids" in [kernel.name for kernel in kernels]) == (target == "triton")
@@ -151,7 +156,7 @@ def under_ddp(rank):
     for _ in range(2):
         torch.manual_seed(0)
         models.append(WithRowLoop())
-    model, reference = shard(models[0], average_gradients=True), models[1]
+    model, reference = shard(models[0]), models[1]
     call = torch.compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), backend="jagfuse")
     ours = [training.SGD(model.bags.parameters(), lr=1e-3), torch.optim.SGD(model.top.parameters(), lr=1e-3)]
     stock = torch.optim.SGD(reference.parameters(), lr=1e-3)
@@ -167,6 +172,34 @@ def under_ddp(rank):
 
 def test_dense_layers_run_under_ddp_where_a_row_loop_is_still_batched():
     assert on_ranks(2, under_ddp) == [{"batch", "tables"}] * 2
+
+
+def with_default_settings(rank):
+    """Only row 0 overflows, and only in the batch of the rank that does not hold it."""
+    ids = torch.tensor([[0], [5 + rank]])
+    for kind, unscales_first in ((training.SGD, False), (training.SGD, True), (torch.optim.SGD, False)):
+        torch.manual_seed(0)
+        replica = nn.parallel.DistributedDataParallel(nn.EmbeddingBag(8, 2))
+        bag, ends = shard(copy.deepcopy(replica.module)), []
+        for model, optimizer in (
+            (bag, kind(bag.parameters(), 0.1)),
+            (replica, torch.optim.SGD(replica.parameters(), 0.1)),
+        ):
+            scaler = torch.amp.GradScaler("cpu")
+            for factor in (torch.inf if rank else 1.0, 2.0):
+                optimizer.zero_grad()
+                scaler.scale((model(ids) * torch.tensor([[factor], [1.0]])).sum()).backward()
+                if unscales_first:
+                    scaler.unscale_(optimizer)
+                scaler.step(optimizer)
+                scaler.update()
+            assert scaler.get_scale() == 2**15
+            ends.append(whole(next(model.parameters()).detach()))
+        assert_same(*ends)
+
+
+def test_by_default_shards_train_as_under_ddp_and_all_ranks_skip_an_overflow():
+    on_ranks(2, with_default_settings)
 
 
 def on_the_meta_device(rank):
@@ -232,7 +265,7 @@ def test_a_dead_rank_fails_the_others_and_the_checkpoint_loads_on_more_ranks(tmp
 
 
 def with_faults(rank):
-    model = shard(fresh())
+    model = summing()
     call, (features, factors) = compiled(model.pooled), batch(0, 0)
     if rank == 1:
         features[1][0][2] = 17

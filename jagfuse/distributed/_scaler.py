@@ -1,0 +1,34 @@
+"""Makes all ranks' `GradScaler`s see an overflow in any shard, so that they skip the step and back off together.
+
+torch does this for a DTensor gradient, but a sparse one is a plain tensor. An optimizer cannot do it either: it is
+shown only a copy of the flag that the scaler's `update` reads.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from jagfuse.ir.table_shards import is_sharded
+
+
+@functools.cache
+def share_overflows() -> None:
+    """Wraps the scaler's check, once. It changes nothing for an optimizer that has no sparse gradient of a shard."""
+    check = torch.amp.GradScaler._unscale_grads_
+
+    @functools.wraps(check)
+    def check_on_all_ranks(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> dict[torch.device, Tensor]:
+        found = check(scaler, optimizer, *args, **kwargs)
+        shards = [table for group in optimizer.param_groups for table in group["params"] if _has_sparse_shard(table)]
+        for mesh, device in dict.fromkeys((table.device_mesh, table.grad.device) for table in shards):
+            dist.all_reduce(found[device], dist.ReduceOp.MAX, mesh.get_group())
+        return found
+
+    torch.amp.GradScaler._unscale_grads_ = check_on_all_ranks  # type: ignore[assignment,method-assign]
+
+
+def _has_sparse_shard(table: Tensor) -> bool:
+    return is_sharded(table) and table.grad is not None and table.grad.is_sparse
