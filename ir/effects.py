@@ -1,9 +1,7 @@
-"""What a node of a torch-level graph does besides computing its value, which decides how far it may move."""
+"""What a node does besides computing its value, which decides how far it may move."""
 
-import inspect
 import operator
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,43 +9,31 @@ from torch import Tensor, fx
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
+from jagfuse.ir.calls import call_of
+from jagfuse.ir.modes import KNOWN_SWITCHES
+from jagfuse.ir.modes import is_check as is_check
 from jagfuse.ir.symbols import fake
 
-_IN_PLACE = re.compile(r"(__)?(setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift|matmul))(__)?")
-_RANDOM = re.compile(
-    r"rand|dropout|bernoulli|multinomial|poisson|binomial|rrelu|gumbel|attention|fractional|lstm|gru|rnn|sample|_gamma"
-    r"|seed|rng|^(log_)?normal_?$|^(uniform|exponential|cauchy|geometric)_$"
-)
-_CHECK = re.compile(r"_assert|_check|sym_constrain_range|require$")
-_SWITCH = re.compile(
-    r"_?(enter|exit)_|__(enter|exit)__|_?set_(?!$)|.*_(increment|decrement)_nesting|_?(push|pop)_|_sdpa_kernel"
-    r"|.*(stream|event)|_saved_tensors_hooks"
-)
-_KEEP_STATISTICS = ("batch_norm", "instance_norm", "obs_fake_quant")
-_RESHAPES_IN_PLACE = {
-    *("unsqueeze_", "squeeze_", "t_", "transpose_", "swapdims_", "swapaxes_"),
-    *("resize_", "resize_as_", "as_strided_", "set_", "detach_", "requires_grad_"),
-}
-_KNOWN_PACKAGES = {"torch", "_operator", "builtins", "math", "jagfuse"}
-_KNOWN_NAMESPACES = re.compile(r"aten|prims|jagfuse|_?c10d.*")
+aten = torch.ops.aten
 
-REPLAYABLE_SWITCHES = {
-    *("_set_grad_enabled", "_enter_autocast", "_exit_autocast", "_enter_inference_mode", "_exit_inference_mode")
-}
+_KNOWN_PACKAGES = {"torch", "_operator", "builtins", "math", "jagfuse"}
+_DTENSOR_EXCHANGES = ("prim_redistribute", "redistribute", "full_tensor")
+
+REPLAYABLE_SWITCHES = {switch.__name__ for switch in KNOWN_SWITCHES}
 
 
 def name_of(node: Any) -> str:
     """`sum` for `x.sum()`, `torch.sum` and `aten.sum.dim_IntList` alike, and "" for what is not a call.
 
-    A user's own `sum` may do anything, so it has its package in front.
+    A user's own `sum` has its package in front. A name is for people: to learn what a call does, ask `call_of`.
     """
     if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
         return ""
     if node.op == "call_method":
         return str(node.target)
     name, package = getattr(node.target, "__name__", "").split(".")[0], _package_of(node)
-    is_known = _KNOWN_NAMESPACES.fullmatch(package) if _is_operator(node) else package in _KNOWN_PACKAGES
-    return name if is_known else f"{package}.{name}"
+    known = ("aten", "prims", "jagfuse") if _is_operator(node) else _KNOWN_PACKAGES
+    return name if package in known or "c10d" in package else f"{package}.{name}"
 
 
 def _package_of(node: fx.Node) -> str:
@@ -57,23 +43,14 @@ def _package_of(node: fx.Node) -> str:
 
 
 def is_stock(node: fx.Node) -> bool:
-    """Whether the name of this call says what it does, which a user's own function or op need not."""
+    """Whether it calls a function or operator of torch's own, with no user code in it."""
     if isinstance(node.target, torch._ops.HigherOrderOperator) or node.op == "call_module":
         return False
     return _package_of(node) in (("aten", "prims") if _is_operator(node) else _KNOWN_PACKAGES)
 
 
-def arguments(node: fx.Node) -> dict[str, Any]:
-    """The arguments of a call to a Python function or an operator, by name, with the defaults filled in."""
-    if isinstance(node.target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
-        overload: Any = getattr(node.target, "default", node.target)
-        declared = overload._schema.arguments
-        given = dict(zip((argument.name for argument in declared), node.args, strict=False))
-        return {argument.name: argument.default_value for argument in declared} | given | dict(node.kwargs)
-    assert callable(node.target)
-    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
-    bound.apply_defaults()
-    return bound.arguments
+def is_opaque(node: fx.Node) -> bool:
+    return node.op.startswith("call_") and not is_stock(node) and not _is_operator(node)
 
 
 def storages(node: fx.Node) -> set[int]:
@@ -94,37 +71,14 @@ def storages(node: fx.Node) -> set[int]:
 
 def written(node: fx.Node) -> list[fx.Node]:
     """The inputs that `node` may write to."""
-    if not node.op.startswith("call_"):
-        return []
-    name, target = name_of(node), node.target
-    if isinstance(target, torch._ops.OpOverload):
-        changed = [a.name for a in target._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-        return _nodes(arguments(node)[argument] for argument in changed) if changed else []
-    if isinstance(target, torch._ops.OpOverloadPacket) and not is_stock(node):
-        mutable = any(getattr(target, overload)._schema.is_mutable for overload in target.overloads())
-        return node.all_input_nodes if mutable else []
-    if not is_stock(node):
-        return node.all_input_nodes
-    if name.endswith(_KEEP_STATISTICS):
-        return _statistics(node)
-    if _IN_PLACE.fullmatch(name) or (re.search("[^_]_$", name) and getattr(operator, name, None) is not target):
-        return _nodes(node.args[:1] or node.kwargs.values())
-    if inspect.isfunction(target) and target.__module__ == "torch.nn.functional":
-        given = arguments(node)
-        if given.get("max_norm") is not None:
-            return _nodes([given["weight"]])
-        if given.get("inplace"):
-            return _nodes([given["input"]])
-    return _nodes([node.kwargs.get("out")])
+    call = call_of(node)
+    return node.all_input_nodes if call.steps is None else list(call.writes)
 
 
-def _statistics(node: fx.Node) -> list[fx.Node]:
-    """The running statistics that a normalisation updates."""
-    if node.target in (torch.nn.functional.batch_norm, torch.nn.functional.instance_norm):
-        given = arguments(node)
-        is_training = given.get("training") or given.get("use_input_stats")
-        return _nodes([given["running_mean"], given["running_var"]]) if is_training else []
-    return node.all_input_nodes[1:]
+def overwritten_by(nodes: Iterable[fx.Node]) -> set[int]:
+    """The `storages` that `nodes` write to. An unknown call is taken to write each operand that ever changes."""
+    targets = (each for node in nodes for each in written(node) if call_of(node).writes or has_changed(each))
+    return set().union(*map(storages, targets))
 
 
 def expose_writes(module: fx.GraphModule) -> None:
@@ -135,19 +89,14 @@ def expose_writes(module: fx.GraphModule) -> None:
     """
     graphs = [module.graph, *(node.meta["body"].graph for node in module.graph.nodes if "body" in node.meta)]
     nodes = [node for graph in graphs for node in graph.nodes]
-    hidden: set[int] = set()
-    stale: list[Tensor] = []
-    for node in nodes:
-        name = name_of(node)
-        if name == "_get_data_attr":
-            hidden |= storages(node) if fake(node)._version else set()
-        elif _is_operator(node) or name.startswith("_foreach_") or name.endswith(_KEEP_STATISTICS):
-            hidden = hidden.union(*map(storages, written(node)))
-    counted = {storage for node in nodes if has_changed(node) for storage in storages(node)}
-    for node in nodes:
-        if (hidden | counted if name_of(node) == "_get_data_attr" else hidden) & storages(node):
-            stale += [each for each in tree_leaves(fake(node)) if isinstance(each, Tensor) and not each.is_inference()]
-    torch.autograd.graph.increment_version(stale)
+    targets = [each for node in nodes if not changes_metadata(node) for each in call_of(node).writes]
+    aliases = [node for node in nodes if node.target is torch._C._autograd._get_data_attr]
+    hidden = set[int]().union(*map(storages, [*targets, *filter(has_changed, aliases)]))
+    counted = set[int]().union(*map(storages, filter(has_changed, nodes))) if aliases else set()
+    stale = [node for node in nodes if hidden & storages(node)] if hidden else []
+    stale += [node for node in aliases if counted & storages(node)]
+    tensors = [each for each in tree_leaves([*map(fake, stale)]) if isinstance(each, Tensor)]
+    torch.autograd.graph.increment_version([each for each in tensors if not each.is_inference()])
 
 
 def has_changed(node: fx.Node) -> bool:
@@ -156,37 +105,32 @@ def has_changed(node: fx.Node) -> bool:
     return any(each.is_inference() or each._version for each in tensors)
 
 
-def is_opaque(node: fx.Node) -> bool:
-    return node.op.startswith("call_") and not is_stock(node) and not _is_operator(node)
+def changes_metadata(node: fx.Node) -> bool:
+    """Whether it changes a tensor's shape or autograd state in place. A fake value shows only the final state."""
+    call = call_of(node)
+    steps = (call.steps or ()) if call.writes else ()
+    return any(torch.Tag.inplace_view in op.tags or op is aten.requires_grad_.default for op in steps)
 
 
 def is_random(node: fx.Node) -> bool:
-    return _may_hold(node, is_random) if not is_stock(node) else bool(_RANDOM.search(name_of(node)))
+    if (steps := call_of(node).steps) is None:
+        return not is_opaque(node) or _may_hold(node, is_random)
+    return any(torch.Tag.nondeterministic_seeded in op.tags for op in steps)
 
 
 def is_collective(node: fx.Node) -> bool:
-    if "c10d" in (getattr(node.target, "__module__", None) or ""):
+    module = getattr(node.target, "__module__", None) or ""
+    if "c10d" in module:
         return name_of(node) != "wait_tensor"
-    if "jagfuse.ir.exchange" in (getattr(node.target, "__module__", None) or ""):
-        return True
-    return _may_hold(node, is_collective) or name_of(node) in ("prim_redistribute", "redistribute", "full_tensor")
-
-
-def is_check(node: fx.Node) -> bool:
-    return bool(_CHECK.match(name_of(node)))
-
-
-def is_switch(node: fx.Node) -> bool:
-    """Whether the node changes how later ones run, as entering `no_grad` or autocast does."""
-    return bool(_SWITCH.match(name_of(node))) and not isinstance(fake(node), Tensor)
+    return module == "jagfuse.ir.exchange" or name_of(node) in _DTENSOR_EXCHANGES or _may_hold(node, is_collective)
 
 
 def why_not_divisible(nodes: Iterable[fx.Node]) -> str:
     """Why a graph cannot be compiled in parts with calls between them, or "" if it can."""
     for node in nodes:
-        if name_of(node) in _RESHAPES_IN_PLACE:
+        if changes_metadata(node):
             return f"the graph changes a tensor's shape or autograd state in place, with {name_of(node)}"
-        if node.target is torch.autograd.grad or name_of(node) == "_grad_increment_nesting":
+        if node.target in (torch.autograd.grad, torch._C._functorch._grad_increment_nesting):
             return "the graph takes a gradient inside itself"
     return ""
 
@@ -195,7 +139,7 @@ def _is_operator(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
-def _may_hold(node: fx.Node, test: Any) -> bool:
+def _may_hold(node: fx.Node, test: Callable[[fx.Node], bool]) -> bool:
     """A higher-order op does what its subgraphs do, and an unknown function may do anything."""
     if not is_opaque(node):
         return False
@@ -203,7 +147,3 @@ def _may_hold(node: fx.Node, test: Any) -> bool:
     parts = [operator.attrgetter(str(part.target))(owner) for part in node.all_input_nodes if part.op == "get_attr"]
     graphs = [part.graph for part in parts if isinstance(part, fx.GraphModule)]
     return not graphs or any(test(inner) for graph in graphs for inner in graph.nodes)
-
-
-def _nodes(values: Iterable[Any]) -> list[fx.Node]:
-    return [leaf for leaf in tree_leaves(list(values)) if isinstance(leaf, fx.Node)]

@@ -5,7 +5,7 @@
              out = <a nested view of values, on the offsets of nested>
 
 It is legal when the nested tensor is ragged in dimension 1 and has no holes, and each dense operand has size 1
-there. The offsets are the same tensor, so the result has the same ragged size.
+there. The offsets are the same tensor, so the result has the same ragged size. That they cover the values is checked.
 """
 
 from dataclasses import dataclass
@@ -15,13 +15,26 @@ import torch
 from torch import Tensor, fx
 from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
 
+from jagfuse.ir.calls import match
 from jagfuse.ir.diagnostics import Declined, Journal, Location
+from jagfuse.ir.effects import overwritten_by, storages
+from jagfuse.ir.errors import AssumptionFailed
 from jagfuse.ir.jagged import ops
+from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import fake, is_one, same
 from jagfuse.passes.emit import Emitter, faking
-from jagfuse.passes.nodes import insert, is_pointwise
+from jagfuse.passes.forms import is_pointwise
+from jagfuse.passes.nodes import insert, is_plain
 
 aten = torch.ops.aten
+
+_VALUES = {aten._nested_get_values: "self", aten.values: "self"}
+_QUERIES = (
+    aten._nested_get_jagged_dummy.default,
+    aten._nested_get_min_seqlen.default,
+    aten._nested_get_max_seqlen.default,
+)
+_MADE = {nested_view_from_values_offsets_lengths: "values offsets min_seqlen max_seqlen"}
 
 
 @dataclass(frozen=True)
@@ -33,17 +46,20 @@ class _Unwrapped:
 
 
 def broadcast_nested(module: fx.GraphModule, journal: Journal) -> None:
+    if not any(map(_is_jagged, module.graph.nodes)):
+        return
     unwrapped: dict[fx.Node, _Unwrapped] = {}
+    changed = overwritten_by(module.graph.nodes)
     for node in list(module.graph.nodes):
-        if node.target == "values" and node.args[0] in unwrapped:
-            node.replace_all_uses_with(unwrapped[node.args[0]].values)
+        if (call := match(node, _VALUES)) and _is_at_hand(call["self"], node, unwrapped):
+            node.replace_all_uses_with(unwrapped[call["self"]].values)
             module.graph.erase_node(node)
         elif _is_jagged(node) and is_pointwise(node):
             has_dense_rows = any(_has_rows(operand, node) for operand in node.all_input_nodes)
             if not (has_dense_rows or any(operand in unwrapped for operand in node.all_input_nodes)):
                 continue
             try:
-                _check_operands(node)
+                _check_operands(node, changed)
             except Declined as declined:
                 journal.left("nested", Location.of(node), declined.reason, declined.hint)
                 continue
@@ -56,6 +72,11 @@ def broadcast_nested(module: fx.GraphModule, journal: Journal) -> None:
         _erase_if_unused(node)
 
 
+def _is_at_hand(nested: fx.Node, place: fx.Node, unwrapped: dict[fx.Node, _Unwrapped]) -> bool:
+    """Values that are taken under `no_grad` have no gradient, though those that were wrapped have."""
+    return nested in unwrapped and mode_of(nested) == mode_of(place)
+
+
 def _is_jagged(node: Any) -> bool:
     return getattr(fake(node), "layout", None) == torch.jagged
 
@@ -64,8 +85,10 @@ def _has_rows(operand: fx.Node, node: fx.Node) -> bool:
     return isinstance(fake(operand), Tensor) and not _is_jagged(operand) and fake(operand).dim() == fake(node).dim()
 
 
-def _check_operands(node: fx.Node) -> None:
+def _check_operands(node: fx.Node, changed: set[int]) -> None:
     result = fake(node)
+    if changed & storages(node):
+        raise Declined("the nested result is changed in place")
     for operand in node.all_input_nodes:
         tensor = fake(operand)
         if _is_jagged(operand):
@@ -74,6 +97,8 @@ def _check_operands(node: fx.Node) -> None:
                     "the nested tensor has holes, or is not ragged in dimension 1", "call .contiguous() on it"
                 )
         elif _has_rows(operand, node):
+            if not is_plain(tensor) or tensor.is_complex():
+                raise Declined("the dense operand is complex, or not a plain tensor")
             if not (is_one(tensor.shape[1]) and (is_one(tensor.shape[0]) or same(tensor.shape[0], result.shape[0]))):
                 raise Declined(
                     "the dense operand does not have one entry for each row", "give it the shape [B, 1, ...]"
@@ -84,7 +109,7 @@ def _check_operands(node: fx.Node) -> None:
 
 def _rewrite(node: fx.Node, unwrapped: dict[fx.Node, _Unwrapped]) -> None:
     parts = {
-        operand: unwrapped.get(operand) or _unwrap(operand, node)
+        operand: unwrapped[operand] if _is_at_hand(operand, node, unwrapped) else _unwrap(operand, node)
         for operand in node.all_input_nodes
         if _is_jagged(operand)
     }
@@ -99,7 +124,7 @@ def _rewrite(node: fx.Node, unwrapped: dict[fx.Node, _Unwrapped]) -> None:
             is_last = torch.arange(starts.shape[0], device=starts.device) == starts.shape[0] - 1
             ops.require(
                 covered & (~is_last | (stops == total)),
-                "RuntimeError",
+                AssumptionFailed.__name__,
                 "a nested tensor's offsets do not cover its values",
             )
             per_row = emitter.tensor(operand).squeeze(1)
@@ -110,11 +135,8 @@ def _rewrite(node: fx.Node, unwrapped: dict[fx.Node, _Unwrapped]) -> None:
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda operand: spread.get(operand, operand))
     values = insert(node, node.op, node.target, args, kwargs, fake(node)._values)
 
-    def ask(query: Any) -> fx.Node:
-        return insert(node, "call_function", query, (first.model,), {}, None)
-
-    lengths = (ask(aten._nested_get_min_seqlen.default), ask(aten._nested_get_max_seqlen.default))
-    arguments = (values, first.offsets, ask(aten._nested_get_jagged_dummy.default), None, 1, *lengths)
+    dummy, *extremes = (insert(node, "call_function", query, (first.model,), {}, None) for query in _QUERIES)
+    arguments = (values, first.offsets, dummy, None, 1, *extremes)
     result = insert(node, "call_function", aten._nested_view_from_jagged.default, arguments, {}, fake(node))
     node.replace_all_uses_with(result)
     node.graph.erase_node(node)
@@ -122,8 +144,8 @@ def _rewrite(node: fx.Node, unwrapped: dict[fx.Node, _Unwrapped]) -> None:
 
 
 def _unwrap(nested: fx.Node, place: fx.Node) -> _Unwrapped:
-    if nested.target is nested_view_from_values_offsets_lengths:
-        return _Unwrapped(*nested.args[:2], nested)  # type: ignore[arg-type, call-arg]
+    if (made := match(nested, _MADE)) and mode_of(nested) == mode_of(place):
+        return _Unwrapped(made["values"], made["offsets"], nested)
     values, offsets = (
         insert(place, "call_method", name, (nested,), {}, getattr(fake(nested), f"_{name}"))
         for name in ("values", "offsets")
@@ -132,6 +154,6 @@ def _unwrap(nested: fx.Node, place: fx.Node) -> _Unwrapped:
 
 
 def _erase_if_unused(view: fx.Node) -> None:
-    queries = [node for node in view.all_input_nodes if "_nested_get_" in str(node.target)]
+    queries = [node for node in view.all_input_nodes if node.target in _QUERIES]
     for node in [view, *queries] if not view.users else ():
         node.graph.erase_node(node)

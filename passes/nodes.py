@@ -1,34 +1,32 @@
-"""Questions about nodes, whichever way the call was spelled: as a function, a method, an operator or in ATen."""
+"""Questions about nodes that several passes ask, and the edits that they share."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
+from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
 
-from jagfuse.ir.effects import has_changed, is_opaque, is_stock, name_of, written
-from jagfuse.ir.symbols import SYMBOLIC, fake, memory
+from jagfuse.ir import body_ops
+from jagfuse.ir.calls import assign, call_of, match, part, subscript
+from jagfuse.ir.effects import changes_metadata, has_changed, overwritten_by, storages, written
+from jagfuse.ir.modes import Mode, mode_of
+from jagfuse.ir.symbols import SYMBOLIC, fake
+from jagfuse.passes.forms import CUTS, ITEM
 
 aten = torch.ops.aten
 
-_POINTWISE = ("truediv", "multiply", "subtract", "divide", "true_divide", "invert", "and_", "or_", "gelu", "silu")
-CASTS = ("float", "double", "half", "bfloat16")
-JOINS = ("cat", "concat", "concatenate", "stack")
-SPLITS = ("split", "split_with_sizes", "unbind")
 _SOURCE_NOISE = re.compile(r"^[LG]\['self'\]|^[LG](?=\[)|\._(modules|parameters|buffers)(?=\[)|['\]]")
-
-
-def calls(node: Any, *names: str) -> bool:
-    return name_of(node) in names and is_stock(node) and "out" not in node.kwargs
-
-
-def argument(node: fx.Node, position: int, *names: str, default: Any = None) -> Any:
-    given = [node.kwargs[name] for name in names if name in node.kwargs]
-    return node.args[position] if position < len(node.args) else given[0] if given else default
-
-
-def dim_of(node: fx.Node, position: int, default: int | None = 0) -> Any:
-    return argument(node, position, "dim", "axis", default=default)
+_STOOD_IN_FOR = {
+    **ITEM,
+    **CUTS,
+    aten.logsumexp: "self dim keepdim",
+    subscript: "self keys",
+    assign: "self keys value",
+}
+"""The calls that a loop body may spell in its own way, with their arguments in the order that it takes them."""
 
 
 def written_name(node: fx.Node) -> str:
@@ -39,44 +37,67 @@ def written_name(node: fx.Node) -> str:
     return _SOURCE_NOISE.sub("", source() if callable(source) else source).replace("[", ".").strip(".")
 
 
-def call_of(node: fx.Node) -> Any:
-    """What to call with the values of its arguments."""
-    return getattr(torch.Tensor, name_of(node)) if node.op == "call_method" else node.target
+def is_plain(value: Any) -> bool:
+    """Whether it is a dense tensor whose memory holds its values, with no sign or conjugation still to apply."""
+    is_dense = isinstance(value, FakeTensor) and value.layout == torch.strided and not value.is_nested
+    return is_dense and not value.is_neg() and not value.is_conj()
 
 
 def is_write(node: fx.Node) -> bool:
-    """A function that no pass knows is taken to write each operand that ever changes."""
-    return any(map(has_changed, written(node))) if is_opaque(node) else bool(written(node))
+    """An unknown call is taken to write each operand that ever changes."""
+    return any(map(has_changed, written(node))) if call_of(node).steps is None else bool(written(node))
 
 
 def is_view(node: fx.Node) -> bool:
-    """Whether it gives a view of its first argument, or a tuple of views, or one from such a tuple."""
-    if not node.all_input_nodes or is_write(node):
+    """Whether it gives a view of an argument, or a tuple of views, or one from such a tuple."""
+    call = call_of(node)
+    if call.op is part:
+        return isinstance(call["parts"], fx.Node) and is_view(call["parts"])
+    if not call.steps or call.writes or not (own := storages(node)):
         return False
-    source = node.all_input_nodes[0]
-    if name_of(node) in SPLITS or (name_of(node) == "getitem" and name_of(source) in SPLITS):
-        return True
-    return memory(fake(node)) is not None and memory(fake(node)) == memory(fake(source))
-
-
-def is_pointwise(node: fx.Node) -> bool:
-    """Whether it makes a new tensor, each element from the same element of its operands, with no randomness."""
-    name = name_of(node)
-    if not name or is_write(node) or is_view(node) or name == "clone" or not isinstance(fake(node), torch.Tensor):
-        return False
-    packet = getattr(aten, name, None)
-    tags = {tag for overload in getattr(packet, "overloads", tuple)() for tag in getattr(packet, overload).tags}
-    is_tagged = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
-    is_reduction = name in ("max", "min") and not isinstance(argument(node, 1, "other"), fx.Node)
-    return (is_tagged and not is_reduction) or name in (*_POINTWISE, *CASTS)
+    return any(own <= storages(source) for source in node.all_input_nodes)
 
 
 def is_scalar(node: fx.Node) -> bool:
     return isinstance(fake(node), (*SYMBOLIC, bool, int, torch.Size))
 
 
-def is_assert(node: fx.Node) -> bool:
-    return name_of(node) in ("_assert_scalar", "_check", "sym_constrain_range", "sym_constrain_range_for_size")
+def means_the_same_in(mode: Mode, node: fx.Node) -> bool:
+    """Whether `node` may be run in `mode`, which need not be its own."""
+    own = mode_of(node)
+    if own == mode or is_scalar(node):
+        return True
+    if (own.inference, own.others) != (mode.inference, mode.others):
+        return False
+    tensors = [each for each in tree_leaves([*map(fake, (node, *node.all_input_nodes))]) if isinstance(each, Tensor)]
+    if not any(each.is_floating_point() or each.is_complex() for each in tensors):
+        return True
+    # A view has no type to cast, and what is done with it under `no_grad` has no gradient either way.
+    return is_view(node) and (own.grad or not mode.grad)
+
+
+def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
+    """From `first`, up to but not with `last`."""
+    while first is not last:
+        yield first
+        first = first.next
+
+
+def misdescribed(graph: fx.Graph) -> set[int]:
+    """The `storages` of the tensors that change shape in place, so that their fake values cannot be trusted."""
+    return overwritten_by(filter(changes_metadata, graph.nodes))
+
+
+def in_a_body(node: fx.Node) -> tuple[str, Any, Any, Any]:
+    """The `op`, `target`, `args` and `kwargs` with which a loop body makes the call of `node`."""
+    if (call := match(node, _STOOD_IN_FOR)) is not None:
+        name = {subscript: "getitem", assign: "setitem", aten._local_scalar_dense: "item"}.get(call.family)
+        args = tuple(call[each] for each in _STOOD_IN_FOR[call.family].split())
+        if call.family is aten.select:
+            name, args = "getitem", (args[0], (*[slice(None)] * (args[1] % fake(args[0]).dim()), args[2]))
+        if stand_in := body_ops.stand_in(name or call.family.__name__, fake(args[0])):
+            return "call_function", stand_in, args, {}
+    return node.op, node.target, node.args, node.kwargs
 
 
 def insert(place: fx.Node, op: str, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:

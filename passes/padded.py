@@ -1,6 +1,6 @@
 """Operators on a padded tensor that is held as its items and its fill. The padding pass drives this."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,19 +9,22 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jagfuse.ir import body_ops
+from jagfuse.ir.calls import call_of, part
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.effects import name_of
-from jagfuse.ir.jagged import identity
+from jagfuse.ir.effects import name_of, storages
+from jagfuse.ir.jagged import accumulator, identity
+from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import expression, fake, is_one, same
 from jagfuse.passes.batching import control
 from jagfuse.passes.batching.batch import Batch
-from jagfuse.passes.batching.loops import Padding, declining, stand_in
+from jagfuse.passes.batching.loops import PADDING, Padding, declining, stand_in
 from jagfuse.passes.batching.rules import decompose, rule_for
 from jagfuse.passes.batching.rules.reductions import dims_of
 from jagfuse.passes.batching.tape import Step, Tape
 from jagfuse.passes.batching.views import ONE, ZERO, Frame, View
 from jagfuse.passes.emit import Emitter, autocast_at
-from jagfuse.passes.nodes import call_of, is_write
+from jagfuse.passes.masks import Mask, original
+from jagfuse.passes.nodes import is_write, means_the_same_in
 
 aten = torch.ops.aten
 
@@ -33,7 +36,6 @@ _KINDS = {
     aten.min: "min",
     body_ops.largest: "amax",
 }
-_COPIES = ("to", "long", "clone", "rows", "unsqueeze", "squeeze", "view", "getitem")
 _RESHAPES = (aten.view, aten._unsafe_view, aten.unsqueeze, aten.squeeze)
 
 
@@ -49,11 +51,24 @@ class Padded:
     def map(self, function: Callable[[View], View]) -> "Padded":
         return replace(self, items=function(self.items), fill=function(self.fill))
 
+    @property
+    def count(self) -> Any:
+        """The number of items in the row."""
+        return self.items.shape[self.item_dim]
+
 
 class Evaluator:
-    def __init__(self, emitter: Emitter, device: torch.device, masks: dict[fx.Node, Any]) -> None:
-        self._emitter, self._masks = emitter, masks
-        self._batch = Batch(device, emitter)
+    def __init__(
+        self, emitter: Emitter, first: fx.Node, masks: Mapping[fx.Node, Mask], changed: Set[int], changing: Set[int]
+    ) -> None:
+        """`first` fills a padded tensor. Other nodes write to the storages `changed`, and after it to `changing`."""
+        self._emitter, self._masks, self._changed, self._changing = emitter, masks, changed, changing
+        grid, row_dim = fake(first), first.meta[PADDING].row_dim
+        self._batch, self._mode = Batch(grid.device, emitter), mode_of(first)
+        self._rows, self._length = grid.shape[row_dim], grid.shape[1 - row_dim]
+        self._counts: dict[fx.Node, Any] = {}
+        """The name of the row's length in each padded tensor, by the node that the lengths came from."""
+        self._learns = False
         self.padded: dict[fx.Node, Padded] = {}
         self.results: dict[fx.Node, Tensor] = {}
         """For each node that reduces the padding away, what it is instead."""
@@ -68,65 +83,96 @@ class Evaluator:
             batch.enter(rows)
             self._index = batch.name(rows, rows.positions)
             batch.loops[self._index], batch.loop_counts[self._index] = rows, expression(rows.size)
-            self._count = batch.counted(batch.name(rows, lengths))
-            length = batch.scalar(expression(grid.shape[item_dim]))
-            self._spare = batch.map(torch.sub, length, batch.scalar(self._count))
-            frame = Frame(rows, (self._count,) * 2, {item_dim: rows.child(lengths, items.shape[0])})
+            count = self._counts[original(padding.lengths)] = batch.counted(batch.name(rows, lengths))
+            frame = Frame(rows, (count,) * 2, {item_dim: rows.child(lengths, items.shape[0])})
             view = batch.wrap(items[:, None, None], frame)
             fills = batch.full(view.resized(item_dim, ONE).shape, fill, grid.dtype, grid.device)
-        self.padded[write.all_input_nodes[0]] = Padded(view, fills, padding.row_dim, item_dim)
+        self.padded[call_of(write)["self"]] = Padded(view, fills, padding.row_dim, item_dim)
 
     def evaluate(self, node: fx.Node, place: fx.Node) -> None:
         """New nodes go before `place`, which is later than `node` only for a mask made before the items were."""
-        if name_of(node) == "getitem" and node.args[0] in self.pairs:
-            return self._define(node, self.pairs[node.args[0]][node.args[1]])  # type: ignore[index]
-        if node not in self._masks and not any(source in self.padded for source in node.all_input_nodes):
-            return None
+        call = call_of(node)
+        is_part = call.op is part and call["parts"] in self.pairs
+        if not (is_part or node in self._masks or any(source in self.padded for source in node.all_input_nodes)):
+            return
         try:
             with declining():
-                if is_write(node) or node.op == "call_module":
-                    _refuse(name_of(node))
-                value = self._mask(node, place, *self._masks[node]) if node in self._masks else self._run(node, place)
+                if is_part:
+                    value = self.pairs[call["parts"]][call["place"]]
+                else:
+                    self._check(node)
+                    value = self._mask(node, place) if node in self._masks else self._run(node, place)
                 if place is node or isinstance(value, Padded):
                     self._define(node, value)
         except Declined:
             self.refused.append(node)
 
-    def _mask(self, node: fx.Node, place: fx.Node, limits: fx.Node, row_dim: int, item_dim: int, sense: bool) -> Padded:
-        batch, mask = self._batch, fake(node)
-        if fake(limits)._version:
-            _refuse("a mask whose lengths change")
+    def _check(self, node: fx.Node) -> None:
+        """The emitter computes equal things once, and reads a view only when its values are needed.
+
+        So what `node` reads must not change, and all work must be in one gradient mode.
+        """
+        if call_of(node).steps is None or is_write(node):
+            _refuse(name_of(node))
+        if not means_the_same_in(self._mode._replace(autocast=mode_of(node).autocast), node):
+            _refuse("a change of gradient mode")
+        if any(self._changing & storages(source) for source in node.all_input_nodes):
+            _refuse("a change in place")
+        if any(map(_is_an_expanded_leaf, node.all_input_nodes)):
+            _refuse("a tensor that has its own gradient in the padding")
+
+    def _mask(self, node: fx.Node, place: fx.Node) -> Padded:
+        batch, value, (limits, row_dim, item_dim, on_items) = self._batch, fake(node), self._masks[node]
 
         def agrees(limit: Tensor, count: Tensor, spare: Tensor) -> Tensor:
             return (limit == count) | ((spare == 0) & (limit > count))
 
         with self._emitter.before(place):
-            if _original(limits) is not _original(self._emitter.node(batch.on(self._count, batch.level))):
-                limit = self._row_of(batch.shared(self._emitter.tensor(limits)), mask.dim(), row_dim, item_dim)
-                same_items = batch.map(agrees, limit, batch.scalar(self._count), self._spare)
+            if (count := self._counts.get(original(limits))) is None:
+                *_, count = self._counts.values()
+                limit = self._row_of(batch.shared(self._emitter.tensor(limits)), value.dim(), row_dim, item_dim)
+                same_items = batch.map(agrees, limit, batch.scalar(count), self._spare(count))
                 batch.require_all(same_items, "AssumptionFailed", "a mask does not mark the items that were padded")
             shape = tuple(
-                ONE if dim in (row_dim, item_dim) else expression(size) for dim, size in enumerate(mask.shape)
+                ONE if dim in (row_dim, item_dim) else expression(size) for dim, size in enumerate(value.shape)
             )
-            items, fill = (batch.full(shape, truth, torch.bool, mask.device) for truth in (sense, not sense))
-            items = batch.expand(items, (*shape[:item_dim], self._count, *shape[item_dim + 1 :]))
+            items, fill = (batch.full(shape, truth, torch.bool, value.device) for truth in (on_items, not on_items))
+            items = batch.expand(items, (*shape[:item_dim], count, *shape[item_dim + 1 :]))
         return Padded(items, fill, row_dim, item_dim)
+
+    def _spare(self, count: Any) -> View:
+        """How many places of the row are padding."""
+        batch = self._batch
+        return batch.map(torch.sub, batch.scalar(expression(self._length)), batch.scalar(count))
+
+    def _for_the_fill(self, view: View, value: Padded) -> View:
+        """A row with no padding has a fill all the same, and zero times an infinite slope there would be NaN.
+
+        So in such a row, no gradient passes from the fill's arithmetic to `view`, or the other way.
+        """
+        if not (self._learns and view.dtype.is_floating_point):
+            return view
+        return self._batch.map(lambda data, spare: torch.where(spare > 0, data, 0), view, self._spare(value.count))
 
     def _define(self, node: fx.Node, value: Any) -> None:
         if isinstance(value, Padded):
-            if any(is_write(user) for user in node.users):
+            if self._changed & storages(node):
                 _refuse("a change in place")
             self.padded[node] = value
         elif isinstance(value, Tensor):
             self.results[node] = value
-        else:
+        elif isinstance(value, tuple | list) and all(call_of(user).op is part for user in node.users):
             self.pairs[node] = value
+        else:
+            _refuse(name_of(node))
 
     def _run(self, node: fx.Node, place: fx.Node) -> Any:
         traced = {source: stand_in(fake(source)) for source in node.all_input_nodes}
         args, kwargs = fx.map_arg((node.args, node.kwargs), traced.__getitem__)
+        function: Any = getattr(Tensor, str(node.target)) if node.op == "call_method" else node.target
         with autocast_at(node), Tape(decompose) as tape:
-            result = call_of(node)(*args, **kwargs)
+            result = function(*args, **kwargs)
+        self._learns = any(each.requires_grad for each in tree_leaves(fake(node)) if isinstance(each, Tensor))
         with self._emitter.before(place):
             values: dict[int, Any] = {
                 id(tensor): self.padded.get(source) or self._batch.shared(self._emitter.tensor(source))
@@ -140,10 +186,17 @@ class Evaluator:
             for step in tape.steps:
                 args, kwargs = tree_map_only(Tensor, value_of, (step.args, step.kwargs))
                 outputs = self._step(step, args, kwargs)
+                if isinstance(outputs, Padded):
+                    self._check_extent(outputs, step.result)
                 values |= {
                     id(old): new for old, new in zip(tree_leaves(step.result), tree_leaves(outputs), strict=True)
                 }
             return tree_map_only(Tensor, lambda tensor: self._finished(values[id(tensor)]), result)
+
+    def _check_extent(self, value: Padded, result: Tensor) -> None:
+        """One row, or one place, can be broadcast to many."""
+        if not (same(result.shape[value.row_dim], self._rows) and same(result.shape[value.item_dim], self._length)):
+            _refuse("a broadcast")
 
     def _finished(self, value: Any) -> Any:
         if isinstance(value, Padded | _Folded):
@@ -187,10 +240,10 @@ class Evaluator:
             _refuse("two layouts")
         ((row_dim, item_dim),) = dims
         args = [self._row_of(each, rank, row_dim, item_dim) if isinstance(each, View) else each for each in args]
-        items, fill = (
-            function(*(getattr(each, part) if isinstance(each, Padded) else each for each in args))
-            for part in ("items", "fill")
-        )
+        first = next(each for each in args if isinstance(each, Padded))
+        items = function(*(each.items if isinstance(each, Padded) else each for each in args))
+        args = [self._for_the_fill(each, first) if isinstance(each, View) else each for each in args]
+        fill = function(*(each.fill if isinstance(each, Padded) else each for each in args))
         return Padded(items, fill, row_dim, item_dim)
 
     def _row_of(self, view: View, rank: int, row_dim: int, item_dim: int) -> View:
@@ -249,9 +302,17 @@ class Evaluator:
             _refuse(step.op)
         if not (is_product or torch.Tag.pointwise in step.op.tags):
             _refuse(step.op)
-        others = [each.unsqueezed(0) for each in others] if is_product else others
-        rule = rule_for(step.op)
-        return replace(folded, padded=folded.padded.map(lambda view: rule(self._batch, step, view, *others, **kwargs)))
+        value = folded.padded
+
+        def apply(*views: View) -> View:
+            return rule_for(step.op)(self._batch, step, *views, **kwargs)
+
+        if is_product:  # The matrix stays shared, so the rows on both sides of it are masked in its place.
+            others = [each.unsqueezed(0) for each in others]
+            fill = self._for_the_fill(apply(self._for_the_fill(value.fill, value), *others), value)
+        else:
+            fill = apply(value.fill, *(self._for_the_fill(each, value) for each in others))
+        return replace(folded, padded=replace(value, items=apply(value.items, *others), fill=fill))
 
     def _product(self, step: Step, left: Any, right: Any) -> Any:
         def widened(value: Any, dim: int) -> Any:
@@ -274,7 +335,8 @@ class Evaluator:
         dropped = [] if keepdim or step.op is body_ops.largest else dims
         has_places = kind in ("max", "min") and isinstance(step.result, tuple)
         kind = kind if has_places or kind == "sum" else "a" + kind[-3:]
-        reduced = value.map(lambda view: batch.reduce(batch.copy(view, result.dtype), dims, kind))
+        wide = accumulator(result.dtype) if kind == "sum" and value.item_dim in dims else result.dtype
+        reduced = value.map(lambda view: batch.reduce(batch.copy(batch.copy(view, result.dtype), wide), dims, kind))
         if value.item_dim not in dims:
             if value.row_dim in dims or has_places:
                 _refuse(step.op)
@@ -287,18 +349,20 @@ class Evaluator:
         wholes = [each.rearranged(order) for each in stacked]
         if value.row_dim in dims:
             wholes = [batch.reduce(wholes[0], [value.row_dim], kind) if kind == "sum" else _refuse(step.op)]
-        return [each.without(dropped) for each in wholes] if has_places else wholes[0].without(dropped)
+        if has_places:
+            return [each.without(dropped) for each in wholes]
+        return batch.copy(wholes[0], result.dtype).without(dropped)
 
     def _with_fill(self, kind: str, value: Padded, reduced: Padded, dims: Sequence[int]) -> View:
-        batch = self._batch
+        batch, spare, count = self._batch, self._spare(value.count), self._batch.scalar(value.count)
         if kind == "sum":
             return batch.map(
-                lambda own, fill, spare: own + torch.where(spare > 0, fill, 0) * spare,
+                lambda own, fill, spare: (own + torch.where(spare > 0, fill, 0) * spare).to(own.dtype),
                 reduced.items,
                 reduced.fill,
-                self._spare,
+                spare,
             )
-        length = batch.map(torch.add, self._spare, batch.scalar(self._count))
+        length = batch.map(torch.add, spare, count)
         batch.require_all(
             batch.map(lambda size: size > 0, length), "IndexError", "every row is empty, so there is no maximum"
         )
@@ -309,7 +373,7 @@ class Evaluator:
                 (spare > 0) & ((count == 0) | beats(fill, own) | ((fill != fill) & (own == own))), fill, own
             )
 
-        extreme = batch.map(choose, reduced.items, reduced.fill, self._spare, batch.scalar(self._count))
+        extreme = batch.map(choose, reduced.items, reduced.fill, spare, count)
         if kind in ("max", "min") or not extreme.dtype.is_floating_point:
             return extreme
         # `amax` shares its gradient among all that tie, and each padded place is one of them.
@@ -323,7 +387,7 @@ class Evaluator:
             gap = torch.where(tied, fill, 0) - torch.where(tied, best, 0)
             return best + (gap * (padded * spare / (own + padded * spare).clamp(min=1))).to(best.dtype)
 
-        return batch.map(share, extreme, reduced.fill, own, padded, self._spare)
+        return batch.map(share, extreme, reduced.fill, own, padded, spare)
 
     def _place_of(self, extreme: View, value: Padded) -> View:
         """The first item that is the extreme, or else the first place of the padding."""
@@ -335,7 +399,7 @@ class Evaluator:
         hits = batch.map(
             lambda item, best, at: torch.where((item == best) | (item != item), at, last), value.items, extreme, places
         )
-        return batch.map(torch.minimum, batch.reduce(hits, [value.item_dim], "amin"), batch.scalar(self._count))
+        return batch.map(torch.minimum, batch.reduce(hits, [value.item_dim], "amin"), batch.scalar(value.count))
 
 
 @dataclass(frozen=True)
@@ -352,14 +416,8 @@ def _refuse(what: Any) -> Any:
     raise Declined(f"{what} needs the padding")
 
 
-def _original(node: fx.Node) -> fx.Node:
-    """The integer tensor that `node` is a copy of, with dimensions of size 1 added or removed."""
-    while name_of(node) in _COPIES and len(node.all_input_nodes) == 1:
-        source = fake(node.all_input_nodes[0])
-        is_whole = (
-            source.dtype == torch.long and fake(node).dtype == torch.long and same(source.numel(), fake(node).numel())
-        )
-        if source._version or not is_whole:
-            break
-        node = node.all_input_nodes[0]
-    return node
+def _is_an_expanded_leaf(node: fx.Node) -> bool:
+    """Whether it shows an input that has one value, but a gradient of its own, at each place along a dimension."""
+    inputs = (each for each in node.graph.find_nodes(op="placeholder") if storages(each) & storages(node))
+    tensors = [fake(each) for each in inputs if getattr(fake(each), "requires_grad", False)]
+    return any(same(stride, 0) for tensor in tensors if not tensor.is_nested for stride in tensor.stride())

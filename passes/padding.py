@@ -9,23 +9,31 @@ user's own operators are applied to both, so an empty row, an epsilon or a mask 
 It is done only if it leaves some padded tensor with no use. That a mask's lengths are the items' is checked.
 """
 
+import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
+from jagfuse.ir.calls import Forms, call_of, match
 from jagfuse.ir.diagnostics import Declined, Journal, Location
-from jagfuse.ir.effects import name_of, written
-from jagfuse.ir.symbols import fake, is_one, memory, same
+from jagfuse.ir.effects import name_of, overwritten_by, storages
+from jagfuse.ir.modes import mode_of
+from jagfuse.ir.symbols import fake, same
 from jagfuse.passes.batching.loops import PADDING, declining
 from jagfuse.passes.emit import Emitter, faking
-from jagfuse.passes.nodes import argument, is_pointwise, is_scalar, is_view, is_write
+from jagfuse.passes.forms import CREATION, reads_only_shape
+from jagfuse.passes.layouts import replace_keeping_layout
+from jagfuse.passes.masks import masks_that_meet
+from jagfuse.passes.nodes import is_scalar, is_write, misdescribed
+from jagfuse.passes.numbers import is_assert, sized_by_scalars, unneeded
 from jagfuse.passes.padded import Evaluator
-from jagfuse.passes.unpad import sized_by_scalars, unneeded
 
-_FILLS = {"zeros": 0, "new_zeros": 0, "ones": 1, "new_ones": 1}
-_MASKS = {"lt": (0, True), "gt": (1, True), "ge": (0, False), "le": (1, False)}
-"""For each comparison: the operand that must count positions, and whether it is then true on the items."""
+aten = torch.ops.aten
+
+_FILLS = {aten.zeros: 0, aten.new_zeros: 0, aten.ones: 1, aten.new_ones: 1, aten.full: None, aten.new_full: None}
+_FILLED: Forms = dict.fromkeys(_FILLS, f"self size fill_value {CREATION}")
 
 
 def remove_padding(module: fx.GraphModule, journal: Journal) -> None:
@@ -52,17 +60,30 @@ def remove_padding(module: fx.GraphModule, journal: Journal) -> None:
         _erase_unused([padding.items, padding.lengths])
 
 
+def _grid(write: fx.Node) -> fx.Node:
+    return call_of(write)["self"]
+
+
 def _fill(write: fx.Node) -> Any:
-    """The number that the tensor held before `write`, which must be all that ever happens to it."""
-    grid = write.all_input_nodes[0]
-    name, others = name_of(grid), [user for user in grid.users if user is not write and not is_scalar(user)]
-    fill = _FILLS.get(
-        name, argument(grid, 1 + (name == "new_full"), "fill_value") if name in ("full", "new_full") else None
-    )
-    before = [user for user in others if user < write and not _only_feeds(user, write)]
-    targets = (target for node in write.graph.nodes if node is not write and is_write(node) for target in written(node))
-    changed = any(memory(fake(target)) == memory(fake(grid)) for target in targets)
-    return fill if isinstance(fill, int | float) and not before and not changed else None
+    """The number that the tensor held before `write`, which must be all that ever happens to it.
+
+    Its items and their lengths are read again later, so they must not change either.
+    """
+    grid, padding, nodes = _grid(write), write.meta[PADDING], write.graph.nodes
+    if (made := match(grid, _FILLED)) is None or fake(grid).is_complex():
+        return None
+    if any(user < write and not _asks_size(user, grid) and not _only_feeds(user, write) for user in grid.users):
+        return None
+    if storages(grid) & overwritten_by(node for node in nodes if node is not write):
+        return None
+    if (storages(padding.items) | storages(padding.lengths)) & overwritten_by(node for node in nodes if node > write):
+        return None
+    fill = made.arguments.get("fill_value", _FILLS[made.family])
+    return fill if isinstance(fill, int | float) else None
+
+
+def _asks_size(user: fx.Node, node: fx.Node) -> bool:
+    return is_scalar(user) and reads_only_shape(user, node)
 
 
 def _only_feeds(node: fx.Node, write: fx.Node) -> bool:
@@ -73,70 +94,20 @@ def _evaluate(graph: fx.Graph, emitter: Emitter, sources: dict[fx.Node, Any]) ->
     first = next(iter(sources))
     grid, row_dim = fake(first), first.meta[PADDING].row_dim
     rows, length = grid.shape[row_dim], grid.shape[1 - row_dim]
-    evaluator = Evaluator(emitter, grid.device, _masks(graph, sources, rows, length))
+    masks = masks_that_meet(graph, [*map(_grid, sources)], rows, length)
+    others = [node for node in graph.nodes if node not in sources]
+    changes = overwritten_by(others), overwritten_by(node for node in others if node > first) | misdescribed(graph)
+    evaluator = Evaluator(emitter, first, masks, *changes)
     later = [node for node in graph.nodes if node > first and node.op != "output"]
-    for node in [first, *(node for node in graph.nodes if node < first and node not in sources), *later]:
+    for node in [first, *(node for node in others if node < first), *later]:
         if node in sources:
             padding, shape = node.meta[PADDING], fake(node).shape
-            if same(shape[padding.row_dim], rows) and same(shape[1 - padding.row_dim], length):
+            is_alike = same(shape[padding.row_dim], rows) and same(shape[1 - padding.row_dim], length)
+            if is_alike and mode_of(node) == mode_of(first):
                 evaluator.add_source(node, padding, sources[node])
         elif not is_scalar(node) and not any(_only_feeds(node, write) for write in sources):
             evaluator.evaluate(node, max(node, first))
     return evaluator
-
-
-def _masks(
-    graph: fx.Graph, sources: dict[fx.Node, Any], rows: Any, length: Any
-) -> dict[fx.Node, tuple[fx.Node, int, int, bool]]:
-    """The comparisons of positions with lengths that meet a padded tensor: the lengths, two dimensions, the sense."""
-    reached = {write.all_input_nodes[0] for write in sources}
-    for node in graph.nodes:
-        if not is_scalar(node) and any(source in reached for source in node.all_input_nodes):
-            reached.add(node)
-    masks, seen = {}, set()
-    pending = [source for node in reached for source in node.all_input_nodes if source not in reached]
-    while pending:
-        if (node := pending.pop()) in seen or not isinstance(fake(node), Tensor):
-            continue
-        seen.add(node)
-        if name_of(node) in _MASKS and len(node.all_input_nodes) == len(node.args) == 2:
-            side, sense = _MASKS[name_of(node)]
-            counting, limits = node.all_input_nodes[side], node.all_input_nodes[1 - side]
-            item_dim, row_dim = _varying_dim(counting, fake(node).dim()), _varying_dim(limits, fake(node).dim())
-            if item_dim is None or row_dim is None or row_dim == item_dim or not _counts_from_zero(counting):
-                continue
-            if same(fake(node).shape[item_dim], length) and same(fake(node).shape[row_dim], rows):
-                masks[node] = (limits, row_dim, item_dim, sense)
-        if is_view(node) or is_pointwise(node) or name_of(node) in ("to", "type_as", "long", "int", "bool", "repeat"):
-            pending += node.all_input_nodes
-    return masks
-
-
-def _varying_dim(node: fx.Node, rank: int) -> int | None:
-    """The one dimension, among `rank`, along which a tensor's values differ."""
-    tensor = fake(node)
-    if not isinstance(tensor, Tensor):
-        return None
-    dims = [dim for dim in range(tensor.dim()) if not is_one(tensor.shape[dim]) and not same(tensor.stride(dim), 0)]
-    return dims[0] + rank - tensor.dim() if len(dims) == 1 else None
-
-
-def _counts_from_zero(node: fx.Node) -> bool:
-    while name_of(node) in ("unsqueeze", "view", "reshape", "expand", "expand_as", "to", "long") or _only_adds_dims(
-        node
-    ):
-        node = node.all_input_nodes[0]
-    return (
-        name_of(node) == "arange"
-        and tuple(node.args[:-1]) in ((), (0,))
-        and not {"start", "step"} & node.kwargs.keys()
-        and not fake(node)._version
-    )
-
-
-def _only_adds_dims(node: fx.Node) -> bool:
-    keys: Any = node.args[1] if name_of(node) == "getitem" else 0
-    return all(key in (None, Ellipsis, slice(None)) for key in (keys if isinstance(keys, tuple) else [keys]))
 
 
 def _unused(evaluator: Evaluator, sources: dict[fx.Node, Any]) -> set[fx.Node]:
@@ -144,7 +115,7 @@ def _unused(evaluator: Evaluator, sources: dict[fx.Node, Any]) -> set[fx.Node]:
     unused = set(evaluator.results)
     for node in sorted([*evaluator.padded, *evaluator.pairs], reverse=True):
         writes = [user for user in node.users if user in sources]
-        readers = [user for user in node.users if user not in unused and not is_scalar(user)]
+        readers = [user for user in node.users if user not in unused and not _asks_size(user, node)]
         if all(any(_only_feeds(user, write) for write in writes) for user in readers):
             unused |= {node, *writes}
     if unused.isdisjoint(sources):
@@ -157,14 +128,23 @@ def _unused(evaluator: Evaluator, sources: dict[fx.Node, Any]) -> set[fx.Node]:
 
 def _commit(graph: fx.Graph, emitter: Emitter, evaluator: Evaluator, unused: set[fx.Node]) -> None:
     for node, result in evaluator.results.items():
-        emitter.replace(node, result)
+        replace_keeping_layout(node, emitter.node(result))
     emitter.sweep()
+    sizes = [size for node in unused if PADDING in node.meta for size in fake(node).shape]
     for node in sorted(unused, reverse=True):
-        for query in [user for user in node.users if is_scalar(user)]:
+        for query in [user for user in node.users if _asks_size(user, node)]:
             _answer(query, node)
     _erase_unused(sorted(unused))
-    for node in reversed(unneeded(sized_by_scalars(graph))):
+    numbers = sized_by_scalars(graph)
+    for node in reversed(unneeded(numbers, {node for node in numbers if _says_is_a_size(node, sizes)})):
         graph.erase_node(node)
+
+
+def _says_is_a_size(node: fx.Node, sizes: Collection[Any]) -> bool:
+    """Whether it asserts that one of `sizes` is not negative. That each row fits into it is checked, and says more."""
+    test: Any = node.all_input_nodes[0] if is_assert(node) else None
+    is_sign = test is not None and test.target is operator.ge and test.args[1] == 0
+    return is_sign and any(same(fake(test.args[0]), size) for size in sizes)
 
 
 def _answer(query: fx.Node, tensor: fx.Node) -> None:

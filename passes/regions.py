@@ -7,9 +7,10 @@ from typing import Any
 from torch import fx
 
 from jagfuse.ir.diagnostics import AS_WRITTEN
-from jagfuse.ir.effects import is_switch
+from jagfuse.ir.modes import is_switch
 from jagfuse.ir.symbols import fake
-from jagfuse.passes.nodes import is_assert, is_scalar
+from jagfuse.passes.nodes import is_scalar
+from jagfuse.passes.numbers import is_assert
 
 
 @contextlib.contextmanager

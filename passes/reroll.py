@@ -5,23 +5,28 @@
 
 It starts from what a loop leaves behind: a list given to `stack` or `cat`, or a series of writes. Then it
 walks back through all iterations at once. They must agree in everything but their integers, and nothing else
-may touch a tensor that changes while they run.
+may touch a tensor that changes while they run. All of it must be in one gradient and autocast mode.
 """
 
 import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from jagfuse.ir import row_loop
+from jagfuse.ir.calls import call_of, match
 from jagfuse.ir.diagnostics import Declined, Journal, Location
-from jagfuse.ir.effects import is_opaque, is_switch, name_of
-from jagfuse.ir.symbols import SYMBOLIC, fake, memory
+from jagfuse.ir.effects import has_changed, name_of, storages
+from jagfuse.ir.modes import mode_of
+from jagfuse.ir.symbols import SYMBOLIC, fake
 from jagfuse.passes.assumptions import refuse_false_assumptions
 from jagfuse.passes.batching import batch_loop
-from jagfuse.passes.nodes import JOINS, calls, dim_of, is_view, is_write
+from jagfuse.passes.forms import JOINS, STACK
+from jagfuse.passes.layouts import replace_keeping_layout
+from jagfuse.passes.nodes import between, is_view, is_write, means_the_same_in, misdescribed
 from jagfuse.passes.template import NotALoop, Series, Template
 
 # Two of anything, such as the directions of an RNN, are seldom rows.
@@ -61,10 +66,9 @@ def _loops(graph: fx.Graph, tried: set[fx.Node]) -> Iterator[list[_Seed]]:
     """Seeds of one length whose iterations are interleaved."""
     seeds, writes = [], defaultdict(list)
     for node in graph.nodes:
-        items = node.args[0] if node.args else None
-        if calls(node, *JOINS) and isinstance(items, list | tuple) and len(set(items)) == len(items):
-            seeds.append(_Seed(tuple(items), node))
-        elif is_write(node) and not is_opaque(node):
+        if (join := match(node, JOINS)) and _are_distinct_nodes(join["tensors"]):
+            seeds.append(_Seed(tuple(join["tensors"]), node))
+        elif call_of(node).writes:
             writes[node.target, node.stack_trace].append(node)
     seeds += [_Seed(tuple(series)) for series in writes.values()]
     seeds = [seed for seed in seeds if len(seed.series) >= MIN_ROWS and (seed.sink or seed.series[0]) not in tried]
@@ -77,6 +81,10 @@ def _loops(graph: fx.Graph, tried: set[fx.Node]) -> Iterator[list[_Seed]]:
         ] or [seed]
 
 
+def _are_distinct_nodes(items: Any) -> bool:
+    return isinstance(items, list | tuple) and len(set(items)) == len(items)
+
+
 def _reroll(template: Template, seeds: Sequence[_Seed]) -> None:
     for seed in seeds:
         template.add(seed.series)
@@ -85,6 +93,7 @@ def _reroll(template: Template, seeds: Sequence[_Seed]) -> None:
     asserts = template.find_asserts()
     place = max(template.members).next
     _check_order(template, sinks, place, asserts)
+    _check_calls(template, sinks)
     items = template.build([seed.series for seed in seeds if seed.sink])
     results = [_gathered(template, sink, item) for sink, item in zip(sinks, items, strict=True)]
     body, operands = template.finish(results)
@@ -103,7 +112,7 @@ def _reroll(template: Template, seeds: Sequence[_Seed]) -> None:
             graph.erase_node(node)
         raise
     for sink, result in zip(sinks, batched, strict=True):
-        sink.replace_all_uses_with(result)
+        replace_keeping_layout(sink, result)
     for node in sorted({*sinks, *asserts, *template.members, *template.splits}, reverse=True):
         if not node.users:
             graph.erase_node(node)
@@ -111,8 +120,8 @@ def _reroll(template: Template, seeds: Sequence[_Seed]) -> None:
 
 def _gathered(template: Template, sink: fx.Node, item: fx.Node) -> fx.Node:
     """The body's node for what `sink` makes of the items."""
-    dim = dim_of(sink, 1) % fake(sink).dim()
-    if name_of(sink) == "stack":
+    dim = call_of(sink)["dim"] % fake(sink).dim()
+    if match(sink, STACK):
         item = template.body.call_method("unsqueeze", (item, dim))
     # A slice with computed bounds is ragged as far as tracing can tell, even where all were as long.
     sizes = [size if isinstance(size, int) and at != dim else -1 for at, size in enumerate(fake(sink).shape)]
@@ -124,22 +133,35 @@ def _gathered(template: Template, sink: fx.Node, item: fx.Node) -> fx.Node:
 def _check_order(template: Template, sinks: Sequence[fx.Node], place: fx.Node, asserts: set[fx.Node]) -> None:
     """The whole loop is to run at `place`."""
     members = template.members
-    tensors = [fake(node) for member in members for node in (member, *member.all_input_nodes)]
-    changing = {memory(each) for each in tensors if isinstance(each, Tensor) and (each.is_inference() or each._version)}
+    tensors = [node for member in members for node in (member, *member.all_input_nodes)]
+    changing = set[int]().union(*map(storages, filter(has_changed, tensors)))
     work = sorted(member for member in members if not is_view(member))
     if any(sink < place for sink in sinks) or not work:
         raise NotALoop
-    node, end = work[0], max([place, *sinks])
-    while node is not end:
+    if not changing.isdisjoint(misdescribed(place.graph)):
+        raise Declined("a tensor of the loop changes its shape in place")
+    writes = any(map(is_write, work))
+    for node in between(work[0], max([place, *sinks])):
         is_foreign = node not in members and node not in asserts and node not in sinks and not is_view(node)
-        touches = any(memory(fake(source)) in changing for source in node.all_input_nodes)
-        if is_foreign and (is_switch(node) or (touches and (is_write(node) or any(map(is_write, work))))):
+        touches = any(changing & storages(source) for source in node.all_input_nodes)
+        if is_foreign and touches and (writes or is_write(node)):
             raise Declined("other code between the iterations uses a tensor that changes")
-        node = node.next
-    if any(map(is_write, work)):
+    if writes:
         iterations = [members[node] for node in work if not isinstance(fake(node), SYMBOLIC)]
         if iterations != sorted(iterations):
             raise Declined("the iterations are interleaved, and they write to a tensor")
         inner = {*members, *asserts, *sinks}
         if any(user not in inner for node in work for user in node.users):
             raise Declined("a value from inside a loop that writes is used after it")
+        if any(changing & storages(node) for node in template.repeated.intersection(work)):
+            raise Declined("the iterations share a tensor that the loop makes and writes")
+
+
+def _check_calls(template: Template, sinks: Sequence[fx.Node]) -> None:
+    """The loop is to run in the mode of its last node, and to be traced again."""
+    mode = mode_of(max(template.members))
+    for node in (*template.members, *template.splits, *sinks):
+        if call_of(node).steps is None:
+            raise Declined(f"the loop calls {name_of(node) or node.target}, whose effects are not known")
+        if not means_the_same_in(mode, node):
+            raise Declined("the loop is not all in one gradient and autocast mode")

@@ -1,5 +1,6 @@
 """Records a graph between passes, and measures what a pass did to it."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -27,7 +28,7 @@ def _is_work(node: fx.Node) -> bool:
     """Whether it is a call that eager would dispatch, as opposed to arithmetic on sizes or a part of a tuple."""
     if not node.op.startswith("call_") or getattr(node.target, "__module__", None) == row_loop.__name__:
         return node.target is row_loop.piece
-    if name_of(node) == "getitem" and not isinstance(fake(node.args[0]), Tensor):
+    if node.target is operator.getitem and not isinstance(fake(node.args[0]), Tensor):
         return False
     value = fake(node)
     value = value[0] if isinstance(value, tuple | list) and value else value

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.calls import assign, call_of, match, part, subscript
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.effects import name_of
 from jagfuse.ir.symbols import fake
 from jagfuse.passes.emit import faking
-from jagfuse.passes.nodes import SPLITS, argument, dim_of, is_assert, is_scalar, value_key
+from jagfuse.passes.forms import CUTS, SPLITS
+from jagfuse.passes.nodes import in_a_body, is_scalar, value_key
+from jagfuse.passes.numbers import ancestry, asks_for_an_address, is_assert
 
 Series = tuple[Any, ...]
 """What stands in one place in each iteration."""
 
 MAX_BODY_NODES = 2000
-
-_METADATA = ("size", "sym_size", "sym_storage_offset", "storage_offset", "stride", "sym_stride")
 
 
 class NotALoop(Exception):
@@ -27,12 +27,14 @@ class NotALoop(Exception):
 
 
 def _is_constant(series: Series) -> bool:
-    return all(each is series[0] or (type(each) is type(series[0]) and each == series[0]) for each in series)
+    """Python takes `1`, `1.0` and `True` for equal, and `0.0` and `-0.0`, but torch does not."""
+    first = series[0]
+    return all(each is first or (each == first and repr(each) == repr(first)) for each in series)
 
 
 def _parts(value: Any) -> Sequence[Any]:
     if isinstance(value, fx.Node):
-        return (value.args, value.kwargs)
+        return in_a_body(value)[2:]
     if isinstance(value, slice):
         return (value.start, value.stop, value.step)
     return list(value.values()) if isinstance(value, dict) else value
@@ -41,25 +43,50 @@ def _parts(value: Any) -> Sequence[Any]:
 def _outline(value: Any) -> Any:
     """What must be equal in all iterations."""
     if isinstance(value, fx.Node):
-        return value.op, value.target
+        return in_a_body(value)[:2]
     if isinstance(value, dict):
         return type(value), tuple(value)
     return type(value), len(value) if isinstance(value, list | tuple) else None
 
 
 def _sizes_of(split: fx.Node) -> Any:
-    names = ("split_size_or_sections", "split_size", "split_sizes")
-    return None if name_of(split) == "unbind" else argument(split, 1, *names)
+    """None for an `unbind`."""
+    arguments = call_of(split).arguments
+    return arguments.get("split_sizes", arguments.get("split_size"))
+
+
+def _dim_of(node: fx.Node) -> Any:
+    call = call_of(node)
+    return call["dim"] % fake(call["self"]).dim() if isinstance(call["dim"], int) else call["dim"]
+
+
+def _places(series: Series) -> Series:
+    return tuple(call_of(each)["place"] for each in series)
 
 
 def _split_of(series: Series) -> Any:
     """The `split` or `unbind` whose pieces these nodes are."""
-    source = series[0].args[0] if series[0].target is operator.getitem else None
-    return (
-        source
-        if isinstance(source, fx.Node) and name_of(source) in SPLITS and all(each.args[0] is source for each in series)
-        else None
-    )
+    sources = {call["parts"] if (call := call_of(each)).op is part else None for each in series}
+    return source if match(source := sources.pop(), SPLITS) and not sources else None
+
+
+def _row_picked(node: fx.Node) -> Any:
+    """What indexes the first dimension, if `node` indexes a tensor that is no parameter."""
+    call = match(node, {**CUTS, subscript: "self keys", assign: "self keys value"})
+    if call is None or isinstance(fake(call["self"]), torch.nn.Parameter):
+        return None
+    if "keys" in call.arguments:
+        return call["keys"][:1]
+    return None if _dim_of(node) != 0 else [call.arguments.get(name) for name in ("index", "start", "end")]
+
+
+def _claim(check: fx.Node, arithmetic: set[fx.Node], renaming: dict[fx.Node, fx.Node]) -> str:
+    """What an assert says, about the nodes that its `arithmetic` starts from."""
+
+    def formula(node: fx.Node) -> Any:
+        return (node.target, fx.map_arg(node.args, formula)) if node in arithmetic else renaming.get(node, node)
+
+    return repr(fx.map_arg(check.args[0], formula))
 
 
 class Template:
@@ -67,6 +94,8 @@ class Template:
         self.count, self._graph = count, graph
         self.members: dict[fx.Node, int] = {}
         """Each node of the loop, and the first iteration that uses it."""
+        self.repeated: set[fx.Node] = set()
+        """Those that stand in more than one place, so that the body computes them more than once."""
         self.splits: set[fx.Node] = set()
         self.picks_rows = False
         self.body = fx.Graph()
@@ -102,27 +131,19 @@ class Template:
     def _add_nodes(self, series: Series) -> list[Series]:
         self._series[series] = None
         for iteration, node in enumerate(series):
+            if node in self.members:
+                self.repeated.add(node)
             self.members[node] = min(iteration, self.members.get(node, iteration))
         if (split := _split_of(series)) is not None:
             self.splits.add(split)
             sizes = _sizes_of(split)
-            whole = [each.args[1] for each in series] == list(range(len(fake(split))))
+            whole = _places(series) == tuple(range(len(fake(split))))
             if sizes is not None and not (whole and isinstance(sizes, list | tuple)):
                 raise NotALoop
-            self.picks_rows |= sizes is not None or dim_of(split, 1) == 0
+            self.picks_rows |= sizes is not None or _dim_of(split) == 0
             return [] if sizes is None else [tuple(sizes)]
-        self.picks_rows |= self._picks_a_row(series)
+        self.picks_rows |= not _is_constant(tuple(map(_row_picked, series)))
         return list(zip(*map(_parts, series), strict=True))
-
-    def _picks_a_row(self, series: Series) -> bool:
-        name, source = name_of(series[0]), fake(series[0].args[0]) if series[0].args else None
-        if not isinstance(source, Tensor) or isinstance(source, torch.nn.Parameter):
-            return False
-        if name in ("select", "slice", "narrow"):
-            places = tuple(argument(each, 2, "index", "start") for each in series)
-            return dim_of(series[0], 1) == 0 and not _is_constant(places)
-        keys = [each.args[1] for each in series] if name in ("getitem", "setitem") else [None]
-        return not _is_constant(tuple(key[0] if isinstance(key, tuple) and key else key for key in keys))
 
     def verify(self) -> None:
         if not self.picks_rows:
@@ -137,9 +158,9 @@ class Template:
         raise Declined("the iterations do not all do the same operations")
 
     def find_asserts(self) -> set[fx.Node]:
-        """The run-time asserts on the loop's numbers, and the arithmetic that only they use.
+        """The run-time asserts on the loop's numbers that the body makes again, and the arithmetic that only they use.
 
-        The body repeats those of one iteration that are about the data, and not about a view's metadata.
+        The body repeats those that all iterations have. It needs none on a view's metadata, or on the sum of a split.
         """
         derived: set[fx.Node] = set()
         pending = list(self.members)
@@ -148,16 +169,26 @@ class Template:
                 if (is_scalar(user) or is_assert(user)) and user not in self.members and user not in derived:
                     derived.add(user)
                     pending.append(user)
+        chains = {check: ancestry(check, derived) for check in sorted(filter(is_assert, derived))}
+        made = {check for check, chain in chains.items() if any(map(self._is_bookkeeping, chain))}
+        claims = {check: _claim(check, derived, {}) for check in chains.keys() - made}
+        stated = set(claims.values())
+        renamings = [{series[1]: series[k] for series in self._series} for k in range(self.count)]
+        for check in sorted(claims):
+            sources = {each for node in chains[check] for each in node.all_input_nodes if each in self.members}
+            if sources <= renamings[0].keys():
+                each_time = {_claim(check, derived, renaming) for renaming in renamings}
+                if len(each_time & stated) > 1:
+                    made |= {other for other, claim in claims.items() if claim in each_time}
+                    self._asserts = sorted({*self._asserts, *chains[check]})
         for node in sorted(derived, reverse=True):
-            if any(user not in derived for user in node.users):
+            if any(user not in derived for user in node.users) or (node in chains and node not in made):
                 derived.remove(node)
-        own = {series[1] for series in self._series}
-        for node in sorted(derived):
-            sources = [each for each in node.all_input_nodes if each in self.members or each in derived]
-            if name_of(node) not in _METADATA and own.issuperset(sources):
-                own.add(node)
-                self._asserts.append(node)
         return derived
+
+    def _is_bookkeeping(self, node: fx.Node) -> bool:
+        is_sum = node.target is operator.eq and any(_sizes_of(split) is not None for split in self.splits)
+        return asks_for_an_address(node) or is_sum
 
     def build(self, items: Sequence[Series]) -> list[fx.Node]:
         """Writes the body up to the end of the loop, and gives its nodes for `items`."""
@@ -198,7 +229,7 @@ class Template:
         if type(first) is int:
             return self._integer(series)
         if not isinstance(first, fx.Node):
-            parts = [self._value(part) for part in zip(*map(_parts, series), strict=True)]
+            parts = [self._value(each) for each in zip(*map(_parts, series), strict=True)]
             return (
                 slice(*parts)
                 if isinstance(first, slice)
@@ -214,18 +245,14 @@ class Template:
         return self._series[series]
 
     def _call(self, series: Series) -> fx.Node:
-        first, name = series[0], name_of(series[0])
-        args, kwargs = (self._value(part) for part in zip(*map(_parts, series), strict=True))
-        if stand_in := body_ops.stand_in(name, fake(first.args[0]) if first.args else None):
-            return self.body.call_function(stand_in, args, kwargs)
-        return self.body.create_node(first.op, first.target, args, kwargs)
+        args, kwargs = (self._value(each) for each in zip(*map(_parts, series), strict=True))
+        return self.body.create_node(*_outline(series[0]), args, kwargs)
 
     def _piece(self, series: Series, split: fx.Node) -> fx.Node:
-        source = self._operand(split.all_input_nodes[0])
-        if name_of(split) == "unbind":
-            index = self._value(tuple(each.args[1] for each in series))
-            return self.body.call_function(torch.ops.aten.select.int, (source, dim_of(split, 1), index))
-        dim, length = dim_of(split, 2), self._value(tuple(_sizes_of(split)))
+        source, dim = self._operand(call_of(split)["self"]), _dim_of(split)
+        if (sizes := _sizes_of(split)) is None:
+            return self.body.call_function(torch.ops.aten.select.int, (source, dim, self._value(_places(series))))
+        length = self._value(tuple(sizes))
         start = self.body.call_function(row_loop.carried, (self.index, 0, "the start of a piece"))
         stop = self.body.call_function(operator.add, (start, length))
         self._cursors.append((start, stop, self.body.call_method("size", (source, dim))))

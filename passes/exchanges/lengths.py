@@ -9,11 +9,12 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import fx
 
+from jagfuse.ir.calls import call_of
 from jagfuse.ir.diagnostics import Journal, Location
-from jagfuse.ir.effects import arguments, name_of, storages, written
+from jagfuse.ir.effects import storages
 from jagfuse.ir.symbols import fake
 from jagfuse.passes.exchanges.recognize import Exchange
-from jagfuse.passes.tables.editing import reads_only_shape
+from jagfuse.passes.forms import reads_only_shape
 
 _REASON = "this writes to lengths or offsets that a later lookup or exchange reads"
 _HINT = "build a divisor in a new tensor, as with lengths.clamp(min=1)"
@@ -38,8 +39,8 @@ def warn_of_overwritten_lengths(graph: fx.Graph, exchanges: Mapping[fx.Node, Exc
         read = [source for source in node.all_input_nodes if not reads_only_shape(node, source)]
         if (culprit := culprit_among(read)) is not None:
             culprits[node] = culprit
-        changed = {storage for target in written(node) if _counts(target) for storage in storages(target)}
-        if name_of(node) != "copy_":  # That is how a collective fills its output.
+        changed = {storage for target in call_of(node).writes if _counts(target) for storage in storages(target)}
+        if call_of(node).family is not torch.ops.aten.copy_:  # That is how a collective fills its output.
             overwritten |= dict.fromkeys(changed & filled, node)
         own = storages(node)
         filled |= own if node.op == "placeholder" else set().union(*map(storages, read)) - own - changed
@@ -52,9 +53,9 @@ def warn_of_overwritten_lengths(graph: fx.Graph, exchanges: Mapping[fx.Node, Exc
 def _bounds_read_by(node: fx.Node, exchanges: Mapping[fx.Node, Exchange]) -> list[fx.Node]:
     if node in exchanges:
         return node.all_input_nodes
-    if name_of(node) == "embedding_bag" and node.target is not torch.embedding_bag:
-        return [offsets] if (offsets := arguments(node).get("offsets")) is not None else []
-    return []
+    call = call_of(node)
+    is_bag = call.family in (torch.nn.functional.embedding_bag, torch.ops.aten.embedding_bag)
+    return [call["offsets"]] if is_bag and call["offsets"] is not None else []
 
 
 def _counts(node: fx.Node) -> bool:

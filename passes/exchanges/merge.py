@@ -17,12 +17,15 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from jagfuse.ir.diagnostics import Journal, Location
+from jagfuse.ir.effects import written
 from jagfuse.ir.exchange import Protocol, exchange_all, merges
+from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import fake
 from jagfuse.passes.exchanges.lengths import warn_of_overwritten_lengths
-from jagfuse.passes.exchanges.recognize import Exchange, is_functional, recognize
+from jagfuse.passes.exchanges.recognize import Exchange, collective, recognize
 from jagfuse.passes.exchanges.wrappers import drop_spare_results
 from jagfuse.passes.tables.editing import emit, emit_items, erase, same_sizes, sizes_from, stand_in
 from jagfuse.passes.tables.schedule import candidates, gather
@@ -53,8 +56,23 @@ def merge_exchanges(module: fx.GraphModule, journal: Journal) -> None:
 
 
 def _kind(exchange: Exchange) -> str:
+    """What a merged exchange has one of. All its members get a gradient if one does, where eager's might be None."""
     value = fake(exchange.result)
-    return f"{value.dtype} on {value.device.type}" + " with gradients" * value.requires_grad
+    gradients = " with gradients" if _is_differentiated(exchange.result) else " with unused gradients"
+    return f"{value.dtype} on {value.device.type}" + gradients * value.requires_grad
+
+
+def _is_differentiated(node: fx.Node) -> bool:
+    """Whether a gradient can come back to it from outside the graph."""
+    seen, pending = {node}, [node]
+    while pending:
+        for user in pending.pop().users.keys() - seen:
+            if user.op == "output" or written(user):
+                return True
+            if mode_of(user).grad and any(getattr(each, "requires_grad", False) for each in tree_leaves(fake(user))):
+                seen.add(user)
+                pending.append(user)
+    return False
 
 
 def _replace(group: Sequence[Exchange], protocol: Protocol) -> None:
@@ -95,7 +113,7 @@ def _aligns(tensor: fx.Node, splits: Sequence[list[Any]], other: fx.Node, others
 
 
 def _drop_waits(result: fx.Node) -> None:
-    while waits := [user for user in result.users if is_functional(user, "wait_tensor")]:
+    while waits := [user for user in result.users if collective(user, "wait_tensor")]:
         for wait in waits:
             wait.replace_all_uses_with(result)
             result.graph.erase_node(wait)

@@ -6,13 +6,23 @@ from typing import Any
 import torch
 from torch import fx
 
+from jagfuse.ir.calls import Call, Forms, call_of, match
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.effects import arguments, is_check, name_of
+from jagfuse.ir.modes import is_check
 from jagfuse.ir.symbols import fake
-from jagfuse.passes.nodes import calls
+from jagfuse.passes.nodes import is_plain, is_scalar
 from jagfuse.passes.tables.editing import same_sizes
 
-_HARMLESS = ("_set_grad_enabled", "contiguous", "empty", "empty_like", "new_empty", "zeros_like", "new_zeros", "size")
+aten = torch.ops.aten
+
+_ARGUMENTS = {
+    "all_to_all_single": "input output_split_sizes input_split_sizes group_name",
+    "reduce_scatter_tensor": "input reduce_op group_size group_name",
+    "wait_tensor": "tensor",
+}
+_NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd")
+_UNCHANGED: Forms = {aten.alias: "self", aten.contiguous: "self"}
+_BUFFERS = (aten.empty, aten.empty_like, aten.new_empty, aten.zeros_like, aten.new_zeros)
 
 
 @dataclass
@@ -29,17 +39,16 @@ class Exchange:
 
 def recognize(node: fx.Node) -> Exchange | None:
     """Raises `Declined` for an exchange that cannot be merged."""
-    if name_of(node) == "autograd_function_apply":
+    if is_wrapper(node):
         return _wrapped(node)
-    if not is_functional(node, "all_to_all_single", "reduce_scatter_tensor"):
+    if not (given := collective(node, "all_to_all_single") or collective(node, "reduce_scatter_tensor")):
         return None
-    given = arguments(node)
     sent, group = fake(given["input"]), given["group_name"]
     if isinstance(group, fx.Node):
         group = getattr(getattr(fake(group), "real_obj", fake(group)), "group_name", None)
-    if not isinstance(group, str) or not isinstance(sent, torch._subclasses.FakeTensor) or not sent.dim():
+    if not isinstance(group, str) or not is_plain(sent) or not sent.dim():
         raise Declined("only exchanges of plain tensors in a named process group are merged")
-    if name_of(node) == "all_to_all_single":
+    if collective(node, "all_to_all_single"):
         splits = [*map(fake, given["output_split_sizes"])], [*map(fake, given["input_split_sizes"])]
         return Exchange(node, node, given["input"], group, len(splits[0]), splits)
     if given["reduce_op"] not in ("sum", "avg") or not sent.is_floating_point():
@@ -47,15 +56,23 @@ def recognize(node: fx.Node) -> Exchange | None:
     return Exchange(node, node, given["input"], group, int(fake(given["group_size"])), None, given["reduce_op"])
 
 
-def is_functional(node: fx.Node, *names: str) -> bool:
-    return name_of(node) in names and "_c10d_functional" in (getattr(node.target, "__module__", None) or "")
+def collective(node: fx.Node, name: str) -> Call | None:
+    """The call, if it is that functional collective. A torch without distributed support has no such operators."""
+    op = call_of(node).op
+    is_functional = getattr(op, "namespace", None) in _NAMESPACES and op.overloadpacket.__name__ == name
+    return match(node, {op: _ARGUMENTS[name]}) if is_functional else None
+
+
+def is_wrapper(node: fx.Node) -> bool:
+    """Whether it applies a user's `autograd.Function`."""
+    return isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() == "autograd_function_apply"
 
 
 def _wrapped(node: fx.Node) -> Exchange | None:
     """A user's `autograd.Function` that is an all-to-all in forward, its reverse in backward, and nothing else."""
     owner = node.graph.owning_module
     graphs = [getattr(owner, str(body.target)).graph for body in node.all_input_nodes[:2]]
-    if not any(is_functional(inner, "all_to_all_single") for inner in graphs[0].nodes):
+    if not any(collective(inner, "all_to_all_single") for inner in graphs[0].nodes):
         return None
     forward, backward = map(_sole_exchange, graphs)
     tensors = [given for given in node.args[2:] if isinstance(fake(given), torch.Tensor)]
@@ -75,18 +92,24 @@ def _sole_exchange(graph: fx.Graph) -> Exchange | None:
             returned = [source for source in node.all_input_nodes if isinstance(fake(source), torch.Tensor)]
             return exchange if len(returned) == 1 and returned[0] in arrived else None
         is_input = isinstance(value, torch.Tensor) and node.op == "placeholder" and not inputs
-        if is_input or (calls(node, "contiguous") and node.args[0] in inputs):
+        if is_input or ((call := match(node, _UNCHANGED)) and call["self"] in inputs):
             inputs.add(node)
-        elif is_functional(node, "all_to_all_single") and exchange is None and node.args[0] in inputs:
+        elif (call := collective(node, "all_to_all_single")) and exchange is None and call["input"] in inputs:
             exchange = recognize(node)
             arrived.add(node)
-        elif is_functional(node, "wait_tensor") and node.args[0] in arrived:
+        elif (call := collective(node, "wait_tensor")) and call["tensor"] in arrived:
             arrived.add(node)
-        elif calls(node, "copy_") and node.args[1] in arrived and node.args[0] not in inputs:
-            target, source = fake(node), fake(node.args[1])
+        elif (call := match(node, {aten.copy_: "self src"})) and call["src"] in arrived and call["self"] not in inputs:
+            target, source = fake(node), fake(call["src"])
             if target.dtype != source.dtype or not same_sizes(target.shape, source.shape):
                 return None
-            arrived |= {node, node.args[0]}
-        elif not (calls(node, *_HARMLESS) or is_check(node) or isinstance(value, torch.SymInt | torch.SymBool | int)):
+            arrived |= {node, call["self"]}
+        elif not _is_harmless(node):
             return None
     return None
+
+
+def _is_harmless(node: fx.Node) -> bool:
+    if is_check(node) or is_scalar(node) or node.target is torch._C._set_grad_enabled:
+        return True
+    return call_of(node).family in _BUFFERS or match(node, _UNCHANGED) is not None

@@ -10,15 +10,14 @@ from typing import Any
 
 from torch import fx
 
-from jagfuse.ir.effects import name_of
-from jagfuse.passes.exchanges.recognize import is_functional
+from jagfuse.passes.exchanges.recognize import collective, is_wrapper
 
 
 def drop_spare_results(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
-        if name_of(node) == "autograd_function_apply" and not node.kwargs.get("non_differentiable_idx"):
+        if is_wrapper(node) and not node.kwargs.get("non_differentiable_idx"):
             forward, backward = (getattr(module, str(body.target)) for body in node.all_input_nodes[:2])
-            is_exchange = any(is_functional(inner, "all_to_all_single") for inner in forward.graph.nodes)
+            is_exchange = any(collective(inner, "all_to_all_single") for inner in forward.graph.nodes)
             if is_exchange and [user.args[1:] for user in node.users] == [(0,)]:
                 _keep_first_result(node, forward, backward)
 

@@ -10,13 +10,14 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
+from jagfuse.ir.calls import call_of, match
 from jagfuse.ir.effects import storages
+from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import fake
-from jagfuse.passes.nodes import JOINS, argument, calls, dim_of
-from jagfuse.passes.tables.editing import CONVERSIONS, only_user
+from jagfuse.passes.forms import JOINS, STACK, copied, reshaped
+from jagfuse.passes.layouts import is_row_major
+from jagfuse.passes.tables.editing import only_user
 from jagfuse.passes.tables.recognize import Lookup
-
-_RESHAPES = ("unsqueeze", "squeeze", "view", "reshape", "flatten", "unflatten", "contiguous", "getitem")
 
 
 @dataclass
@@ -62,11 +63,11 @@ def blocks_of(lookups: Sequence[Lookup], overwritten: Container[int]) -> list[Bl
 
 
 def operands_of(join: fx.Node) -> list[Any]:
-    return list(argument(join, 0, "tensors"))
+    return list(call_of(join)["tensors"])
 
 
 def axis_of(join: fx.Node) -> int:
-    return dim_of(join, 1) % fake(join).dim()
+    return call_of(join)["dim"] % fake(join).dim()
 
 
 def bag_count(lookup: Lookup) -> Any:
@@ -83,29 +84,30 @@ def _path(lookup: Lookup) -> list[fx.Node]:
 def _keeps_values(node: fx.Node, source: fx.Node) -> bool:
     """A reshape, or a cast that loses nothing."""
     before, after = fake(source), fake(node)
-    if not calls(node, *_RESHAPES, *CONVERSIONS) or node.args[:1] != (source,) or not isinstance(after, torch.Tensor):
+    if source not in (reshaped(node), copied(node)) or not _keeps_gradient(node, source):
         return False
     if free_unbacked_symbols(after) - free_unbacked_symbols(before):
         return False
     if after.device != before.device or after.requires_grad != before.requires_grad or not after.is_floating_point():
         return False
-    if calls(node, *CONVERSIONS):
-        return torch.promote_types(before.dtype, after.dtype) == after.dtype
-    if calls(node, "getitem"):
-        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-        return all(part is None or part is Ellipsis or part == slice(None) for part in index)
-    return after.dtype == before.dtype
+    return torch.promote_types(before.dtype, after.dtype) == after.dtype
+
+
+def _keeps_gradient(node: fx.Node, source: fx.Node) -> bool:
+    """Whether `node` may be done in the mode of `source`. A view made under `no_grad` still requires a gradient."""
+    own, other = mode_of(node), mode_of(source)
+    return own.inference == other.inference and (own.grad == other.grad or not fake(source).requires_grad)
 
 
 def _lands_side_by_side(lookup: Lookup, operand: fx.Node, join: fx.Node) -> bool:
     """Whether the join leaves each of the lookup's rows whole, in a row of its own."""
-    if not calls(join, *JOINS) or not isinstance(dim_of(join, 1), int):
+    if not (call := match(join, JOINS)) or not isinstance(call["dim"], int):
         return False
     value, result = fake(operand), fake(join)
     if operands_of(join).count(operand) != 1 or type(result) is not type(value) or not result.is_floating_point():
         return False
-    if value.requires_grad and not result.requires_grad:
+    if not _keeps_gradient(join, operand) or not is_row_major(result):
         return False
-    if value.dim() + calls(join, "stack") != result.dim():
+    if value.dim() + bool(match(join, STACK)) != result.dim():
         return False
     return statically_known_true(math.prod(value.shape[axis_of(join) :]) == lookup.table.width)

@@ -8,29 +8,17 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from jagfuse.ir.calls import match
 from jagfuse.ir.symbols import Sizes, expression, fake
-from jagfuse.passes.nodes import CASTS, calls, value_key
+from jagfuse.passes.forms import ITEM, reads_only_shape
+from jagfuse.passes.nodes import value_key
 
-CONVERSIONS = (*CASTS, "to", "type")
-
-_READS_ONLY_SHAPE = {
-    *("size", "dim", "numel", "sym_size", "sym_numel", "empty_like", "zeros_like", "ones_like", "full_like"),
-    *("new_empty", "new_zeros", "new_ones", "new_full", "_assert_tensor_metadata"),
-}
 _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack")
 
 
 def same_sizes(left: Sequence[Any], right: Sequence[Any]) -> bool:
     """Adds no guard: sizes that merely happen to agree in this call are not the same."""
     return len(left) == len(right) and statically_known_true(sym_eq(tuple(left), tuple(right)))
-
-
-def reads_only_shape(user: fx.Node, node: fx.Node) -> bool:
-    if user.target is getattr:
-        return user.args[1] in ("shape", "dtype", "device", "ndim")
-    if calls(user, "expand_as", "view_as", "reshape_as", "type_as"):
-        return user.args[0] is not node
-    return calls(user, *_READS_ONLY_SHAPE) and user.args[:1] == (node,) and node not in user.args[1:]
 
 
 def only_user(node: fx.Node) -> fx.Node | None:
@@ -74,5 +62,5 @@ def erase(nodes: Iterable[fx.Node]) -> None:
         inputs = node.all_input_nodes
         node.graph.erase_node(node)
         for source in inputs:
-            if not source.users and isinstance(fake(source), torch.SymFloat) and calls(source, "item"):
+            if not source.users and isinstance(fake(source), torch.SymFloat) and match(source, ITEM):
                 node.graph.erase_node(source)

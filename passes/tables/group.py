@@ -9,18 +9,13 @@
 Lookups join a group if they are on one device and none needs another's result, even through a write.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import fx
 
 from jagfuse.ir.diagnostics import Journal, Location
-from jagfuse.ir.effects import (
-    is_switch,
-    storages,
-    written,
-)
+from jagfuse.ir.effects import storages, written
 from jagfuse.ir.exchange import sharded_bag
 from jagfuse.ir.symbols import fake
 from jagfuse.passes.tables.blocks import blocks_of
@@ -42,8 +37,7 @@ def group_lookups(module: fx.GraphModule, journal: Journal) -> None:
     if not found:
         return
     overwritten = {storage for node in graph.nodes for target in written(node) for storage in storages(target)}
-    regions = dict(zip(graph.nodes, itertools.accumulate(map(is_switch, graph.nodes)), strict=True))
-    lookups = {lookup.node: lookup for lookup in (absorb_pooling(each, overwritten, regions) for each in found)}
+    lookups = {lookup.node: lookup for lookup in (absorb_pooling(each, overwritten) for each in found)}
     keys = {node: (fake(node).device, lookup.sharding) for node, lookup in lookups.items()}
 
     def worthwhile(groups: list[list[fx.Node]]) -> list[list[fx.Node]]:

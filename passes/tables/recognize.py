@@ -7,15 +7,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
-from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from jagfuse.ir.calls import Call, Forms, call_of, match, part
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.effects import arguments, name_of
 from jagfuse.ir.exchange import Sharding, sharded_bag
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Feature, Mode, Table
-from jagfuse.passes.nodes import written_name
+from jagfuse.passes.nodes import is_plain, written_name
+
+aten = torch.ops.aten
 
 _MODES: tuple[Mode, ...] = ("sum", "mean", "max")
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -42,35 +43,37 @@ class Lookup:
 
 def recognize(node: fx.Node) -> Lookup | None:
     """Raises `Declined` for a lookup that cannot join a group."""
-    reader = _READERS.get(getattr(node.target, "_overloadpacket", node.target)) if node.op == "call_function" else None
-    return reader(node) if reader else None
+    call = call_of(node)
+    if call.family not in _READERS:
+        return None
+    if not match(node, _FORMS):
+        raise Declined("the lookup has a setting that a grouped lookup does not have")
+    return _READERS[call.family][0](call)
 
 
-def _embedding(node: fx.Node) -> Lookup:
-    given = _settings(node)
-    padding = given["padding_idx"] if node.target is F.embedding or given["padding_idx"] >= 0 else None
+def _embedding(call: Call) -> Lookup:
+    node, given = call.node, _settings(call)
+    is_python = call.op is F.embedding  # Below that function, -1 is no row and not the last.
+    padding = given["padding_idx"] if is_python or fake(given["padding_idx"]) >= 0 else None
     table = _table(given["weight"], given["sparse"])
-    ids = given["input" if node.target is F.embedding else "indices"]
     feature = Feature(0, padding=_padding(padding, given["weight"]), reads_padding=True)
+    ids = given["input" if is_python else "indices"]
     return _checked(Lookup(node, table, feature, given["weight"], ids, pools=False))
 
 
-def _bag(node: fx.Node) -> Lookup:
-    given = _settings(node)
-    table = _table(given["weight"], given["sparse"])
-    if given["per_sample_weights"] is not None and fake(given["per_sample_weights"]).dtype != table.dtype:
-        raise Declined("the sample weights and the table have different types")
-    return _checked(_pooling(node, table, given))
+def _bag(call: Call) -> Lookup:
+    given = _settings(call)
+    return _checked(_pooling(call.node, _table(given["weight"], given["sparse"]), given))
 
 
-def _exported_bag(node: fx.Node) -> Lookup:
+def _exported_bag(call: Call) -> Lookup:
     """The operator returns four tensors, of which `F.embedding_bag` keeps the first."""
-    given = _settings(node)
+    node, given = call.node, _settings(call)
     used = [user for user in node.users if user.users]
-    if len(used) != 1 or used[0].args != (node, 0):
+    if len(used) != 1 or call_of(used[0]).op is not part or call_of(used[0])["place"] != 0:
         raise Declined("more than the pooled result of embedding_bag is used")
     padding = given.get("padding_idx")
-    if padding == -1 and name_of(node) != "embedding_bag":  # Below that operator, -1 is no row and not the last.
+    if padding == -1 and call.family is not aten.embedding_bag:  # Below that operator, -1 is no row and not the last.
         padding = None
     given |= {"input": given["indices"], "mode": _MODES[given["mode"]], "padding_idx": padding}
     lookup = _checked(_pooling(used[0], _table(given["weight"], given["sparse"]), given))
@@ -78,21 +81,21 @@ def _exported_bag(node: fx.Node) -> Lookup:
     return lookup
 
 
-def _quantized_bag(node: fx.Node) -> Lookup:
-    given = arguments(node)
+def _quantized_bag(call: Call) -> Lookup:
+    node, given = call.node, dict(call.arguments)
     table = Table(written_name(given["weight"]), int(fake(given["width"])), torch.float32, given["bits"])
     return _checked(_pooling(node, table, given))
 
 
-def _quantized_embedding(node: fx.Node) -> Lookup:
-    given = arguments(node)
+def _quantized_embedding(call: Call) -> Lookup:
+    node, given = call.node, dict(call.arguments)
     table = Table(written_name(given["weight"]), int(fake(given["width"])), torch.float32, given["bits"])
     return _checked(Lookup(node, table, Feature(0, reads_padding=True), given["weight"], given["input"], pools=False))
 
 
-def _torch_quantized_bag(bits: int) -> Callable[[fx.Node], Lookup]:
-    def read(node: fx.Node) -> Lookup:
-        given = arguments(node)
+def _torch_quantized_bag(bits: int) -> Callable[[Call], Lookup]:
+    def read(call: Call) -> Lookup:
+        node, given = call.node, dict(call.arguments)
         if given["pruned_weights"]:
             raise Declined("pruned quantized tables are not grouped")
         # These operators sum whatever `mode` says.
@@ -103,15 +106,15 @@ def _torch_quantized_bag(bits: int) -> Callable[[fx.Node], Lookup]:
     return read
 
 
-def _sharded_bag(node: fx.Node) -> Lookup:
-    given, weight = arguments(node), fake(node.args[0])
+def _sharded_bag(call: Call) -> Lookup:
+    node, given, weight = call.node, dict(call.arguments), fake(call["weight"])
     lookup = _pooling(node, Table(given["name"], int(weight.shape[1]), weight.dtype), given)
     lookup.sharding = Sharding(given["group"], given["average_gradients"])
     return lookup
 
 
-def _settings(node: fx.Node) -> dict[str, Any]:
-    given = arguments(node)
+def _settings(call: Call) -> dict[str, Any]:
+    given = dict(call.arguments)
     if given.get("max_norm") is not None:
         raise Declined("a lookup with max_norm writes to its table", "renormalise the rows after the optimizer's step")
     if given["scale_grad_by_freq"] and fake(given["weight"]).requires_grad:
@@ -145,35 +148,41 @@ def _padding(index: Any, weight: fx.Node) -> int:
 def _checked(lookup: Lookup) -> Lookup:
     tensors = [fake(n) for n in (lookup.weight, lookup.ids, lookup.offsets, lookup.factors) if n is not None]
     weight, ids = tensors[:2]
-    if not all(_is_plain(tensor) and tensor.device == weight.device for tensor in tensors):
-        raise Declined("a lookup on nested, distributed or other special tensors, or across devices, is not grouped")
+    if not all(is_plain(tensor) and tensor.device == weight.device for tensor in tensors):
+        raise Declined("a lookup on nested, negated or other special tensors, or across devices, is not grouped")
     if weight.device.type not in ("cpu", "cuda"):
         raise Declined(f"there is no table kernel for {weight.device.type} tensors")
     if not lookup.table.width or not (lookup.table.width == 1 or statically_known_true(weight.stride(1) == 1)):
         raise Declined("the rows of the table are not contiguous", "store it as [rows, width]")
     if ids.dtype not in (torch.int32, torch.int64) or (lookup.pools and ids.dim() != 1 + (lookup.offsets is None)):
         raise Declined(f"the ids are {ids.dim()}-D {ids.dtype}")
+    if lookup.offsets is not None and (tensors[2].dtype not in (torch.int32, torch.int64) or tensors[2].dim() != 1):
+        raise Declined(f"the offsets are {tensors[2].dim()}-D {tensors[2].dtype}")
     if lookup.factors is not None and lookup.feature.mode != "sum":
         raise Declined("sample weights need mode='sum'")
+    if lookup.factors is not None and not lookup.table.bits and tensors[-1].dtype != lookup.table.dtype:
+        raise Declined("the sample weights and the table have different types")
     if lookup.factors is not None and tensors[-1].dim() != ids.dim():
         raise Declined("the sample weights and the ids have different shapes")
     return lookup
 
 
-def _is_plain(value: Any) -> bool:
-    return isinstance(value, FakeTensor) and value.layout == torch.strided and not value.is_nested
+_ROWS = "weight input indices padding_idx scale_grad_by_freq sparse max_norm norm_type"
+_BAGS = f"{_ROWS} offsets mode per_sample_weights include_last_offset"
+_TORCH_QUANTIZED = f"{_BAGS} pruned_weights compressed_indices_mapping"
 
-
-_READERS: dict[Any, Callable[[fx.Node], Lookup]] = {
-    F.embedding: _embedding,
-    torch.ops.aten.embedding: _embedding,
-    F.embedding_bag: _bag,
-    torch.ops.aten.embedding_bag: _exported_bag,
-    torch.ops.aten._embedding_bag: _exported_bag,
-    torch.ops.aten._embedding_bag_forward_only: _exported_bag,
-    torch.ops.jagfuse.quantized_bag: _quantized_bag,
-    torch.ops.jagfuse.quantized_embedding: _quantized_embedding,
-    torch.ops.quantized.embedding_bag_byte_rowwise_offsets: _torch_quantized_bag(8),
-    torch.ops.quantized.embedding_bag_4bit_rowwise_offsets: _torch_quantized_bag(4),
-    sharded_bag: _sharded_bag,
+_READERS: dict[Any, tuple[Callable[[Call], Lookup], str]] = {
+    F.embedding: (_embedding, _ROWS),
+    aten.embedding: (_embedding, _ROWS),
+    F.embedding_bag: (_bag, _BAGS),
+    aten.embedding_bag: (_exported_bag, _BAGS),
+    aten._embedding_bag: (_exported_bag, _BAGS),
+    aten._embedding_bag_forward_only: (_exported_bag, _BAGS),
+    torch.ops.jagfuse.quantized_bag: (_quantized_bag, f"{_BAGS} bits width"),
+    torch.ops.jagfuse.quantized_embedding: (_quantized_embedding, f"{_ROWS} bits width"),
+    torch.ops.quantized.embedding_bag_byte_rowwise_offsets: (_torch_quantized_bag(8), _TORCH_QUANTIZED),
+    torch.ops.quantized.embedding_bag_4bit_rowwise_offsets: (_torch_quantized_bag(4), _TORCH_QUANTIZED),
+    sharded_bag: (_sharded_bag, f"{_BAGS} name group average_gradients"),
 }
+"""For each kind of lookup: what reads it, and the arguments that that understands."""
+_FORMS: Forms = {op: understood for op, (_, understood) in _READERS.items()}

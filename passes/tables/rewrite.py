@@ -8,20 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from jagfuse.ir.calls import match
 from jagfuse.ir.exchange import lookup_shards
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Plan, Result, Table, lookup_tables
-from jagfuse.passes.nodes import calls
+from jagfuse.passes.forms import STACK, reads_only_shape
 from jagfuse.passes.tables.blocks import Block, axis_of, bag_count, operands_of
-from jagfuse.passes.tables.editing import (
-    emit,
-    emit_items,
-    erase,
-    reads_only_shape,
-    same_sizes,
-    sizes_from,
-    stand_in,
-)
+from jagfuse.passes.tables.editing import emit, emit_items, erase, same_sizes, sizes_from, stand_in
 from jagfuse.passes.tables.pooling import factors_like_ids
 from jagfuse.passes.tables.recognize import Lookup
 
@@ -95,7 +88,7 @@ def _shape(block: Block) -> Sequence[Any]:
     if block.join is None:
         return fake(block.members[0].lookup.node).shape
     axis, shapes = axis_of(block.join), [fake(member.path[-1]).shape for member in block.members]
-    if calls(block.join, "stack"):
+    if match(block.join, STACK):
         return [*shapes[0][:axis], len(shapes), *shapes[0][axis:]]
     return [*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :]]
 
@@ -104,14 +97,12 @@ def _replace_operands(join: fx.Node, blocks: dict[fx.Node, Block]) -> None:
     axis, operands = axis_of(join), operands_of(join)
     for result, block in reversed(blocks.items()):
         operands[block.start : block.start + len(block.members)] = [result]
-    if len(operands) == 1:
-        join.replace_all_uses_with(operands[0])
-        join.graph.erase_node(join)
-        return
-    if calls(join, "stack"):
-        with join.graph.inserting_before(join):
+    with join.graph.inserting_before(join):
+        if match(join, STACK):
             operands = [node if node in blocks else emit(join, torch.unsqueeze, node, axis) for node in operands]
-    join.target, join.args, join.kwargs = torch.cat, (operands, axis), {}
+        joined = operands[0] if len(operands) == 1 else emit(join, torch.cat, operands, axis, value=fake(join))
+    join.replace_all_uses_with(joined)
+    join.graph.erase_node(join)
 
 
 def _answer_for(node: fx.Node, chain: Sequence[fx.Node], sizes: Callable[[Sequence[Any]], list[Any]]) -> None:

@@ -11,17 +11,8 @@ from typing import TypeVar
 from torch import fx
 
 from jagfuse.ir.diagnostics import Declined, Journal, Location
-from jagfuse.ir.effects import (
-    REPLAYABLE_SWITCHES,
-    is_check,
-    is_collective,
-    is_random,
-    is_switch,
-    name_of,
-    storages,
-    why_not_divisible,
-    written,
-)
+from jagfuse.ir.effects import is_collective, is_random, name_of, storages, why_not_divisible, written
+from jagfuse.ir.modes import KNOWN_SWITCHES, is_check, is_switch
 
 Found = TypeVar("Found")
 Groups = list[list[fx.Node]]
@@ -33,7 +24,7 @@ def candidates(
     """What `recognize` finds at the places where lowering can cut the graph. The rest is reported."""
     found, obstacle = [], why_not_divisible(graph.nodes)
     for node in graph.nodes:
-        if is_switch(node) and name_of(node) not in REPLAYABLE_SWITCHES:
+        if is_switch(node) and node.target not in KNOWN_SWITCHES:
             obstacle = obstacle or f"it follows {name_of(node)}, whose effect must stay within one graph"
         try:
             if (candidate := recognize(node)) is not None:
