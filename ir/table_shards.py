@@ -22,7 +22,16 @@ def first_row(tensor: Any) -> int:
     """The number, in the whole table, of the first row that this rank holds."""
     if not is_sharded(tensor):
         return 0
-    if len(tensor.placements) != 1 or not tensor.placements[0].is_shard(0):
-        raise ValueError(f"expected a table sharded by rows over a 1-D mesh, but found {tensor.placements}")
-    mesh, rows = tensor.device_mesh, tensor.shape[0]
-    return min(rows, mesh.get_local_rank() * block_rows(rows, mesh.size()))
+    *others, last = tensor.placements
+    if not last.is_shard(0) or not all(other.is_replicate() for other in others):
+        raise ValueError(
+            f"expected a table sharded by rows over the last mesh dimension, but found {tensor.placements}"
+        )
+    rows, mesh = tensor.shape[0], tensor.device_mesh
+    return min(rows, mesh.get_local_rank(len(others)) * block_rows(rows, mesh.shape[-1]))
+
+
+def shard_groups(tensor: Any) -> list[Any]:
+    """The process groups that a tensor is split over; none if this rank has all of it."""
+    placements = tensor.placements if is_sharded(tensor) else ()
+    return [tensor.device_mesh.get_group(dim) for dim, placement in enumerate(placements) if placement.is_shard()]

@@ -5,6 +5,7 @@ Each rank sums what it holds; a mean is divided once, after the reduction, by th
 """
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ from jagfuse.kernels.tables.bucket import Bucketer
 from jagfuse.kernels.tables.launcher import Rows, Wanted
 from jagfuse.kernels.tables.lookup import launcher_for, sparse_gradient
 from jagfuse.kernels.tables.on_aten import Items
+from jagfuse.lowering.table_replicas import sum_over_replicas
 from jagfuse.lowering.table_wire import all_to_all, exchange_headers, group_named
 
 # A winner's place in its bag travels among the partial results, as a float.
@@ -52,7 +54,7 @@ class ShardedLookup:
     def __init__(self, plan: Plan, sharding: Sharding, options: Options, device: torch.device) -> None:
         self.plan, self.sharding, self.device = plan, sharding, device
         self.ranks = group_named(sharding.group).size()
-        target = targets.resolve(options.target, device)
+        self.target = target = targets.resolve(options.target, device)
         self.bucketer = Bucketer(plan, self.ranks, target)
         self.real = self.bucketer.layout.real
         served = tuple(map(_as_served, plan.features)) * self.ranks
@@ -171,6 +173,7 @@ class ShardedLookup:
         if self.sharding.average_gradients:
             gradient = gradient / self.ranks
         found: list[Any] = self.launcher.table_gradients(trip.served, [gradient], trip.winners, wanted)
+        self._join_replicas(tables, found)
         for t, (table, part) in enumerate(zip(tables, found, strict=True)):
             if isinstance(part, Rows):
                 part.numbers.add_(first_row(table))
@@ -178,6 +181,21 @@ class ShardedLookup:
             elif part is not None:
                 found[t] = type(table)(part, table._spec, requires_grad=False)
         return found
+
+    def _join_replicas(self, tables: Sequence[Any], found: list[Any]) -> None:
+        """Replaces the gradient of each table that has a 2-D mesh by the sum, or the mean, of its replicas'."""
+        by_group = defaultdict(list)
+        for t, table in enumerate(tables):
+            if found[t] is not None and len(table.placements) == 2:
+                by_group[table.device_mesh.get_group(0)].append(t)
+        for group, members in by_group.items():
+            parts = [found[t] for t in members]
+            if self.sharding.average_gradients:
+                for part in parts:
+                    (part.values if isinstance(part, Rows) else part).div_(group.size())
+            names, blocks = [self.plan.tables[t].name for t in members], [local_part(tables[t]) for t in members]
+            for t, part in zip(members, sum_over_replicas(names, blocks, parts, group, self.target), strict=True):
+                found[t] = part
 
     def _factor_gradients(
         self, operands: Sequence[Tensor], gradient: Tensor, trip: Trip, wanted: list[int]

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from jagfuse.ir.table_shards import is_sharded
+from jagfuse.ir.table_shards import shard_groups
 
 
 @functools.cache
@@ -22,13 +22,10 @@ def share_overflows() -> None:
     @functools.wraps(check)
     def check_on_all_ranks(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> dict[torch.device, Tensor]:
         found = check(scaler, optimizer, *args, **kwargs)
-        shards = [table for group in optimizer.param_groups for table in group["params"] if _has_sparse_shard(table)]
-        for mesh, device in dict.fromkeys((table.device_mesh, table.grad.device) for table in shards):
-            dist.all_reduce(found[device], dist.ReduceOp.MAX, mesh.get_group())
+        tables = [table for group in optimizer.param_groups for table in group["params"] if table.grad is not None]
+        sharing = [(ranks, table.device) for table in tables if table.grad.is_sparse for ranks in shard_groups(table)]
+        for ranks, device in dict.fromkeys(sharing):
+            dist.all_reduce(found[device], dist.ReduceOp.MAX, ranks)
         return found
 
     torch.amp.GradScaler._unscale_grads_ = check_on_all_ranks  # type: ignore[assignment,method-assign]
-
-
-def _has_sparse_shard(table: Tensor) -> bool:
-    return is_sharded(table) and table.grad is not None and table.grad.is_sparse

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.utils.parametrize import is_parametrized
 
 from jagfuse.distributed._bag import ShardedEmbeddingBag
 from jagfuse.distributed._scaler import share_overflows
 from jagfuse.ir.table_claims import is_claimed
 from jagfuse.ir.table_hooks import copy_gradient_hooks, has_gradient_hooks
-from jagfuse.ir.table_shards import block_rows
+from jagfuse.ir.table_shards import block_rows, local_part
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,6 +24,7 @@ def shard(model: Model, mesh: DeviceMesh | None = None, *, average_gradients: bo
     """Shards every `nn.EmbeddingBag` of `model` by rows, in place, and returns the model.
 
     Each rank keeps its own block of its own copy of a table. What was built on the meta device is initialised.
+    A 2-D mesh shards over its second dimension, and replicates the shards over its first.
     A table's gradient is that of the mean of the ranks' losses, as in DDP, or without `average_gradients` of their sum.
     """
     bags = _checked_bags(model)
@@ -39,9 +40,11 @@ def shard(model: Model, mesh: DeviceMesh | None = None, *, average_gradients: bo
         bag.__class__ = ShardedEmbeddingBag
         assert isinstance(bag, ShardedEmbeddingBag)
         bag.weight, bag._table_name = shards[whole], f"{name}.weight".lstrip(".")  # type: ignore[index]
-        bag._group_name, bag._average_gradients = mesh.get_group().group_name, average_gradients
+        bag._group_name, bag._average_gradients = mesh.get_group(mesh.ndim - 1).group_name, average_gradients
         if is_new and whole.is_meta:
             bag.reset_parameters()
+        if is_new and mesh.ndim == 2:  # As under DDP, replicas start from the first one's rows.
+            dist.broadcast(local_part(bag.weight).detach(), group=mesh.get_group(0), group_src=0)
     _initialise_the_rest(model, device)
     share_overflows()
 
@@ -63,8 +66,8 @@ def _checked_mesh(mesh: DeviceMesh | None, weights: Sequence[Tensor]) -> DeviceM
         if not dist.is_initialized():
             raise RuntimeError("shard needs a process group: call torch.distributed.init_process_group first")
         mesh = init_device_mesh(_device_type([weight.device.type for weight in weights]), (dist.get_world_size(),))
-    if mesh.ndim != 1:
-        raise ValueError(f"shard needs a 1-D mesh, but this one has {mesh.ndim} dimensions; pass mesh[name]")
+    if mesh.ndim > 2:
+        raise ValueError(f"shard needs a mesh of (shards,) or (replicas, shards), but this one is {mesh.shape}")
     return mesh
 
 
@@ -115,14 +118,14 @@ def _checked_bags(model: nn.Module) -> dict[str, nn.EmbeddingBag]:
 
 
 def _shard_of(whole: nn.Parameter, mesh: DeviceMesh, device: torch.device) -> nn.Parameter:
-    size = block_rows(len(whole), mesh.size())
-    rows = whole.detach()[mesh.get_local_rank() * size :][:size]
-    block = torch.empty(
-        rows.shape, dtype=rows.dtype, device=whole.device if whole.device.type == device.type else device
-    )
+    size = block_rows(len(whole), mesh.shape[-1])
+    rows = whole.detach()[mesh.get_local_rank(mesh.ndim - 1) * size :][:size]
+    device = whole.device if whole.device.type == device.type else device  # Such as a GPU that is not the current one.
+    block = torch.empty(rows.shape, dtype=rows.dtype, device=device)
     if not whole.is_meta:
         block.copy_(rows)
-    table = DTensor.from_local(block, mesh, [Shard(0)], run_check=False, shape=whole.shape, stride=(whole.shape[1], 1))
+    placements = [Replicate(), Shard(0)][-mesh.ndim :]
+    table = DTensor.from_local(block, mesh, placements, run_check=False, shape=whole.shape, stride=(whole.shape[1], 1))
     parameter = nn.Parameter(table, whole.requires_grad)
     vars(parameter).update(vars(whole))
     return parameter

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagfuse.ir.table_shards import is_sharded, local_part
+from jagfuse.ir.table_shards import local_part, shard_groups
 from jagfuse.kernels import targets
 from jagfuse.kernels.tables.coalesced import is_coalesced
 from jagfuse.kernels.tables.launcher import Rows
@@ -29,21 +29,21 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be positive, but is {norm_type}")
     sparse: list[Any] = [parameter for parameter in given if parameter.grad is not None and parameter.grad.is_sparse]
     _coalesce(sparse)
-    by_mesh: defaultdict[Any, list[Tensor]] = defaultdict(list)
+    by_groups: defaultdict[Any, list[Tensor]] = defaultdict(list)
     for parameter in given:
-        values = by_mesh[_mesh_of(parameter)]
+        values = by_groups[tuple(shard_groups(parameter))]
         if (gradient := parameter.grad) is not None:
             values.append(gradient._values() if gradient.is_sparse else local_part(gradient))
     if not given:
         return torch.tensor(0.0)
 
     total = _norm(
-        [_whole_norm(values, mesh, norm_type, given[0].device) for mesh, values in by_mesh.items()], norm_type
+        [_whole_norm(values, groups, norm_type, given[0].device) for groups, values in by_groups.items()], norm_type
     )
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the total norm of order {norm_type} is {float(total)}, so the gradients cannot be clipped")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for values in by_mesh.values():
+    for values in by_groups.values():
         for part in values:
             part.mul_(factor.to(part.device))
     for (
@@ -53,29 +53,23 @@ def clip_grad_norm_(
     return total
 
 
-def _mesh_of(parameter: Any) -> Any:
-    """The mesh that a parameter is split over, or None if this rank has all of it."""
-    is_split = is_sharded(parameter) and any(placement.is_shard() for placement in parameter.placements)
-    return parameter.device_mesh if is_split else None
-
-
 def _norm(parts: Sequence[Tensor], order: float) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(list(parts)), order)
 
 
-def _whole_norm(values: Sequence[Tensor], mesh: Any, order: float, device: torch.device) -> Tensor:
+def _whole_norm(values: Sequence[Tensor], groups: Sequence[Any], order: float, device: torch.device) -> Tensor:
     norms = [
         torch.linalg.vector_norm(part, order, dtype=torch.promote_types(part.dtype, torch.float32)).to(device)
         for part in values
         if part.numel()
     ]
     norm = _norm([torch.zeros((), device=device), *norms], order)
-    if mesh is None:
-        return norm
-    # A gather, since a reduction by maximum need not pass a NaN on.
-    everyone = [torch.empty((), dtype=torch.float64, device=device) for _ in range(mesh.size())]
-    torch.distributed.all_gather(everyone, norm.double(), group=mesh.get_group())
-    return _norm(everyone, order).to(norm.dtype)
+    for group in groups:
+        # A gather, since a reduction by maximum need not pass a NaN on.
+        everyone = [torch.empty((), dtype=torch.float64, device=device) for _ in range(group.size())]
+        torch.distributed.all_gather(everyone, norm.double(), group=group)
+        norm = _norm(everyone, order).to(norm.dtype)
+    return norm
 
 
 def _coalesce(parameters: Sequence[Any]) -> None:

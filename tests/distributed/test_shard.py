@@ -12,6 +12,7 @@ from support import assert_same
 from table_support import bags_of, collectives, on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
@@ -200,6 +201,41 @@ def with_default_settings(rank):
 
 def test_by_default_shards_train_as_under_ddp_and_all_ranks_skip_an_overflow():
     on_ranks(2, with_default_settings)
+
+
+def with_replicas(rank):
+    """Rank 2's table starts out wrong, and the second shard of the one-row table is empty."""
+
+    def build():
+        torch.manual_seed(0)
+        return nn.ModuleList([nn.EmbeddingBag(9, 3), nn.EmbeddingBag(1, 5, dtype=torch.float64)])
+
+    def pooled(model, ids):
+        return model[0](ids), model[1](ids * 0)
+
+    def loss(call, model, rank):
+        ids = torch.randint(0, 9, (rank, 2), generator=torch.Generator().manual_seed(rank))
+        return sum(each.sin().sum() for each in call(model, ids))
+
+    mesh, call = init_device_mesh("cpu", (2, 2)), torch.compile(pooled, backend="jagfuse", dynamic=True)
+    for kind in (torch.optim.SGD, training.SGD):
+        model, reference = build(), build()
+        model[0].weight.data += rank == 2
+        optimizers = kind(shard(model, mesh).parameters(), lr=1), torch.optim.SGD(reference.parameters(), lr=1)
+        for _ in range(2):
+            loss(call, model, rank).backward()
+            (sum(loss(pooled, reference, other) for other in range(4)) / 4).backward()
+            norms = training.clip_grad_norm_(model.parameters(), 1), nn.utils.clip_grad_norm_(reference.parameters(), 1)
+            assert_same(*(norm.float() for norm in norms))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        found, expected = ([whole(p.detach()).float() for p in each.parameters()] for each in (model, reference))
+        assert_same(found, expected)
+
+
+def test_a_two_dimensional_mesh_keeps_the_replicas_of_each_shard_equal():
+    on_ranks(4, with_replicas)
 
 
 def on_the_meta_device(rank):
