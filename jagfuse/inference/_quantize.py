@@ -100,12 +100,8 @@ def _is_only_for_building(name: str) -> bool:
 
 def _carry_over(module: nn.Module, table: nn.Module, copies: dict[int, Any]) -> None:
     """Gives `table` copies of the attributes, parameters, buffers and submodules that `module` has beside its rows."""
-    for own, heirs in (
-        (vars(module), vars(table)),
-        (module._parameters, table._parameters),
-        (module._buffers, table._buffers),
-        (module._modules, table._modules),
-    ):
+    for registry in ("__dict__", "_parameters", "_buffers", "_modules"):
+        own, heirs = getattr(module, registry), getattr(table, registry)
         heirs.update({name: copy.deepcopy(own[name], copies) for name in own if name not in (*heirs, *_ROWS)})
     table._non_persistent_buffers_set |= module._non_persistent_buffers_set
 

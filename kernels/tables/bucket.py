@@ -13,7 +13,7 @@ With F features, a message is int64 words:
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,9 +53,8 @@ class Bucketer:
     def __init__(self, plan: Plan, ranks: int, target: str) -> None:
         self.plan, self.ranks, self.layout = plan, ranks, Layout(plan)
         self.has_extras = any(feature.mode == "max" or feature.weighting == "scale" for feature in plan.features)
-        sweeps: dict[str, Callable[..., Tensor | None]]
-        sweeps = {"cpp": self._on_cpp, "triton": self._on_triton, "aten": self._on_aten}
-        self._sweep = sweeps[target]
+        sweeps: dict[str, Any] = {"cpp": self._on_cpp, "triton": self._on_triton, "aten": self._on_aten}
+        self._sweep: Callable[..., Tensor | None] = sweeps[target]
 
     def count(self, operands: Sequence[Tensor]) -> Census:
         batch, device = self.layout.batch(operands), operands[0].device

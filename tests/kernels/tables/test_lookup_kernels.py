@@ -10,7 +10,7 @@ from jagfuse.ir.tables import Feature, Plan, Result, Table, TableInputError, loo
 from jagfuse.kernels import tuning, watch
 from jagfuse.kernels.tables import on_triton
 from jagfuse.kernels.tables.bucket import Bucketer
-from jagfuse.kernels.tables.lookup import GroupedLookup
+from jagfuse.kernels.tables.lookup import GroupedLookup, launcher_for
 from jagfuse.kernels.tables.operands import describe, describe_in_python
 
 ROWS = 23
@@ -165,12 +165,14 @@ def test_ids_past_the_last_offset_are_ignored(target, device):
     torch.testing.assert_close(result, table[3:5])
 
 
-def test_ids_changed_behind_autograd_are_checked_again(target, device):
+def test_ids_changed_behind_autograd_do_not_reach_backward_whose_kernel_checks_them_too(target, device):
     table, ids = torch.randn(ROWS, 16, device=device, requires_grad=True), torch.zeros(2, 2, device=device).long()
     (result,) = run(single(bags="rows"), [table, ids], target)
     ids.data[1, 1] = 10**9
+    result.sum().backward()
+    assert table.grad[:, 0].tolist() == [4] + [0] * (ROWS - 1)
     with pytest.raises(TableInputError, match=r"position \(1, 1\)"):
-        result.sum().backward()
+        launcher_for(single(bags="rows"), target, True).table_gradients([table, ids], [result], None, ["dense"])
 
 
 def test_gradients_that_are_still_held_keep_their_memory():
