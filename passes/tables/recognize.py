@@ -156,8 +156,6 @@ def _checked(lookup: Lookup) -> Lookup:
         raise Declined("the rows of the table are not contiguous", "store it as [rows, width]")
     if ids.dtype not in (torch.int32, torch.int64) or (lookup.pools and ids.dim() != 1 + (lookup.offsets is None)):
         raise Declined(f"the ids are {ids.dim()}-D {ids.dtype}")
-    if lookup.offsets is not None and (tensors[2].dtype not in (torch.int32, torch.int64) or tensors[2].dim() != 1):
-        raise Declined(f"the offsets are {tensors[2].dim()}-D {tensors[2].dtype}")
     if lookup.factors is not None and lookup.feature.mode != "sum":
         raise Declined("sample weights need mode='sum'")
     if lookup.factors is not None and not lookup.table.bits and tensors[-1].dtype != lookup.table.dtype:

@@ -2,6 +2,7 @@ import operator
 
 import pytest
 import torch
+from pass_support import assert_as_eager, assert_close, compiled_outcome, learning, outcome
 from support import assert_compiles_for_gpus, assert_same, observe, ragged, without_inductor
 from torch.nested import nested_tensor_from_jagged
 
@@ -73,3 +74,75 @@ def test_tensor_ragged_in_another_dimension_is_left():
         report = jagfuse.explain(operator.mul, nested, dense)
     assert not report.rewrites
     assert "dimension 1" in report.declined[0].reason
+
+
+def nested_arguments(offsets=(0, 2, 2, 7), total=7):
+    return lambda: (learning(total, 4), torch.tensor(offsets), learning(3, 1, 4))
+
+
+def inside(work):
+    return lambda values, offsets, dense: work(nested_tensor_from_jagged(values, offsets), dense)
+
+
+def values_taken_under_no_grad(rows, dense):
+    scaled = rows * dense
+    with torch.no_grad():
+        frozen = scaled.values()
+    return scaled.values() * frozen
+
+
+def made_under_no_grad(values, offsets, dense):
+    with torch.no_grad():
+        rows = nested_tensor_from_jagged(values.exp(), offsets)
+    return rows * dense
+
+
+def scaled_under_no_grad(rows, dense):
+    with torch.no_grad():
+        frozen = rows * dense
+    return (frozen + dense) * rows
+
+
+def changed_in_place(rows, dense):
+    scaled = rows.detach() * dense.detach()
+    scaled.values().add_(1)
+    return scaled
+
+
+ON_VALUES = {
+    "keywords": inside(lambda rows, dense: torch.sub(other=rows, input=dense, alpha=2)),
+    "one tensor in two slots": inside(lambda rows, dense: (scaled := rows * dense) * scaled),
+    "cast": inside(lambda rows, dense: (rows * dense).double().float() / 3),
+    "comparison": inside(lambda rows, dense: rows > dense),
+    "narrow integers": inside(lambda rows, dense: (rows * 50).to(torch.int8) * (dense * 50).to(torch.int8)),
+    "one row for all": inside(lambda rows, dense: rows * dense[:1]),
+    "values taken under no_grad": inside(values_taken_under_no_grad),
+    "scaled under no_grad": inside(scaled_under_no_grad),
+    "made under no_grad": made_under_no_grad,
+}
+LEFT = {
+    "changed in place": inside(changed_in_place),
+    "complex": inside(lambda rows, dense: rows.detach() * torch.complex(dense, dense).detach().conj()),
+}
+
+
+@pytest.mark.parametrize("name", [*ON_VALUES, *LEFT])
+def test_work_moves_to_the_values_only_where_that_is_proved(name):
+    with without_inductor():
+        assert_as_eager((ON_VALUES | LEFT)[name], nested_arguments(), "nested", rewrites=name in ON_VALUES)
+
+
+def test_offsets_that_do_not_cover_the_values_are_valid():
+    offsets = (1, 2, 2, 7)
+
+    def function(values, offsets, dense):
+        scaled = nested_tensor_from_jagged(values.detach(), offsets) * dense.detach()
+        return scaled.values()[offsets[0] : offsets[-1]]
+
+    with without_inductor():
+        found, passes, retries = compiled_outcome(function, nested_arguments(offsets))
+        assert_close(found, outcome(function, nested_arguments(offsets)))
+        assert "nested" in passes
+        assert "do not cover" in retries[0][1]
+        with pytest.raises(jagfuse.UnbatchedLoopError, match="do not cover"):
+            compiled_outcome(function, nested_arguments(offsets), options={"strict": True})

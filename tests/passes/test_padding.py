@@ -1,5 +1,7 @@
 import pytest
 import torch
+import torch.nn.functional as F
+from pass_support import assert_as_eager, learning, outcome
 from support import assert_batched, assert_left, ragged, without_inductor
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -104,3 +106,136 @@ def test_extreme_of_only_empty_rows_raises(reduce):
     compiled, args = torch.compile(function, backend="jagfuse"), ragged([0, 0])[:2]
     with pytest.raises(IndexError, match="non-zero size"):
         compiled(*args)
+
+
+def rows_of(*lengths):
+    return lambda: (learning(sum(lengths), 4), torch.tensor(lengths), learning(4, 4))
+
+
+STEEP_AT_THE_FILL = {
+    "quotient": lambda grid, w: grid / grid.norm(dim=-1, keepdim=True) * w[0],
+    "logarithm": lambda grid, w: (grid * w[0]).abs().log(),
+    "root": lambda grid, w: (grid * grid * w[0].exp()) ** 0.5,
+    "angle": lambda grid, w: torch.atan2(grid * w[0], grid * w[1]).reciprocal(),
+    "before a layer": lambda grid, w: F.linear(grid.abs().log(), w, w[0]),
+    "after a layer": lambda grid, w: F.linear(grid, w).abs().rsqrt(),
+    "overflow": lambda grid, w: (200 * (grid == 0) + w[0] * grid).exp().softmax(1) * grid,
+}
+
+
+@pytest.mark.parametrize("name", STEEP_AT_THE_FILL)
+def test_padding_that_does_not_exist_reaches_no_gradient(name):
+    def function(values, lengths, w):
+        return STEEP_AT_THE_FILL[name](padded(values, lengths)[0], w).sum(1)
+
+    assert all(each.isfinite().all() for each in outcome(function, rows_of(3, 3, 3))["gradients"])
+    assert_as_eager(function, rows_of(3, 3, 3), "padding", rewrites=True)
+
+
+def test_a_full_row_beside_padded_ones_reaches_no_gradient():
+    def function(values, lengths, w):
+        grid, _ = padded(values, lengths)
+        return (grid + (lengths < 3)[:, None, None] * w[0]).abs().log().sum(1)
+
+    assert_as_eager(function, rows_of(3, 1, 0), "padding", rewrites=True)
+
+
+def filled(values, lengths, fill, length=6):
+    grid = values.new_full((len(lengths), length, 4), fill)
+    for i, row in enumerate(values.split(lengths.tolist())):
+        grid[i, : len(row)] = row
+    return grid
+
+
+def two_tensors_with_their_own_lengths(values, lengths, w):
+    first, second = filled(values, lengths, 1.0), filled(values, lengths.flip(0), 2.0)
+    return first.mean(1), second.mean(1)
+
+
+def masked_under_no_grad(values, lengths, w):
+    grid = pad_sequence(values.split(lengths.tolist()), batch_first=True)
+    with torch.no_grad():
+        mask = torch.less(other=lengths[:, None], input=torch.arange(grid.shape[1]))
+    return (grid.exp() * mask[..., None]).sum(1)
+
+
+def copied_under_no_grad(values, lengths, w):
+    grid, _ = padded(values, lengths)
+    with torch.no_grad():
+        frozen = grid.clone()
+    return (frozen * grid).sum(1)
+
+
+def operand_written_between(values, lengths, w):
+    grid, scale = padded(values, lengths)[0], w[0].detach().clone()
+    first = (grid.detach() * scale).sum(1)
+    scale.add_(1)
+    return first, (grid.detach() * scale).sum(1)
+
+
+def items_written_afterwards(values, lengths, w):
+    values = values.detach().clone()
+    grid, _ = padded(values, lengths)
+    values.mul_(2)
+    return grid.sum(1)
+
+
+def written_through_a_view(values, lengths, w):
+    doubled = padded(values, lengths)[0] * 2
+    doubled.transpose(0, 1).add_(1)
+    return doubled.sum(1)
+
+
+def positions_that_wrap(values, lengths, w):
+    grid = filled(values, lengths, 1.0, 260)
+    return (grid * (torch.arange(260).to(torch.uint8) < lengths[:, None])[..., None]).sum(1)
+
+
+def sum_that_cancels_in_half_precision(values, lengths, w):
+    return filled(torch.full((7, 4), 2.0**14).half(), lengths, -(2.0**14), 7).sum(1)
+
+
+def one_place_broadcast(values, lengths, w):
+    return (filled(values[:2], lengths.clamp(max=1), 1.0, 1) * w[:1].expand(5, 4)).sum(1)
+
+
+NEVER_MADE = {
+    "two tensors": two_tensors_with_their_own_lengths,
+    "mask made under no_grad": masked_under_no_grad,
+    "narrow sum": lambda values, lengths, w: (padded(values, lengths)[0] * 40 + 99).byte().sum(1, dtype=torch.uint8),
+    "sum past half's range": sum_that_cancels_in_half_precision,
+    "items written afterwards": items_written_afterwards,
+    "column-major": lambda values, lengths, w: (padded(values, lengths)[0].permute(2, 1, 0) * 2).sum(axis=1),
+    "one tensor in two slots": lambda values, lengths, w: ((grid := padded(values, lengths)[0]) * grid).sum(1),
+}
+MADE = {
+    function.__name__: function
+    for function in (
+        *(copied_under_no_grad, operand_written_between, written_through_a_view),
+        *(positions_that_wrap, one_place_broadcast),
+    )
+}
+
+
+@pytest.mark.parametrize("name", [*NEVER_MADE, *MADE])
+def test_padding_is_removed_only_where_that_is_proved(name):
+    assert_as_eager((NEVER_MADE | MADE)[name], rows_of(2, 0, 5), "padding", rewrites=name in NEVER_MADE)
+
+
+def test_a_mask_of_reordered_lengths_is_checked():
+    def function(values, lengths):
+        grid, _ = padded(values, lengths)
+        return (grid * (torch.arange(grid.shape[1]) < lengths[[1, 0, 2]][:, None])[..., None]).sum(1)
+
+    assert_left(function, ragged([2, 0, 5])[:2], "a mask does not mark")
+
+
+def test_the_users_check_of_the_longest_row_is_kept():
+    def function(values, lengths, w):
+        longest = lengths.max().item()
+        torch._check(longest <= 5)
+        return filled(values, lengths, 0.0, longest).sum(1)
+
+    assert_as_eager(function, rows_of(2, 0, 5), "padding", rewrites=True)
+    with pytest.raises(RuntimeError, match="Expected cond to be True"):
+        torch.compile(function, backend="jagfuse")(*rows_of(1, 0, 6)())

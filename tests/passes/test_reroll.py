@@ -1,5 +1,6 @@
 import pytest
 import torch
+from pass_support import assert_as_eager, learning
 from support import assert_batched, assert_left, assert_same, observe, ragged, without_inductor
 
 import jagfuse
@@ -95,3 +96,100 @@ def test_exported_graph():
     assert len(journal.rewrites) == 1
     assert len(module.graph.nodes) < before
     assert_same(observe(module, args), observe(Rows(), args))
+
+
+def images():
+    return (learning(6, 3, 2, 2).detach().contiguous(memory_format=torch.channels_last).requires_grad_(),)
+
+
+def thrice(work, join=torch.stack):
+    return lambda x: join([work(x, 0), work(x, 1), work(x, 2)])
+
+
+def joined_under_no_grad(x):
+    rows = [x[0].exp(), x[1].exp(), x[2].exp()]
+    with torch.no_grad():
+        joined = torch.stack(rows)
+    return joined * x[0]
+
+
+def cut_under_no_grad(x):
+    with torch.no_grad():
+        rows = x.unbind()
+    return torch.stack([row.exp() for row in rows]) * x
+
+
+def run_under_no_grad(x):
+    rows = x.unbind()
+    with torch.no_grad():
+        joined = torch.stack([row.exp() for row in rows])
+    return joined * x
+
+
+def computed_under_autocast(x):
+    with torch.autocast("cpu", torch.bfloat16):
+        rows = [x[i] @ x[i] for i in range(3)]
+    return torch.cat([row @ row for row in map(torch.Tensor.float, rows)])
+
+
+def joined_into_a_buffer(x):
+    buffer = torch.zeros(3, 3, 2, 2)
+    torch.stack([x[i].detach().exp() for i in range(3)], out=buffer)
+    return buffer
+
+
+def written_by_the_iteration_before(x):
+    rows, out = [x[i].detach() * 2 for i in range(4)], []
+    for i in range(3):
+        rows[i + 1].add_(1)
+        out.append(rows[i] * rows[i + 1])
+    return torch.stack(out)
+
+
+def one_total_collected_thrice(x):
+    total = x[0].detach().clone()
+    return torch.stack([total.add_(x[i].detach()) for i in range(3)])
+
+
+REROLLED = {
+    "channels last": thrice(lambda x, i: x[2 * i : 2 * i + 2] * 2, torch.cat),
+    "keywords": thrice(
+        lambda x, i: torch.select(input=x, index=i, dim=-4).exp(), lambda rows: torch.stack(tensors=rows)
+    ),
+    "narrowed": thrice(lambda x, i: torch.narrow(x, start=i, length=2, dim=0).logsumexp(axis=0)),
+    "open start": lambda x: torch.cat([x[:2].exp(), x[2:4].exp(), x[4:6].exp()], -1),
+    "under no_grad": run_under_no_grad,
+    "one total collected thrice": one_total_collected_thrice,
+}
+UNROLLED = {
+    "equal numbers of other types": thrice(lambda x, i: x[i].long() * ((x > 0).long() * [1, 1.0, 1][i]).sum()),
+    "zeros of either sign": thrice(lambda x, i: x[i] + 1 / (x.detach().abs() * [0.0, -0.0, 0.0][i]).amax(0)),
+    **{
+        function.__name__: function
+        for function in (
+            *(joined_under_no_grad, cut_under_no_grad, computed_under_autocast, joined_into_a_buffer),
+            written_by_the_iteration_before,
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("name", [*REROLLED, *UNROLLED])
+def test_a_loop_is_rerolled_only_where_that_is_proved(name):
+    assert_as_eager((REROLLED | UNROLLED)[name], images, "reroll", rewrites=name in REROLLED, **UNLIFTED)
+
+
+@pytest.mark.parametrize("checked", [[0], [2], [0, 1, 2]])
+def test_the_users_check_in_any_iteration_is_kept(checked):
+    def function(values, ends):
+        rows = []
+        for i in range(3):
+            end = ends[i].item()
+            if i in checked:
+                torch._check(end <= 5)
+            rows.append(values[:end].sum(0))
+        return torch.stack(rows)
+
+    assert_as_eager(function, lambda: (learning(9, 2), torch.tensor([2, 5, 4])), "reroll", rewrites=True, **UNLIFTED)
+    with pytest.raises(RuntimeError, match="Expected cond to be True"):
+        torch.compile(function, backend="jagfuse", **UNLIFTED)(learning(9, 2), torch.tensor([7, 5, 7]))

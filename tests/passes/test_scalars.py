@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from pass_support import assert_as_eager, learning
 from support import assert_batched, assert_same, ragged, without_inductor
 
 import jagfuse
@@ -31,6 +32,24 @@ def test_sizes_are_read_together():
 def test_numbers_that_cut_nothing_are_read_as_written():
     report = jagfuse.explain(lambda x, n: x * n[0].item() + n[1].item(), torch.ones(3), torch.tensor([2, 7]))
     assert not report.rewrites
+
+
+READS = {
+    "spellings": (lambda ends: (torch.select(index=0, input=ends, dim=-1), ends[..., -1]), True),
+    "narrow integers": (lambda ends: ((small := ends.to(torch.uint8))[0], small[1]), True),
+    "rows of a matrix": (lambda ends: ((matrix := ends[:, None])[0], matrix[1]), False),
+    "two vectors": (lambda ends: (ends[0], ends.flip(0)[0]), False),
+}
+
+
+@pytest.mark.parametrize(("pick", "rewrites"), READS.values(), ids=READS)
+def test_only_elements_of_one_vector_are_read_together(pick, rewrites):
+    def function(values, ends):
+        first, second = pick(ends)
+        return values[: first.item()].sum(0), values[: second.item()].sum(0)
+
+    with without_inductor():
+        assert_as_eager(function, lambda: (learning(9, 2), torch.tensor([2, 7])), "scalars", rewrites)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from pass_support import assert_as_eager, learning
 from support import assert_batched, assert_same, observe, ragged, without_inductor
 
 import jagfuse
@@ -104,3 +105,28 @@ def test_a_short_reply_gives_both_numbers():
     total = int(lengths.sum())
     with pytest.raises(RuntimeError, match=rf"(?s)(?=.*\b{total}\b)(?=.*\b{total - 2}\b)"):
         torch.compile(by_slice, backend="jagfuse")(padded[: total - 2], lengths)
+
+
+def pooled_rows(real, lengths):
+    return torch.stack([row.sum(0) for row in real.split(lengths.tolist())])
+
+
+def test_a_trim_made_under_no_grad_stays_out_of_the_loop():
+    def function(padded, lengths, scale):
+        with torch.no_grad():
+            real = padded[: lengths.sum().item()]
+        return pooled_rows(real, lengths) * scale
+
+    assert_as_eager(function, lambda: (learning(9, 2), torch.tensor([2, 0, 4]), learning(2)), "unpad", rewrites=False)
+
+
+@pytest.mark.parametrize("unrelated", [False, True])
+def test_the_users_check_of_a_size_is_kept(unrelated):
+    def function(padded, lengths):
+        total = lengths.sum().item()
+        torch._check((lengths[0].item() if unrelated else total - 4) <= 3)
+        return pooled_rows(padded[:total], lengths)
+
+    assert_as_eager(function, lambda: (learning(9, 2), torch.tensor([2, 0, 4])), "unpad", rewrites=True)
+    with pytest.raises(RuntimeError, match="Expected cond to be True"):
+        torch.compile(function, backend="jagfuse")(learning(9, 2), torch.tensor([4, 0, 4]))

@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, observe
+from pass_support import assert_as_eager, learning
+from support import assert_same, observe, without_inductor
 from table_support import QuickBackend, bags_of
 from torch import nn
 
@@ -117,6 +118,12 @@ def test_sequence_embeddings_are_joined_on_their_last_axis():
     assert compare(function, two_tables(), two_tables(7, 4)).groups == [[2, 1]] * 2
 
 
+def changed_between_casts(rows, mask):
+    wide = mask[..., None].expand(rows.shape).double()
+    wide[..., 0] = 3
+    return (rows * wide.float()).sum(1)
+
+
 POOLINGS = {
     "sum": (lambda rows, mask: rows.float().sum(1), "none"),
     "mean": (lambda rows, mask: rows.mean(dim=-2, keepdim=True), "none"),
@@ -130,6 +137,13 @@ POOLINGS = {
     "filled with ones": (lambda rows, mask: rows.masked_fill(~mask[..., None], 1).sum(1), None),
     "over the width": (lambda rows, mask: (rows * mask[..., None]).sum(2), None),
     "mask for each column": (lambda rows, mask: (rows * (mask[..., None] * torch.arange(WIDTH))).sum(1), None),
+    "keywords": (lambda rows, mask: torch.sum(input=torch.mul(other=rows, input=mask[..., None]), axis=[-2]), "scale"),
+    "where by keyword": (lambda rows, mask: rows.where(other=0, condition=mask[..., None]).sum(1), "mask"),
+    "bytes": (lambda rows, mask: (rows * (mask.byte() * 200)[..., None]).sum(1), "scale"),
+    "rows as the fill": (lambda rows, mask: torch.where(mask[..., None], 0, rows).sum(1), None),
+    "summed in another type": (lambda rows, mask: rows.sum(1, dtype=torch.float64), None),
+    "negated mask": (lambda rows, mask: (rows * (mask * 1j).conj().imag[..., None]).sum(1), None),
+    "mask changed between casts": (changed_between_casts, None),
     "rows used again": (lambda rows, mask: (rows * mask[..., None]).sum(1) + rows[:, 0], None),
 }
 
@@ -150,6 +164,55 @@ def test_attention_weights_get_their_gradient():
         return (F.embedding(i, u) * F.embedding(j, v)[..., :1].softmax(1)).sum(1)
 
     assert compare(function, two_tables()).plans[-1].features[0].weighting == "scale"
+
+
+def reshaped_under_no_grad(u, v, i, j):
+    first, second = bag(i, u), bag(j, v)
+    with torch.no_grad():
+        first = first.view(5, WIDTH)
+    return torch.cat([first, second], 1)
+
+
+def joined_outside_inference_mode(u, v, i, j):
+    with torch.inference_mode():
+        first, second = bag(i, u), bag(j, v)
+    return torch.cat([first, second], 1)
+
+
+def pooled_under_no_grad(u, v, i, j):
+    rows, other = F.embedding(i, u), bag(j, v)
+    with torch.no_grad():
+        pooled = rows.sum(1)
+    return pooled * other
+
+
+def joined_channels_last(u, v, i, j):
+    rows = (F.embedding(ids[:, :2, None].expand(5, 2, 2), table) for ids, table in ((i, u), (j, v)))
+    return torch.cat([each.contiguous(memory_format=torch.channels_last) for each in rows], 3)
+
+
+SPELLINGS = {
+    "table first": lambda u, v, i, j: torch.concatenate([torch.embedding(u, i), torch.embedding(v, j, 2)], axis=-1),
+    "bag operator": lambda u, v, i, j: torch.embedding_bag(u, i[0], torch.arange(2), mode=1)[0],
+    "its own mask": lambda u, v, i, j: ((rows := F.embedding(i, u[:, :1])) * rows).sum(1) + bag(j, v),
+    "its own weights": lambda u, v, i, j: (rows := F.embedding(i[:, :1], u[:, :1])).bmm(rows)[:, 0] + bag(j, v),
+    "no ids to average": lambda u, v, i, j: F.embedding(i[:, :0], u).mean(1),
+    "pooled under no_grad": pooled_under_no_grad,
+    "one result unused": lambda u, v, i, j: bag(i, u) * bag(j, v).detach(),
+    "joined into a buffer": lambda u, v, i, j: torch.cat(
+        [bag(i, u).detach(), bag(j, v).detach()], 1, out=torch.empty(0)
+    ),
+    **{each.__name__: each for each in (reshaped_under_no_grad, joined_outside_inference_mode, joined_channels_last)},
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_grouped_lookup_has_eagers_layout_mode_and_gradients(name):
+    def make():
+        return learning(ROWS, WIDTH), learning(ROWS, WIDTH), *two_tables()[2:]
+
+    with without_inductor():
+        assert_as_eager(SPELLINGS[name], make, "tables", rewrites=True)
 
 
 def chained(u, v, i, j):
@@ -246,6 +309,7 @@ def test_max_norm_stays_between_its_neighbours():
         (lambda u, i: F.embedding(i, u, scale_grad_by_freq=True), "scale_grad_by_freq"),
         (lambda u, i: bag(i % WIDTH, u.T), "not contiguous"),
         (lambda u, i: bag(i, u).unsqueeze_(0), "in place"),
+        (lambda u, i: bag(i, u, per_sample_weights=(i * 1j).conj().imag), "negated"),
     ],
 )
 def test_what_cannot_be_grouped_is_left_with_a_reason(lookup, reason):
