@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from jagfuse.capture import records, retry
+from jagfuse.capture.generators import generators_of
 from jagfuse.capture.verify import Verifier
 from jagfuse.ir.diagnostics import Journal, Location, warn_once
 from jagfuse.ir.effects import expose_writes
@@ -71,7 +72,8 @@ def without_hook(module: fx.GraphModule, options: Options, rewrite: Rewrite, com
     journal.raise_if_unbatched(options.strict)
     as_written = fx.GraphModule(module, graph) if retry.may_retry(module, False) else None
     compiled = compiled or compile_it()
-    compiled = compiled if as_written is None else retry.giving_up(compiled, changed, options.strict)
+    if as_written is not None:
+        compiled = retry.giving_up(compiled, changed, generators_of(as_written), options.strict)
     compiled = verifier.around(compiled) if verifier else compiled
 
     def run(*args: Any) -> Any:

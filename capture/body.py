@@ -11,10 +11,11 @@ from torch._dynamo.utils import set_example_value
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from jagfuse.capture import values
-from jagfuse.capture.copies import Copies
+from jagfuse.capture.audit import modes
+from jagfuse.capture.audit.ledger import ledger
 from jagfuse.capture.session import Session
+from jagfuse.capture.sites import Site
 from jagfuse.capture.values import Value
-from jagfuse.capture.variables import Site
 from jagfuse.ir import row_loop
 from jagfuse.ir.symbols import SYMBOLIC, fake
 
@@ -26,10 +27,9 @@ class Body:
         self.is_ending = False
         """Whether the outermost loop is closed, so that markers now give the body's results."""
         self.origins: list[row_loop.Origin] = []
-        self.copies = Copies()
         self._undo = contextlib.ExitStack()
         self._results: list[Value] = []
-        self._notes: list[tuple[Site, Value, Value]] = []
+        self._later: list[tuple[Site, Callable[[], Value], str]] = []
 
     def symbols(self) -> set[Any]:
         return set(self._output.shape_env.var_to_range)
@@ -49,6 +49,10 @@ class Body:
         self._undo.close()
         self.is_open = self.is_ending = False
 
+    def nodes(self) -> list[fx.Node]:
+        """Those that have been traced since the last body was opened."""
+        return [node for node in self._output.graph.nodes if node not in self._earlier]
+
     def draws_random_numbers(self) -> bool:
         """Dynamo calls Python's `random` once, before the graph."""
         return len(self._output.random_calls) > self._random_calls
@@ -59,9 +63,18 @@ class Body:
             self._results.append(result)
         return result
 
-    def note_copy(self, site: Site, original: Value, copy: Value) -> None:
+    def note_copy(self, site: Site, copy: Value, original: Value, is_list: bool = True, repeats: bool = False) -> None:
         if values.is_tensor(original):
-            self._notes.append((site, original, copy))
+            ledger().note_alias(copy, original)
+            ledger().copies.watch([site], values.example(copy), is_list, repeats)
+
+    def checks_order(self, site: Site) -> bool:
+        """Whether the loop that is ending must check that the slices it collects lie one after another."""
+        return self.is_ending and site in self._session.ordered
+
+    def require_later(self, site: Site, condition: Callable[[], Value], message: str) -> None:
+        """Checks a condition on the body's results, once it is closed."""
+        self._later.append((site, condition, message))
 
     def check(self, site: Site, marker: Callable[..., None], *args: Value) -> None:
         """A marker that gives nothing, in the open body or as a body of its own."""
@@ -75,9 +88,12 @@ class Body:
 
     def close(self) -> None:
         """The variables that were results of markers now stand for the results of the call."""
-        output = self._output
+        output, doubts = self._output, ledger().doubts
+        inside = _body_nodes(self.nodes(), self._known)
+        modes.check_switches(inside)
+        doubts.check_uses(inside)
+        doubts.body_start, doubts.has_branched = None, False
         self.abandon()
-        inside = _body_nodes([node for node in output.graph.nodes if node not in self._earlier], self._known)
         operands = list(
             dict.fromkeys(source for node in inside for source in node.all_input_nodes if source not in inside)
         )
@@ -101,11 +117,23 @@ class Body:
         for node in reversed(inside):
             output.graph.erase_node(node)
 
-        outside = [value for value in map(fake, operands) if isinstance(value, torch.Tensor)]
-        for site, original, copy in self._notes:
-            self.copies.note(site, values.example(original), values.example(copy), outside)
-        self.origins, self._results, self._notes = [], [], []
+        later, self.origins, self._results, self._later = self._later, [], [], []
         self._session.allow_data_dependence(output, self._session.reads_scalars)
+        for site, condition, message in later:
+            self.check(site, row_loop.assume, condition(), True, "AssumptionFailed", message)
+
+
+def inline_constants(module: fx.GraphModule) -> None:
+    """After tracing, Dynamo puts a constant for each float that it has had to specialise. That goes into the body."""
+    for graph in (part.graph for part in module.modules() if isinstance(part, fx.GraphModule)):
+        for loop in graph.find_nodes(op="call_function", target=row_loop.row_loop):
+            body = loop.meta["body"]
+            for operand, placeholder in zip(loop.args, body.graph.find_nodes(op="placeholder"), strict=True):
+                if not isinstance(operand, fx.Node):
+                    placeholder.replace_all_uses_with(operand)
+                    body.graph.erase_node(placeholder)
+                    body.recompile()
+            loop.args = tuple(operand for operand in loop.args if isinstance(operand, fx.Node))
 
 
 def _body_nodes(nodes: list[fx.Node], known: set[Any]) -> dict[fx.Node, None]:

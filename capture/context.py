@@ -1,19 +1,23 @@
 """What the handlers of instructions and calls share."""
 
+import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 from torch._dynamo.variables import ListVariable, RangeVariable, TupleVariable, VariableTracker
 
 from jagfuse.capture import rows, values
 from jagfuse.capture.as_written import is_tracing_a_region
+from jagfuse.capture.audit.doubts import MIXED_TYPES, UNKNOWN, Trait
 from jagfuse.capture.control import Control
 from jagfuse.capture.packing import request_packing
-from jagfuse.capture.rows import Range, Rows, Stacked
+from jagfuse.capture.rows import Held, Range, Rows, Stacked
 from jagfuse.capture.session import Session
-from jagfuse.capture.values import Value, example, plain
-from jagfuse.capture.variables import RowsVariable, Site
-from jagfuse.ir.diagnostics import Location, is_inside_torch
+from jagfuse.capture.sites import Site
+from jagfuse.capture.values import Value, call, example, method, plain
+from jagfuse.capture.variables import Opaque, RowsVariable
+from jagfuse.ir import row_loop
+from jagfuse.ir.diagnostics import Declined, Location, is_inside_torch
 
 # A list that the trace has built item by item can join a row loop if it has no more items than this.
 MAX_JOINED_ITEMS = 256
@@ -75,14 +79,34 @@ class Context(Control):
             request_packing(self.session, self.output, value, self.site(), beside_rows)
         if beside_rows and 0 < len(value.items) <= MAX_JOINED_ITEMS:
             items = [plain(item) for item in value.items]
-            if all(map(values.is_number, items)):
-                return rows.from_items(items)
-            if all(values.is_tensor(item) and not values.is_parameter(item) for item in items):
-                joined = rows.from_items(items)
-                for item in items:
-                    self.body.copies.note(self.site(), example(item), example(joined.tensor), [example(item)])  # type: ignore[attr-defined]
-                return joined
+            are_rows = all(values.is_tensor(item) and not values.is_parameter(item) for item in items)
+            if are_rows or all(map(values.is_number, items)):
+                return rows.from_items(items, [self.site()])
         return None
+
+    def require(self, condition: Value, error: str, message: str) -> None:
+        self.body.check(self.site(), row_loop.assume, condition, True, error, message)
+
+    def require_rows(self, content: Rows, error: str) -> None:
+        if not values.holds(operator.gt, content.count(), 0):
+            self.require(call(operator.gt, content.count(), 0), error, "a list of rows is empty")
+
+    def require_of_rows(self, content: Held, how_many: Literal["any", "all"], places: Value = None) -> None:
+        """What is made of the items, or those at `places`, has the traced type if `how_many` of them do."""
+        for trait, flags in content.flags.items():
+            if flags is not UNKNOWN:
+                flags = flags if places is None else method(flags, "index_select", 0, places)
+                holds = method(flags, how_many if trait is Trait.WIDE else "any")
+                self.require(holds, "AssumptionFailed", f"in too few rows {trait.value}")
+            elif trait is Trait.WIDE:
+                raise Declined(*MIXED_TYPES)
+
+    def refuse_stand_in(self, value: Value, question: str) -> None:
+        if values.is_tensor(value) and self.ledger.copies.is_stand_in(example(value)):
+            self.refuse_tensor(value, f"the code needs {question} of a tensor that came from a list or a branch")
+
+    def refuse_tensor(self, value: Value, reason: str) -> NoReturn:
+        Opaque(self.ledger.copies.sites(example(value)), reason).refuse()
 
     def mark_row_loops(self, index: Value) -> None:
         """`index` picks rows, so the loops that it depends on are loops over rows."""

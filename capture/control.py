@@ -7,17 +7,21 @@ from typing import Any
 
 import torch
 from torch._dynamo.current_scope_id import current_scope_id
-from torch._dynamo.variables import ListVariable, TupleVariable, VariableTracker
+from torch._dynamo.variables import ListVariable, VariableTracker
 
-from jagfuse.capture import rows, values
+from jagfuse.capture import carrying, rows, values
+from jagfuse.capture.audit.doubts import MIXED_TYPES, Trait
+from jagfuse.capture.audit.ledger import Ledger, ledger
 from jagfuse.capture.body import Body
 from jagfuse.capture.bytecode import LoopShape
 from jagfuse.capture.collect import Collector, ragged_dims
+from jagfuse.capture.merging import is_identical, merged
 from jagfuse.capture.rows import Pieces, Rows, Stacked
 from jagfuse.capture.scopes import Appended, Branch, Fork, Loop, Scope, State, Variables
 from jagfuse.capture.session import Session
+from jagfuse.capture.sites import Site
 from jagfuse.capture.values import Value, call, example, plain, variable
-from jagfuse.capture.variables import Opaque, RowsVariable, Site, wrap
+from jagfuse.capture.variables import Opaque, RowsVariable, wrap
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import expression, same
@@ -41,6 +45,10 @@ class Control:
     def loops(self) -> list[Loop]:
         return [scope for scope in self.scopes if isinstance(scope, Loop)]
 
+    @property
+    def ledger(self) -> Ledger:
+        return ledger()
+
     def abandon(self) -> None:
         while self.scopes:
             self.scopes.pop().leave()
@@ -56,6 +64,7 @@ class Control:
         self.body.origins.append(row_loop.Origin(site, site.where, summary))
         symbols = self.body.symbols()
         loop = Loop(tx, call(row_loop.each, count), symbols, site, count, is_row_loop)
+        self.ledger.doubts.body_start = self.ledger.doubts.body_start or values.node_of(loop.handle)
         if self.loops:
             self.outer_loops[site] = self.loops[-1].site
         self.scopes.append(loop)
@@ -71,8 +80,7 @@ class Control:
             elif loop.counter and name == loop.counter[0]:
                 variables.set(name, variable(loop.counter[1]))
             elif values.is_number(value) or (values.is_tensor(value) and name not in shape.updated_in_place):
-                loop.carried[name] = call(row_loop.carried, loop.handle, value, name)
-                variables.set(name, loop.carried[name])
+                variables.set(name, carrying.carry_in(loop, name, value))
             else:
                 loop.before[name] = value
 
@@ -87,25 +95,33 @@ class Control:
         if any(isinstance(entries[-1], Rows) for entries in ends.values()):
             raise Declined("the loop reads a list that only some rows append to")
         variables = Variables(loop.tx)
+        finals = {name: variables.get(name) for name in loop.carried}
+        for name, value in finals.items():
+            carrying.link(loop, name, value)
+        for key, entries in ends.items():
+            self.ledger.note_alias(loop.tails[key], entries[-1])
         with self._closing(loop) as extensions:
             for key, entries in ends.items():
                 call(row_loop.carry_out, loop.handle, loop.tails[key], entries[-1])
             for name in loop.shape.stored if loop.shape else ():
-                variables.set(name, self._after(loop, name, variables))
+                variables.set(name, self._after(loop, name, variables.get(name), finals))
         self.closing = None
         for target, content in extensions:
             self.append(target, content, [loop.site])
+        for target, check in loop.hidden.values():
+            check(target)
 
     @contextlib.contextmanager
     def _closing(self, scope: Loop) -> Iterator[list[tuple[VariableTracker, Rows]]]:
         """Ends `scope`. The block may add results, and then gets the rows that each list has gained."""
-        contents = [(each.target, _as_one(each.entries)) for each in scope.appends.values()]
+        contents = [(each.target, _as_one(each.entries, scope.site)) for each in scope.appends.values()]
+        if len(self.scopes) == 1 and self.ledger.modes.uses_a_changed_row():
+            reason = "autograd refuses a change in place to a row that came from iterating or splitting"
+            call(row_loop.assume, False, True, "AssumptionFailed", reason)
         self._close(scope)
         extensions: list[tuple[VariableTracker, Rows]] = []
         collector = Collector(self.body, scope, scope.count, scope.site)
-        gathered = [
-            (target, collector.flatten(c) if isinstance(c, Rows) else collector.collect(c)) for target, c in contents
-        ]
+        gathered = [(target, collector.gather(content)) for target, content in contents]
         yield extensions
         self.finished.add(scope.site)
         if not self.scopes:
@@ -113,38 +129,65 @@ class Control:
         extensions += gathered
 
     def _close(self, scope: Scope) -> None:
+        scope.check_modes()
         if len(self.scopes) > 1:
             scope.check_assumptions()
-            self.has_closed_a_branch = True
+            self.has_closed_a_branch = self.ledger.doubts.has_branched = True
         call(row_loop.close, scope.handle)
         self.scopes.pop().leave()
         self.body.is_ending = not self.scopes
 
-    def _after(self, loop: Loop, name: str, variables: Variables) -> VariableTracker:
+    def _after(self, loop: Loop, name: str, value: Value, finals: dict[str, Value]) -> VariableTracker:
+        """The variable `name` after the loop. An iteration leaves it `value`, and the carried ones `finals`."""
         assert loop.shape is not None
-        value = variables.get(name)
-        assert value is not None
         lost = Opaque([loop.site], f"`{name}` is used after the loop, and holds neither a tensor nor a number")
         if loop.counter and name == loop.counter[0]:
             return lost
         if name in loop.before:
-            if not _identical(value, loop.before[name]):
+            if not is_identical(value, loop.before[name]):
                 raise Declined(f"`{name}` is carried from one row to the next, and is neither a tensor nor a number")
             return loop.before[name]
         is_data = values.is_tensor(value) or (values.is_number(value) and not isinstance(example(value), torch.SymBool))
         if name in loop.carried:
             if not is_data:
                 raise Declined(f"`{name}` is carried from one row to the next, and changes its type")
-            return self.body.result(row_loop.carry_out, loop.handle, loop.carried[name], value, loop.growing.get(name))
+            return carrying.carry_out(self.body, loop, name, finals)
         if name not in loop.shape.used_after and name not in loop.tx.f_code.co_freevars:
             return lost
         if not isinstance(plain(value), VariableTracker):
             return value
         if not is_data:
             return lost
+        self.require_one_type(value)
         result = self.body.result(row_loop.last, loop.handle, value, ragged_dims(value, loop))
-        self.body.note_copy(loop.site, value, result)
+        self.body.note_copy(loop.site, result, value, is_list=False)
         return result
+
+    def require_one_type(self, value: Value) -> None:
+        if self.ledger.doubts.differs(Trait.WIDE, value):
+            raise Declined(*MIXED_TYPES)
+
+    def carriers(self, value: Value) -> list[tuple[Loop, str]]:
+        """The loops that carry `value` and have not changed it yet, innermost first, each with its name there."""
+        found = []
+        for loop in reversed(self.loops):
+            if name := next((name for name, start in loop.carried.items() if start is value), None):
+                found.append((loop, name))
+                value = plain(loop.initial[name])
+        return found
+
+    def initial_value(self, value: Value) -> Value:
+        """If `value` is a carried variable as an iteration finds it, what that was before the loops. Otherwise None."""
+        return next((plain(loop.initial[name]) for loop, name in reversed(self.carriers(value))), None)
+
+    def note_update_in_place(self, tx: Any, number: Value) -> None:
+        """An operator like `+=` is given `number` and a tensor."""
+        held = [*Variables(tx).snapshot().values()]
+        held += [entry for scope in self.scopes for each in scope.appends.values() for entry in each.entries]
+        for loop, name in self.carriers(number):
+            if sum(each is loop.carried[name] for each in held) > (loop.carried[name] is number):
+                raise carrying.changed_in_place(name)
+            loop.updated_in_place.add(name)
 
     def owns(self, target: Any) -> bool:
         """Whether the list `target` was made in the innermost scope."""
@@ -175,12 +218,12 @@ class Control:
             target.parts.append(entry if isinstance(entry, Rows) else rows.from_items([entry]))
             target.sites |= set(sites)
         elif isinstance(entry, Rows):
-            parts = [rows.from_items(target.items)] if target.items else []
+            sites = sites or [self.loops[-1].site]
+            parts = [rows.from_items(target.items, sites)] if target.items else []
             # Every name for the list must see the rows, so the variable itself changes.
             target.__class__, mutation = RowsVariable, target.mutation_type
             target.__dict__.clear()
-            target.__init__([*parts, entry], list, sites or [self.loops[-1].site], mutation_type=mutation)
-            target.copies = True
+            target.__init__([*parts, entry], list, sites, mutation_type=mutation)
         else:
             target.items.append(entry)
 
@@ -226,7 +269,7 @@ class Control:
         tx, fork, variables = arm.tx, arm.fork, Variables(arm.tx)
         state = State(tx.instruction_pointer, list(tx.stack), variables.snapshot(), list(tx.block_stack))
         for appended in arm.appends.values():
-            appended.entries = [_as_one(appended.entries)]
+            appended.entries = [_as_one(appended.entries, self.loops[-1].site)]
         self._close(arm)
         if fork.first is None:
             fork.first = (arm, state)
@@ -234,7 +277,7 @@ class Control:
         (first, before), site = fork.first, self.loops[-1].site
 
         def merge(chosen: Any, other: Any) -> VariableTracker:
-            return self._merged(first, chosen, arm, other) or Opaque(
+            return merged(self.loops, first, chosen, arm, other) or Opaque(
                 [site], "the arms of a branch give values of different kinds"
             )
 
@@ -256,40 +299,14 @@ class Control:
     def _merge_appends(self, arms: list[tuple[Branch, Appended]]) -> None:
         target, entries = arms[0][1].target, [appended.entries[0] for _, appended in arms]
         if len(arms) == 2 and not any(isinstance(entry, Rows) for entry in entries):
-            if (merged := self._merged(arms[0][0], entries[0], arms[1][0], entries[1])) is None:
+            if (item := merged(self.loops, arms[0][0], entries[0], arms[1][0], entries[1])) is None:
                 raise Declined("the arms of a branch append values of different kinds", "give both one dtype and rank")
-            return self.append(target, merged)
+            return self.append(target, item)
         for (arm, _), entry in zip(arms, entries, strict=True):
-            collector = Collector(self.body, arm, None, self.loops[-1].site)
-            self.append(target, collector.flatten(entry) if isinstance(entry, Rows) else collector.collect(entry))
-
-    def _merged(self, first: Branch, chosen: Any, second: Branch, other: Any) -> VariableTracker | None:
-        if chosen is None or other is None or _identical(chosen, other):
-            return chosen and other
-        if type(chosen) is type(other) is TupleVariable and len(chosen.items) == len(other.items):
-            items = [
-                self._merged(first, left, second, right) for left, right in zip(chosen.items, other.items, strict=True)
-            ]
-            return variable(tuple(items)) if all(items) else None
-        if all(
-            isinstance(each, RowsVariable) and isinstance(each.rows, Stacked) and each.rows.listed
-            for each in (chosen, other)
-        ):
-            tensor = self._merged(first, chosen.rows.tensor, second, other.rows.tensor)
-            return tensor and chosen.derived(Stacked(tensor, True))
-        tensors = [example(each) for each in (chosen, other) if values.is_tensor(each)]
-        numbers = [each for each in (chosen, other) if values.is_number(each)]
-        if len(tensors) + len(numbers) < 2 or len({(each.dtype, each.dim(), each.device) for each in tensors}) > 1:
-            return None
-        if tensors and numbers:
-            is_accumulator = any(plain(numbers[0]) is start for loop in self.loops for start in loop.carried.values())
-            loses_fraction = row_loop.kind_of(example(numbers[0])) is float and not tensors[0].is_floating_point()
-            if loses_fraction or (tensors[0].dim() and not is_accumulator):
-                return None
-        return call(row_loop.either, first.handle, chosen, second.handle, other)
+            self.append(target, Collector(self.body, arm, None, self.loops[-1].site).gather(entry))
 
 
-def _as_one(entries: Sequence[Any]) -> Any:
+def _as_one(entries: Sequence[Any], site: Site) -> Any:
     """One item, or else one sequence of rows."""
     if len(entries) == 1:
         return (
@@ -297,7 +314,7 @@ def _as_one(entries: Sequence[Any]) -> Any:
             if isinstance(entries[0], rows.Range | rows.Repeated)
             else entries[0]
         )
-    return rows.join([entry if isinstance(entry, Rows) else rows.from_items([entry]) for entry in entries])
+    return rows.join([entry if isinstance(entry, Rows) else rows.from_items([entry]) for entry in entries], [site])
 
 
 def _pieces_in(content: Rows) -> Iterator[Pieces]:
@@ -305,12 +322,3 @@ def _pieces_in(content: Rows) -> Iterator[Pieces]:
         yield content
     for field in content.fields if isinstance(content, rows.Records) else ():
         yield from _pieces_in(field)
-
-
-def _identical(left: Any, right: Any) -> bool:
-    if left is right:
-        return True
-    left, right = plain(left), plain(right)
-    if values.is_tensor(left) and values.is_tensor(right):
-        return example(left) is example(right)
-    return left is right or (not isinstance(left, VariableTracker) and type(left) is type(right) and left == right)

@@ -5,6 +5,7 @@ caller could see, and the frame's own code runs instead. So errors, too, are exa
 """
 
 import inspect
+import random
 import traceback
 import types
 from collections.abc import Callable
@@ -15,9 +16,10 @@ from torch._dynamo.bytecode_transformation import transform_code_object
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.eval_frame import skip_code
 
-from jagfuse.capture.packing import HIDDEN, Packing
+from jagfuse.capture.lists import HIDDEN
+from jagfuse.capture.packing import Packing
 from jagfuse.capture.retry import Retry, run_as_written
-from jagfuse.ir.diagnostics import Journal
+from jagfuse.capture.session import Session
 
 _TEMPLATE = """
 def outer():
@@ -96,23 +98,28 @@ def _without_dynamo(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 
 
 def with_retry(
-    original: types.CodeType, compiled: types.CodeType, namespace: dict[str, Any], journal: Journal, check: Any = None
+    original: types.CodeType, compiled: types.CodeType, namespace: dict[str, Any], session: Session
 ) -> types.CodeType:
     skip_code(compiled)
+    journal, check, draws = session.journal, session.check, session.draws_in_python
 
     @_untraced
     def run(closure: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state = random.getstate() if draws else None
         try:
             return types.FunctionType(compiled, namespace, None, None, closure)(*args, **kwargs)
         except Retry as retry:
             cause, strict = retry.args
             traceback.clear_frames(cause.__traceback__)  # They hold the failed graph's tensors.
+        if state is not None:
+            random.setstate(state)
         as_written = types.FunctionType(original, namespace, None, None, closure)
         return _without_dynamo(run_as_written, as_written, args, kwargs, journal, cause, strict)
 
     @_untraced
     def run_checked(closure: Any, /, *args: Any, **kwargs: Any) -> Any:
         both = [types.FunctionType(code, namespace, None, None, closure) for code in (original, compiled)]
+        assert check is not None
         _without_dynamo(check, *both, args, kwargs)
         return run(closure, *args, **kwargs)
 

@@ -48,9 +48,10 @@ def install() -> None:
             if code in merging and falls_back:
                 raise _CannotMerge(code, str(error).strip().partition("\n")[0]) from error
             raise
-        if merges.count > before and result.guarded_code is not None:
+        is_compiled = result.guarded_code is not None and result.guarded_code.code != code
+        if merges.count > before and is_compiled:
             merging.add(code)  # Whether it merged what the others did is settled before anything is sent.
-        elif code in merging and (result.guarded_code is None or _resumes(result.guarded_code.code)):
+        elif code in merging and (not is_compiled or _resumes(result.guarded_code.code)):
             raise _CannotMerge(code, "it has a new graph break, or has reached the recompile limit")
         return result
 

@@ -2,28 +2,55 @@
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 from torch import fx
 from torch._dynamo import exc
 from torch._functorch import config as functorch_config
 
-from jagfuse.capture import faults, records, retry
+from jagfuse.capture import faults, packing, records, retry
+from jagfuse.capture.audit.trace import Trace
+from jagfuse.capture.generators import generators_of
 from jagfuse.capture.session import Session
+from jagfuse.capture.sites import Site
 from jagfuse.capture.tracer import Tracer
 from jagfuse.ir.diagnostics import Declined, Location, log
 from jagfuse.ir.row_loop import LoopDeclined
 
 
+def audit(tracer: Tracer, module: fx.GraphModule) -> None:
+    """Starts the trace again, with less lifted, if the program could tell one of its stand-ins from eager's value."""
+    if not tracer.has_lifted:
+        return
+    session, book, trace = tracer.session, tracer.ledger, Trace(module)
+    if copy := book.copies.detectable(trace):
+        sites = book.copies.sites(copy.tensor)
+        if copy.repeats and (unchecked := (copy.sites & tracer.finished) - session.ordered):
+            session.ordered |= unchecked
+            session.restart(tracer.output)
+        reason = "the loop keeps views, or one tensor twice, and the code after it could tell them from copies"
+        _leave(tracer, copy.sites or sites, Declined(reason, "keep a `.clone()` of each"))
+    if (tensor := book.modes.has_lost_history(trace)) is not None:
+        reason = "a tensor that is only passed on under `no_grad` keeps its history, which is used later"
+        _leave(tracer, book.copies.sites(tensor), Declined(reason, "`.detach()` it, or pass it on with gradients on"))
+    if site := book.reach.mark(trace):
+        _leave(tracer, [site], Declined("it is not known which items of a list get a gradient"))
+    is_unchecked = bool(retry.written_inputs(module)) and not retry.may_retry(module, True)
+    if session.packed_sites and (is_unchecked or packing.changes_a_container(tracer.output, session.packing)):
+        _leave(tracer, session.packed_sites, Declined("the function may change a list argument by another name"))
+
+
+def _leave(tracer: Tracer, sites: Iterable[Site], declined: Declined) -> NoReturn:
+    sites = set(sites) or tracer.finished
+    for site in sites & (tracer.finished | tracer.session.packed_sites):
+        tracer.session.leave_loop(site, declined)
+    tracer.restart(sites)
+
+
 def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Callable[[], Any]) -> Callable[..., Any]:
     session, output = tracer.session, tracer.output
     journal, stock_graph = session.journal, not tracer.has_lifted and not _reads_data(module, session, output)
-    if (site := tracer.body.copies.detectable(module.graph)) is not None:
-        if site in tracer.finished:
-            reason = "the loop collects views of a tensor, and the code after it could tell them from copies"
-            session.leave_loop(site, Declined(reason, "append `.clone()` of each view"))
-        session.restart(output, [site])
     changed = retry.written_inputs(module)
     session.allow_data_dependence(output, True)
     if session.runs_passes:
@@ -33,8 +60,10 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
         session.restart(output)
     _raise_if_strict(session)
 
-    reads_data = _reads_data(module, session, output)
-    can_retry = retry.may_retry(module, bool(tracer.finished and changed) or (reads_data and bool(journal.rewrites)))
+    reads_data, drawn = _reads_data(module, session, output), generators_of(module)
+    can_retry = retry.may_retry(
+        module, bool(changed and (tracer.finished or session.packed_sites)) or (reads_data and bool(journal.rewrites))
+    )
     session.allow_data_dependence(output, bool(journal.rewrites or tracer.finished))
     try:
         # Inductor may refuse a size that depends on data. That must show now, and not in the first backward.
@@ -50,8 +79,8 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
             raise
         _rewrite_less(tracer, module, error, "compiling the rewritten code")
     session.is_compiled = True
-    session.may_retry = can_retry
-    return retry.giving_up(compiled, changed, session.client.options.strict) if session.may_retry else compiled
+    session.may_retry, session.draws_in_python = can_retry, bool(output.random_calls)
+    return retry.giving_up(compiled, changed, drawn, session.client.options.strict) if can_retry else compiled
 
 
 def _run_passes(tracer: Tracer, module: fx.GraphModule) -> None:

@@ -5,23 +5,25 @@ only while a frame is compiled for this backend, and act only on the thread that
 """
 
 import contextlib
+import functools
 import inspect
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, exc
 from torch._dynamo.bytecode_transformation import create_instruction
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase, ReturnValueOp
 from torch._dynamo.utils import orig_code_map
 from torch._dynamo.variables.builder import VariableBuilder
 
-from jagfuse.capture import entry, finish, guard_columns, packing, records, retry, values
+from jagfuse.capture import causes, entry, finish, guard_columns, packing, records, retry, values
+from jagfuse.capture.body import inline_constants
 from jagfuse.capture.packing import Packing
 from jagfuse.capture.session import Client, Session
 from jagfuse.capture.tracer import Tracer
@@ -51,7 +53,9 @@ class _Frame:
 
     def step(self, original: Callable[..., bool], tx: Any) -> bool:
         tracer = self.tracer(tx.output)
-        if self.session.wants_packing:
+        if self.session.is_given_up:
+            causes.install(self.session.causes)
+        if self.session.wants_packing or self.session.is_given_up:
             return _return_at_once(tx)
         return tracer.step(tx, original) if self.session.lifts else original(tx)
 
@@ -70,7 +74,7 @@ class _Frame:
     def _wrap(self, original: Callable[..., Any], builder: Any, value: Any) -> Any:
         if type(value) in (list, tuple) and self.session.packing.lists:
             tracer = self.tracer(builder.tx.output)
-            if packed := packing.packed_variable(self.session, builder.tx, builder.source, tracer.body.copies):
+            if packed := packing.packed_variable(self.session, builder.tx, builder.source):
                 tracer.has_lifted = True
                 return packed
         result = original(builder, value)
@@ -80,7 +84,9 @@ class _Frame:
 
     def call_user_compiler(self, original: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:
         session, tracer = self.session, self.tracer(output)
+        inline_constants(module)
         expose_writes(module)
+        finish.audit(tracer, module)
         verifier = Verifier(module, session.journal, session.client.options) if session.client.options.verify else None
         compiled = finish.compile_graph(tracer, module, lambda: original(output, module, inputs))
         if session.journal.rewrites and self._owns_guards:
@@ -99,7 +105,7 @@ _PATCHES = (
 
 
 def _return_at_once(tx: Any) -> bool:
-    """Leaves Dynamo with guards for an empty function. They serve for the entry that packs lists."""
+    """Leaves Dynamo with guards for an empty function. They serve for code that the hook then puts in its place."""
     tx.current_instruction = tx.instructions[0]
     tx.push(values.variable(None))
     tx.inconsistent_side_effects = True  # or Dynamo would skip the frame
@@ -165,22 +171,42 @@ def install(recognise: Callable[[Any], Client | None]) -> None:
         is_watched = getattr(arguments.get("hooks"), "guard_filter_fn", None) or arguments.get("package")
         frame = _Frame(session, owns_guards=not is_watched)
         with records.paused(), _patched(frame), finish.reporting(session, code), _without_profiler_marks():
-            result = compile_frame(*args, **kwargs)
+            result = _compile(session, functools.partial(compile_frame, *args, **kwargs), arguments)
         guarded = result.guarded_code
         if guarded is None:
             records.keep(code, session.journal)
+        elif session.is_given_up:
+            guarded.code = code.replace()
+            records.keep(guarded.code, session.journal)
         elif session.wants_packing:
             guarded.code = entry.with_packing(code, namespace, session.packing)
             packings[id(session.packing.code)] = packings.pop(id(code))
         else:
             records.keep(guarded.code, session.journal)
             if session.may_retry or session.check:
-                guarded.code = entry.with_retry(code, guarded.code, namespace, session.journal, session.check)
+                guarded.code = entry.with_retry(code, guarded.code, namespace, session)
         if guarded is not None:
             orig_code_map[guarded.code] = code
         return result
 
     convert_frame._compile = hooked
+
+
+def _compile(session: Session, compile_frame: Callable[[], Any], arguments: Mapping[str, Any]) -> Any:
+    """If Dynamo gives the frame up after a loop was left, compiles once more, for the guards on the cause."""
+
+    def is_final() -> bool:
+        must_compile = getattr(arguments.get("convert_frame_box"), "error_on_graph_break", False)
+        return bool(must_compile or arguments.get("one_graph") or arguments.get("package") or not session.causes)
+
+    try:
+        if (result := compile_frame()).guarded_code is not None or is_final():
+            return result
+    except (exc.Unsupported, exc.UserError):
+        if is_final():
+            raise
+    session.is_given_up = True
+    return compile_frame()
 
 
 def _client(compiler: Any, recognise: Callable[[Any], Client | None]) -> Client | None:

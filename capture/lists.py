@@ -1,19 +1,19 @@
-"""Packs a Python list of rows into a few tensors, and back. This runs outside the graph, on every call.
+"""Packs a Python list of rows into a few tensors. This runs outside the graph, on every call.
 
 A layout says what the tensors are:
 
     ("numbers",)                 one tensor, whose `tolist()` is the list
     ("lists",)                   the numbers of all rows, and each row's length
-    ("stacked", copies)          one tensor, whose slices are the items
-    ("pieces", copies, dim)      the items joined along `dim`, and each one's size there
+    ("stacked", marks)           one tensor, whose slices are the items
+    ("pieces", marks, dim)       the items joined along `dim`, and each one's size there
     (kind, keys, layouts)        each item is a tuple, list or dict, and each field is packed by itself
-    ("range", step), ("repeated",)   a start or a value, and a count
     ("other",)                   a field that cannot be packed, and so must not be used
 """
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -23,10 +23,23 @@ from torch import Tensor
 Layout = tuple[Any, ...]
 OTHER: Layout = ("other",)
 
+LEARNS = "learns"
+"""The items require gradients. One more tensor follows, in which the graph may mark some as not reached."""
+UNEVEN = "uneven"
+"""Only some of them do."""
+STRIDED = "strided"
+"""Some item is not contiguous."""
+
+HIDDEN = "jagfuse_packed"
+"""The parameter that a frame gains for its packed lists."""
+ITEMS = "jagfuse_items"
+"""The attribute of a packed tensor that holds what it is a copy of."""
+
 MAX_DEPTH = 4
 MAX_FIELDS = 32
 _NUMBERS = {int: numpy.int64, float: numpy.float64, bool: numpy.bool_}
-_KINDS = {kind.__name__: kind for kind in (list, tuple, dict)}
+_dtype = operator.attrgetter("dtype")
+KINDS = {kind.__name__: kind for kind in (list, tuple, dict)}
 
 
 def pack(items: Sequence[Any], before: Layout = OTHER) -> tuple[Layout, list[Tensor]]:
@@ -48,11 +61,7 @@ def _pack(items: Sequence[Any], before: Layout, tensors: list[Tensor], known: di
     if kind in _NUMBERS:
         return ("numbers",) if _add_numbers(items, kind, tensors) else OTHER
     if kind is Tensor:
-        layout, joined, lengths = _pack_tensors(items, before)
-        tensors += joined
-        if lengths:
-            add_lengths(lengths)
-        return layout
+        return _pack_tensors(tuple(items), before, tensors, add_lengths)
     if kind is list and (numbers := set(map(type, itertools.chain.from_iterable(items)))) <= _NUMBERS.keys():
         if len(numbers) > 1 or not _add_numbers([*itertools.chain(*items)], numbers.pop() if numbers else int, tensors):
             return OTHER
@@ -77,55 +86,54 @@ def _add_numbers(numbers: Sequence[Any], kind: type, tensors: list[Tensor]) -> b
     return True
 
 
-def _pack_tensors(items: Sequence[Tensor], before: Layout) -> tuple[Layout, list[Tensor], list[int]]:
-    """`cat` and `stack` check the devices and the other sizes, faster than Python can."""
-    if len({item.dtype for item in items}) > 1 or items[0].layout != torch.strided or items[0].is_quantized:
-        return OTHER, [], []
+def _pack_tensors(
+    items: tuple[Tensor, ...], before: Layout, tensors: list[Tensor], add_lengths: Callable[[list[int]], None]
+) -> Layout:
+    if len(set(map(_dtype, items))) > 1 or items[0].layout != torch.strided or items[0].is_quantized:
+        return OTHER
     try:
-        if before[0] == "stacked":
-            with contextlib.suppress(RuntimeError):
-                return before, [torch.stack(tuple(items))], []
-        shapes = [item.shape for item in items]
-        dims = [dim for dim, sizes in enumerate(zip(*set(shapes), strict=True)) if len(set(sizes)) > 1]
-        dims = dims or [dim for dim in before[2:3] if before[0] == "pieces" and dim < len(shapes[0])]
-        if not dims:
-            return ("stacked", True), [torch.stack(tuple(items))], []
-        return ("pieces", True, dims[0]), [torch.cat(tuple(items), dims[0])], [shape[dims[0]] for shape in shapes]
+        if items[0].is_floating_point() or items[0].is_complex():
+            with torch.enable_grad():  # The function may turn gradients on, or ask who requires them.
+                joined, dim, lengths = _join(items, before)
+        else:
+            joined, dim, lengths = _join(items, before)
     except (RuntimeError, ValueError):
-        return OTHER, [], []
+        return OTHER
+    setattr(joined, ITEMS, items)
+    tensors.append(joined)
+    if lengths:
+        add_lengths(lengths)
+    marks: tuple[str, ...] = () if all(map(Tensor.is_contiguous, items)) else (STRIDED,)
+    if joined.requires_grad:
+        marks += (LEARNS,) if all(item.requires_grad for item in items) else (LEARNS, UNEVEN)
+        tensors.append(_marks_of_reach(joined, len(items)))
+    return ("stacked", marks) if dim is None else ("pieces", marks, dim)
 
 
-@torch.compiler.disable
-def unpack(kind: str, layout: Layout, *leaves: Any) -> Sequence[Any]:
-    items = _unpack(layout, iter(leaves))
-    return list(items) if kind == "list" else tuple(items) if kind == "tuple" else items
+def _join(items: tuple[Tensor, ...], before: Layout) -> tuple[Tensor, int | None, list[int]]:
+    """The items stacked, or joined along a dimension, with their sizes there.
+
+    `cat` and `stack` check the devices and the other sizes, faster than Python can.
+    """
+    if before[0] == "stacked":
+        with contextlib.suppress(RuntimeError):
+            return torch.stack(items), None, []
+    if before[0] == "pieces" and items[0].dim() == 1 and (joined := torch.cat(items)).dim() == 1:
+        return joined, 0, list(map(Tensor.numel, items))
+    shapes = [item.shape for item in items]
+    dims = [dim for dim, sizes in enumerate(zip(*set(shapes), strict=True)) if len(set(sizes)) > 1]
+    dims = dims or [dim for dim in before[2:3] if before[0] == "pieces" and dim < len(shapes[0])]
+    if not dims:
+        return torch.stack(items), None, []
+    return torch.cat(items, dims[0]), dims[0], [shape[dims[0]] for shape in shapes]
 
 
-def _unpack(layout: Layout, leaves: Iterator[Any]) -> Sequence[Any]:
-    name, *details = layout
-    if name in _KINDS:
-        records = zip(*[_unpack(field, leaves) for field in details[1]], strict=True)
-        return [
-            dict(zip(details[0], record, strict=True)) if name == "dict" else _KINDS[name](record) for record in records
-        ]
-    first = next(leaves)
-    if name == "numbers":
-        return first.tolist()
-    if name == "stacked":
-        if not (details[0] and first.dim() > 1 and len(first)):
-            return first.unbind()
-        return first.flatten(0, 1).unsafe_split_with_sizes([first.shape[1]] * len(first))
-    second = next(leaves)
-    if name == "range":
-        return range(first, first + second * details[0], details[0])
-    if name == "repeated":
-        return [first] * second
-    if name == "lists":
-        numbers = iter(first.tolist())
-        return [list(itertools.islice(numbers, length)) for length in second.tolist()]
-    copies, dim = details
-    if not copies:
-        return first.split(second.tolist(), dim)
-    # To autograd these pieces are not views, so each can be changed in place, as eager's separate results can.
-    pieces = first.unsafe_split_with_sizes(second.tolist(), dim)
-    return [piece.contiguous() for piece in pieces] if dim else pieces
+def _marks_of_reach(joined: Tensor, count: int) -> Tensor:
+    """An item whose mark the graph clears gets None for a gradient, as in eager, and not zeros."""
+    marks = torch.ones(count, dtype=torch.bool, device="cpu")
+
+    def drop_unreached(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+        return tuple(each if is_reached else None for each, is_reached in zip(gradients, marks.tolist(), strict=True))
+
+    joined.grad_fn.register_hook(drop_unreached)  # type: ignore[union-attr]
+    return marks

@@ -14,13 +14,16 @@ from typing import Any
 
 import torch
 from torch._dynamo.source import GetItemSource, LocalSource
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables import ConstDictVariable, ListVariable, VariableTracker
 
 from jagfuse.capture import lists, rows, values
+from jagfuse.capture.audit.doubts import UNKNOWN, Trait
+from jagfuse.capture.audit.ledger import ledger
+from jagfuse.capture.lists import HIDDEN
 from jagfuse.capture.session import Session
-from jagfuse.capture.variables import Opaque, RowsVariable, Site, wrap
+from jagfuse.capture.sites import Site
+from jagfuse.capture.variables import Opaque, RowsVariable, wrap
 
-HIDDEN = "jagfuse_packed"
 # A shorter list of tensors of one shape is more likely features or layers than rows, unless its length changes.
 MIN_UNIFORM_ITEMS = 16
 
@@ -113,7 +116,7 @@ def request_packing(session: Session, output: Any, sequence: Any, site: Site, be
     session.restart(output)
 
 
-def packed_variable(session: Session, tx: Any, source: Any, copies: Any) -> RowsVariable | None:
+def packed_variable(session: Session, tx: Any, source: Any) -> RowsVariable | None:
     """What stands for the list at `source`, if it is packed."""
     packing, arguments = session.packing, tx.output.root_tx.f_locals
     if HIDDEN not in arguments or not session.lifts or (found := packing.lists.get(source.name)) is None:
@@ -130,28 +133,44 @@ def packed_variable(session: Session, tx: Any, source: Any, copies: Any) -> Rows
         return None
     is_list, layout = ast.literal_eval(text)
     session.packed_sites.add(found.site)
-
-    def watched(tensors: Iterator[Any]) -> Iterator[Any]:
-        for tensor in tensors:
-            copies.note_packed(found.site, values.example(tensor))
-            yield tensor
-
-    return RowsVariable(
-        [_rows(layout, watched(parts), found.site)], list if is_list else tuple, [found.site], source=source
-    )
+    return RowsVariable([_rows(layout, parts, found.site)], list if is_list else tuple, [found.site], source=source)
 
 
 def _rows(layout: lists.Layout, tensors: Iterator[Any], site: Site) -> rows.Rows:
     name, *details = layout
-    if name in ("numbers", "stacked"):
-        return rows.Stacked(next(tensors), name == "numbers")
-    if name in ("lists", "pieces"):
-        return rows.Pieces(next(tensors), details[-1] if details else 0, next(tensors), name == "lists")
+    if name == "numbers":
+        return rows.Stacked(next(tensors), True)
+    if name == "lists":
+        return rows.Pieces(next(tensors), 0, next(tensors), True)
+    if name in ("stacked", "pieces"):
+        return _rows_of_tensors(tensors, site, *details)
     if name == "other":
         return rows.Repeated(
             Opaque([site], "a field of a list's items is neither numbers nor tensors of one kind"), None
         )
     fields = tuple(_rows(each, tensors, site) for each in details[1])
-    return rows.Records(
-        {"list": list, "tuple": tuple, "dict": dict}[name], fields, lambda item: wrap(item, [site]), details[0]
+    return rows.Records(lists.KINDS[name], fields, lambda item: wrap(item, [site]), details[0])
+
+
+def _rows_of_tensors(tensors: Iterator[Any], site: Site, marks: tuple[str, ...], dim: int | None = None) -> rows.Rows:
+    joined, book = next(tensors), ledger()
+    flags = {Trait.LEARNS: UNKNOWN} if lists.UNEVEN in marks else {}
+    content: rows.Held = (
+        rows.Stacked(joined, apart=True, flags=flags)
+        if dim is None
+        else rows.Pieces(joined, dim, next(tensors), apart=True, flags=flags)
     )
+    book.copies.watch([site], values.example(joined), repeats=True)
+    if lists.STRIDED in marks:
+        book.copies.note_other_strides(values.example(joined))
+    if lists.LEARNS in marks:
+        reached = values.call(torch.ops.aten.alias.default, next(tensors))  # Dynamo drops an input that has no user.
+        book.reach.note_packed(site, values.example(joined), values.node_of(reached))
+    return content
+
+
+def changes_a_container(output: Any, packing: Packing) -> bool:
+    """Whether the frame changes a list or dict of the caller's, which may be a packed list or one of its items."""
+    kinds = {list, *(dict for each in packing.lists.values() if "'dict'" in repr(each.layout))}
+    changed = [each for each in output.side_effects._get_modified_vars() if each.source is not None]
+    return any(isinstance(each, ListVariable | ConstDictVariable) and each.python_type() in kinds for each in changed)

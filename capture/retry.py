@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils import checkpoint
 
-from jagfuse.capture import records
+from jagfuse.capture import generators, lists, records
 from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log
 from jagfuse.ir.effects import is_collective
 from jagfuse.ir.errors import AssumptionFailed, CheckFailed, report_bug
@@ -77,11 +77,14 @@ def run_as_written(
     return result
 
 
-def giving_up(graph: Callable[..., Any], changed: Sequence[int], strict: bool) -> Callable[..., Any]:
-    """Makes any failure of `graph` a `Retry`. `changed` are the positions of the inputs that it writes."""
+def giving_up(
+    graph: Callable[..., Any], changed: Sequence[int], drawn: Sequence[torch.Generator], strict: bool
+) -> Callable[..., Any]:
+    """Makes any failure of `graph` a `Retry`. It writes the inputs at `changed`, and may draw from `drawn`."""
 
     def run(*args: Any) -> Any:
         saved = [args[place].detach().clone() for place in changed]
+        restore_generators = generators.saving(drawn, args) if drawn else None
         try:
             if changed:
                 _require_no_aliases(args, changed)
@@ -91,6 +94,8 @@ def giving_up(graph: Callable[..., Any], changed: Sequence[int], strict: bool) -
         except Exception as error:
             for place, contents in zip(changed, saved, strict=True):
                 args[place].data.copy_(contents)
+            if restore_generators:
+                restore_generators()
             if strict and isinstance(error, AssumptionFailed):
                 raise UnbatchedLoopError(f"a row loop cannot be batched for this input: {error}") from error
             raise Retry(error, strict) from None
@@ -99,12 +104,13 @@ def giving_up(graph: Callable[..., Any], changed: Sequence[int], strict: bool) -
 
 
 def _require_no_aliases(args: Sequence[Any], changed: Sequence[int]) -> None:
-    """Dynamo does not guard against an input that comes to share memory with one that is written."""
+    """Dynamo does not guard against an input, or a packed item, that comes to share memory with one that is written."""
+    tensors = [*args, *(item for arg in args for item in getattr(arg, lists.ITEMS, ()))]
     memory = [
-        arg.untyped_storage().data_ptr()
-        if type(arg) in (torch.Tensor, torch.nn.Parameter) and arg.layout == torch.strided
+        each.untyped_storage().data_ptr()
+        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout == torch.strided
         else 0
-        for arg in args
+        for each in tensors
     ]
     if any(memory[place] and memory.count(memory[place]) > 1 for place in changed):
         raise AssumptionFailed("an argument that is written shares memory with another")

@@ -1,8 +1,8 @@
 """Sequences with one item for each row, of a length that need not be known while tracing."""
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,11 @@ from torch._dynamo.variables import ConstDictVariable, ListVariable, TupleVariab
 from torch._dynamo.variables.base import ValueMutationNew
 
 from jagfuse.capture import values
-from jagfuse.capture.values import Value, call, example, method, size
+from jagfuse.capture.audit.copies import version
+from jagfuse.capture.audit.doubts import MIXED_TYPES, UNKNOWN, Trait
+from jagfuse.capture.audit.ledger import ledger
+from jagfuse.capture.sites import Site
+from jagfuse.capture.values import Value, call, example, method, node_of, size
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import expression, same
@@ -65,37 +69,74 @@ class Strided(Rows):
 
 
 @dataclass(frozen=True)
-class Stacked(Rows):
-    """The slices of a tensor along its first dimension; or, if `listed`, what `tolist()` gives."""
+class Held(Rows):
+    """Rows whose items are all in one tensor."""
 
     tensor: Value
+    _: KW_ONLY
+    apart: bool = False
+    """Whether, in eager, each item is a tensor of its own. Otherwise they are views of `tensor`, made all at once."""
+    flags: Mapping[Trait, Value] = field(default_factory=dict)
+    """For each trait that only some items have: a tensor that says which, or `UNKNOWN`."""
+    has_history: bool = field(default_factory=torch.is_grad_enabled)
+    """Whether the views were made with gradients on."""
+    first_version: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "first_version", version(example(self.tensor)))
+
+    def _taken(self, item: Value, index: Value = None) -> Value:
+        """Notes what eager knows of `item`: the one at `index` in a body, or else some that are taken outside."""
+        book, whole = ledger(), example(self.tensor)
+        for trait, flags in self.flags.items():
+            if index is None and trait is Trait.WIDE:
+                raise Declined(*MIXED_TYPES)
+            is_known = index is not None and flags is not UNKNOWN
+            book.doubts.note(trait, item, Stacked(flags, True).item(index) if is_known else UNKNOWN)
+        if values.is_tensor(item):
+            book.modes.note_move(example(item), [whole])
+            if self.apart:
+                book.reach.note_pick(example(item))
+            elif self.has_history and index is not None:
+                book.modes.note_row(node_of(item), whole, self.first_version)
+        return item
+
+
+@dataclass(frozen=True)
+class Stacked(Held):
+    """The slices of a tensor along its first dimension; or, if `listed`, what `tolist()` gives."""
+
     listed: bool = False
 
     def count(self) -> Value:
         return size(self.tensor)
 
     def item(self, index: Value) -> Any:
-        return self._as_item(call(body_ops.subscript, self.tensor, index), lambda row: call(body_ops.item, row))
+        row = call(body_ops.subscript, self.tensor, index)
+        if self.listed and example(row).dim():
+            return self._inner(row)
+        return self._taken(call(body_ops.item, row) if self.listed else row, index)
 
     def item_at(self, index: int) -> Any:
-        return self._as_item(method(self.tensor, "select", 0, index), lambda row: method(row, "item"))
+        row = method(self.tensor, "select", 0, index)
+        if self.listed and example(row).dim():
+            return self._inner(row)
+        return self._taken(method(row, "item") if self.listed else row)
 
-    def _as_item(self, row: Value, number: Callable[[Value], Value]) -> Any:
-        if not self.listed:
-            return row
-        return Stacked(row, True) if example(row).dim() else number(row)
+    def _inner(self, numbers: Value) -> Rows:
+        return Stacked(numbers, True, flags=dict.fromkeys(self.flags, UNKNOWN))
 
     def part(self, start: Value, count: Value, step: int) -> Rows:
         if step != 1:
             return super().part(start, count, step)
-        return replace(self, tensor=call(torch.ops.aten.slice.Tensor, self.tensor, 0, start, values.add(start, count)))
+        tensor = call(torch.ops.aten.slice.Tensor, self.tensor, 0, start, values.add(start, count))
+        return replace(self, tensor=self._taken(tensor), flags=dict.fromkeys(self.flags, UNKNOWN))
 
 
 @dataclass(frozen=True)
-class Pieces(Rows):
+class Pieces(Held):
     """`tensor.split(lengths.tolist(), dim)`; or, if `listed`, each piece's `tolist()`."""
 
-    tensor: Value
     dim: int
     lengths: Value
     listed: bool = False
@@ -107,13 +148,13 @@ class Pieces(Rows):
     def item(self, index: Value) -> Any:
         length = Stacked(self.lengths, True).item(index)
         piece = call(row_loop.piece, self.tensor, self.dim, self.lengths, index, length)
-        return Stacked(piece, True) if self.listed else piece
+        return Stacked(piece, True) if self.listed else self._taken(piece, index)
 
     def item_at(self, index: int) -> Any:
         start, stop = (self._edge(place) for place in (index, values.add(index, 1)))
         call(torch._check, call(operator.le, start, stop))
         piece = call(torch.ops.aten.slice.Tensor, self.tensor, self.dim, start, stop)
-        return Stacked(piece, True) if self.listed else piece
+        return Stacked(piece, True) if self.listed else self._taken(piece)
 
     def _edge(self, place: Value) -> Value:
         """Where piece `place` starts. Each edge is read once, and all from one tensor."""
@@ -135,12 +176,13 @@ class Splits(Rows):
     tensors: Rows
     dim: int
     lengths: Rows
+    apart: bool
 
     def count(self) -> Value:
         return self.lengths.count()
 
     def item(self, index: Value) -> Rows:
-        return Pieces(self.tensors.item(index), self.dim, self.lengths.item(index))
+        return Pieces(self.tensors.item(index), self.dim, self.lengths.item(index), apart=self.apart)
 
 
 @dataclass(frozen=True)
@@ -190,8 +232,18 @@ class Records(Rows):
         return TupleVariable(items) if self.kind is tuple else ListVariable(items, mutation_type=ValueMutationNew())
 
 
+def is_out_of_mode(rows: Rows) -> bool:
+    """Whether gradients are on, and `rows` has views that were made without, of a tensor that requires them."""
+    if isinstance(rows, Held):
+        return torch.is_grad_enabled() and not (rows.apart or rows.has_history) and example(rows.tensor).requires_grad
+    inner = rows.fields if isinstance(rows, Records) else [rows.rows] if isinstance(rows, Strided) else ()
+    return any(map(is_out_of_mode, inner))
+
+
 def as_tensor(rows: Rows) -> Value:
-    """The numbers in `rows`."""
+    """The numbers in `rows`, which must be of one type."""
+    if isinstance(rows, Held) and Trait.WIDE in rows.flags:
+        raise Declined(*MIXED_TYPES)
     if isinstance(rows, Range):
         return values.add(values.multiply(call(torch.arange, rows.length), rows.step), rows.start)
     if isinstance(rows, Repeated) and values.is_number(rows.value):
@@ -203,19 +255,25 @@ def as_tensor(rows: Rows) -> Value:
     raise Declined("the list does not hold numbers")
 
 
-def from_items(items: Sequence[Value]) -> Rows:
+def from_items(items: Sequence[Value], sites: Iterable[Site] = ()) -> Rows:
     """The rows that hold copies of a few numbers or tensors."""
-    if all(map(values.is_number, items)):
-        dtypes = [row_loop.SCALAR_DTYPES[row_loop.kind_of(example(item))] for item in items]
-        numbers = [call(torch.full, [1], item, dtype=dtype) for item, dtype in zip(items, dtypes, strict=True)]
-        return join([Stacked(number, True) for number in numbers])
-    if not all(map(values.is_tensor, items)):
+    if not (all(map(values.is_number, items)) or all(map(values.is_tensor, items))):
         raise Declined("a list mixes kinds of items", "keep tensors and numbers in lists of their own")
-    return join([Stacked(method(item, "unsqueeze", 0)) for item in items])
+    return join([_alone(item) for item in items], sites)
 
 
-def join(parts: Sequence[Rows]) -> Rows:
-    """`parts`, one after another."""
+def _alone(item: Value) -> Stacked:
+    flags = {trait: UNKNOWN for trait in Trait if ledger().doubts.differs(trait, item)}
+    if values.is_number(item):
+        dtype = row_loop.SCALAR_DTYPES[row_loop.kind_of(example(item))]
+        return Stacked(call(torch.full, [1], item, dtype=dtype), True, flags=flags)
+    row = method(item, "unsqueeze", 0)
+    ledger().modes.note_move(example(row), [example(item)])
+    return Stacked(row, apart=True, flags=flags)
+
+
+def join(parts: Sequence[Rows], sites: Iterable[Site] = ()) -> Rows:
+    """`parts`, one after another. `sites` made the list."""
     if len(parts) == 1:
         return parts[0]
     parts = [Stacked(as_tensor(part), True) if isinstance(part, Range | Repeated) else part for part in parts]
@@ -231,14 +289,27 @@ def join(parts: Sequence[Rows]) -> Rows:
         for dim, sizes in enumerate(zip(*shapes, strict=True))
         if any(n is None or not same(n, sizes[0]) for n in sizes)
     ]
-    if not ragged:
-        return replace(usable[0], tensor=call(torch.cat, [part.tensor for part in usable]))
     if len(ragged) > 1:
         raise Declined("the items of a list differ in more than one dimension")
-    pieces = [as_pieces(part, ragged[0]) for part in usable]
-    device = example(pieces[0].lengths).device
-    lengths = call(torch.cat, [method(each.lengths, "to", device) for each in pieces])
-    return replace(pieces[0], tensor=call(torch.cat, [each.tensor for each in pieces], ragged[0]), lengths=lengths)
+    tensors = [example(part.tensor) for part in usable]
+    flags = {trait: UNKNOWN for part in usable for trait in part.flags}
+    flags |= {Trait.LEARNS: UNKNOWN} if len({tensor.requires_grad for tensor in tensors}) > 1 else {}
+    joined: Stacked | Pieces
+    if ragged:
+        pieces = [as_pieces(part, ragged[0]) for part in usable]
+        device = example(pieces[0].lengths).device
+        lengths = call(torch.cat, [method(each.lengths, "to", device) for each in pieces])
+        joined = replace(
+            pieces[0], tensor=call(torch.cat, [each.tensor for each in pieces], ragged[0]), lengths=lengths
+        )
+        tensors += [example(each.tensor) for each in pieces]
+    else:
+        joined = replace(usable[0], tensor=call(torch.cat, [part.tensor for part in usable]))
+    if not joined.listed:
+        ledger().note_alias(joined.tensor, *tensors)
+        repeats = ledger().copies.may_share(tensors[: len(usable)])
+        ledger().copies.watch(sites, example(joined.tensor), repeats=repeats)
+    return replace(joined, apart=True, flags=flags)
 
 
 def _item_shape(rows: "Stacked | Pieces") -> list[Any]:

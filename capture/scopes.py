@@ -1,16 +1,19 @@
 """What is open while a lifted loop is traced: loops and branches, and the variables of their frames."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch._dynamo.current_scope_id import current_scope_id, enter_new_scope
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables import ListVariable, VariableTracker
+from torch._dynamo.variables.base import ValueMutationNew
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from jagfuse.capture.audit import modes
 from jagfuse.capture.bytecode import LoopShape
+from jagfuse.capture.sites import Site
 from jagfuse.capture.values import Value
-from jagfuse.capture.variables import Site
 from jagfuse.ir.diagnostics import Declined, Location
 
 
@@ -64,6 +67,14 @@ class Scope:
         self._replaced = set(self.tx.output.shape_env.replacements)
         self._context = contextlib.ExitStack()
         self._context.enter_context(enter_new_scope())
+        self._id, self._modes = current_scope_id(), modes.current()
+
+    def has_made(self, container: VariableTracker) -> bool:
+        return container.source is None and container.mutation_type.scope >= self._id
+
+    def check_modes(self) -> None:
+        if modes.current() != self._modes:
+            raise Declined("a row changes the gradient or autocast mode for what follows", "use a `with` block")
 
     def leave(self) -> None:
         self._context.close()
@@ -88,6 +99,10 @@ class Loop(Scope):
     """The instruction at which an iteration is over."""
     before: dict[str, VariableTracker] = field(default_factory=dict)
     carried: dict[str, Value] = field(default_factory=dict)
+    initial: dict[str, Value] = field(default_factory=dict)
+    """The carried variables before the loop."""
+    updated_in_place: set[str] = field(default_factory=set)
+    """The carried numbers that an operator like `+=` makes a tensor. From the second row on, it changes that tensor."""
     growing: dict[str, Value] = field(default_factory=dict)
     """The carried tensors that the body concatenates to, each with the dimension."""
     tails: dict[int, Value] = field(default_factory=dict)
@@ -100,6 +115,14 @@ class Loop(Scope):
     final_count: Value = None
     counter: tuple[str, Value, Value, int] | None = None
     """For a `while` loop: its counter's name, value and bound, and the instruction after the loop."""
+
+    hidden: dict[str, tuple[VariableTracker, Callable[[Value], None]]] = field(default_factory=dict)
+
+    def hidden_list(self, key: str, check: Callable[[Value], None]) -> VariableTracker:
+        """A list for the body to append to, which the user never sees. `check` is given it after the loop."""
+        mutation = ValueMutationNew()
+        mutation.scope = -1  # No open scope owns it.
+        return self.hidden.setdefault(key, (ListVariable([], mutation_type=mutation), check))[0]
 
     @property
     def where(self) -> Location:

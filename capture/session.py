@@ -9,8 +9,9 @@ import torch
 from torch import fx
 from torch._dynamo.exc import RestartAnalysis
 
+from jagfuse.capture import causes
 from jagfuse.capture.faults import Fault, is_refusal
-from jagfuse.capture.variables import Site
+from jagfuse.capture.sites import Site
 from jagfuse.ir.diagnostics import Declined, Finding, Journal, Location
 from jagfuse.ir.options import Options
 
@@ -35,6 +36,8 @@ class Session:
         self.disabled: set[Site] = set()
         self.tail_readers: set[Site] = set()
         """The loops that were seen to read a list that they append to."""
+        self.ordered: set[Site] = set()
+        """The loops that must check that the slices they collect do not overlap."""
         self.lifts = client.options.lift
         self.reads_scalars = client.options.lift
         """Whether `.item()` stays in the graph outside a lifted loop too. It does until that is seen to be useless."""
@@ -43,6 +46,12 @@ class Session:
         self.is_compiled = False
         self.may_retry = False
         """Whether the graph can give up at run time, and ask for the original code to run."""
+        self.draws_in_python = False
+        """Whether the compiled frame calls Python's `random` before its graph."""
+        self.causes: list[Any] = []
+        """Guards on what the traces had read when they left a loop."""
+        self.is_given_up = False
+        """Whether Dynamo has given the frame up, so that one more trace is only to install `causes`."""
         self.check: Callable[..., None] | None = None
         """Under the option `verify`, what compares the compiled frame with the original before a call."""
         self.wants_packing = False
@@ -57,6 +66,7 @@ class Session:
         self.journal = Journal(declined=list(dict.fromkeys(self._left.values())))
         self.is_compiled = self.may_retry = False
         self.check = None
+        self.packed_sites = set()
         self._disabled_before = set(self.disabled)
         self.allow_data_dependence(output, self.reads_scalars)
 
@@ -94,6 +104,8 @@ class Session:
 
     def restart(self, output: Any, disable: Iterable[Site] = ()) -> NoReturn:
         self.disabled.update(disable)
+        if self._left.keys() - self._disabled_before:
+            self.causes += causes.settings_read(output)
         # Dynamo's notes on where the graph breaks hold only for a trace that goes the same way.
         output.root_tx.speculation_log.clear()
         raise RestartAnalysis(restart_reason="jagfuse traces the frame again, with less of it lifted")

@@ -18,7 +18,7 @@ from jagfuse.capture.context import Context
 from jagfuse.capture.instructions import NotOverRows
 from jagfuse.capture.scopes import Branch, Loop
 from jagfuse.capture.values import example, plain, variable
-from jagfuse.capture.variables import Opaque, Refusal, RowsVariable
+from jagfuse.capture.variables import OUT_OF_MODE, Opaque, Refusal, RowsVariable
 from jagfuse.ir.diagnostics import Declined, Location, UnbatchedLoopError, is_inside_torch, log
 
 # A bound method has a variable of its own on newer versions of torch.
@@ -33,7 +33,7 @@ class Tracer(Context):
         try:
             return tx.instruction_pointer is not None and (self._handle(tx) or dynamos_step(tx))
         except NotOverRows as signal:
-            self._restart([signal.args[0], *signal.args[1]])
+            self.restart([signal.args[0], *signal.args[1]])
         except Refusal as refusal:
             self.refuse(refusal)
         except (exc.RestartAnalysis, exc.BackendCompilerFailed, UnbatchedLoopError):
@@ -54,7 +54,7 @@ class Tracer(Context):
             return
         site = loop.site if loop else self.site()
         if self.session.note_fault(error, "tracing a loop", [site.where]):
-            self._restart([site])
+            self.restart([site])
         if loop:
             self._leave_loop(_as_declined(error))
         if isinstance(error, Declined) or self.body.is_open or self.has_lifted or self.session.reads_scalars:
@@ -62,7 +62,7 @@ class Tracer(Context):
 
     def _handle(self, tx: Any) -> bool:
         if self.scopes and is_tracing_a_region():
-            self._restart([loop.site for loop in self.loops])
+            self.restart([loop.site for loop in self.loops])
         self._follow_scopes(tx)
         place = tx.instruction_pointer
         instruction = tx.instructions[place]
@@ -106,6 +106,8 @@ class Tracer(Context):
         key, operands = _callee(function.realize(), args)
         if key in ("append", "extend") and not isinstance(operands[0], TensorVariable):
             return self._add_to_list(key, *map(plain, operands))
+        if self.has_lifted:
+            instructions.queries.check_call(self, key, operands)
         if self.scopes and key in calls.TAKE_SIZES and not isinstance(key, type(None)):
             first = not isinstance(key, str) and key.__name__ in ("select", "topk", "reshape", "pad")
             args[first:] = [variable(calls.with_integers(plain(arg))) for arg in args[first:]]
@@ -147,6 +149,8 @@ class Tracer(Context):
         is_from_a_loop = sites & {*self.finished, *(loop.site for loop in self.loops)}
         if (self.loops or self.closing) and (is_from_a_loop or not isinstance(refusal.variable, RowsVariable)):
             self._leave_loop(Declined(refusal.reason))
+        if refusal.reason is OUT_OF_MODE:
+            self.finished |= sites  # The loop is refused before it begins, and is reported all the same.
         self._leave_sites(sites, Declined(refusal.reason))
 
     def _leave_rows(self, declined: Declined) -> NoReturn:
@@ -159,7 +163,7 @@ class Tracer(Context):
         declined.where = declined.where or self.site().where
         for site in sites & self.finished:
             self.session.leave_loop(site, declined)
-        self._restart(sites)
+        self.restart(sites)
 
     def _leave_loop(self, declined: Declined) -> NoReturn:
         loops: list[Loop] = list(dict.fromkeys([*self.loops, *filter(None, [self.closing])]))
@@ -169,9 +173,9 @@ class Tracer(Context):
         declined.where = declined.where or _users_line()
         if loop.is_row_loop or flow_of(loop.tx).subscripts_by_target(loop.end):
             self.session.leave_loop(loop.site, declined, loops[-2].site if len(loops) > 1 else None)
-        self._restart([loop.site])
+        self.restart([loop.site])
 
-    def _restart(self, sites: Any) -> NoReturn:
+    def restart(self, sites: Any) -> NoReturn:
         log.debug("tracing again, with less lifted at %s", [str(site.where) for site in sites], exc_info=True)
         self.abandon()
         self.session.disabled.update(sites)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
     ConstantVariable,
@@ -17,7 +18,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 
 from jagfuse.ir import body_ops
@@ -51,6 +52,15 @@ def example(value: Value) -> Any:
     """The fake tensor, symbolic number or constant behind `value`."""
     value = plain(value)
     return fake(value.as_proxy().node) if isinstance(value, TensorVariable | SymNodeVariable) else value
+
+
+def node_of(value: Value) -> fx.Node:
+    return plain(value).as_proxy().node
+
+
+def from_node(node: fx.Node) -> Value:
+    """The variable for a number that the graph already has."""
+    return SymNodeVariable(fx.Proxy(node, translator().output.current_tracer), fake(node))
 
 
 def is_tensor(value: Value) -> bool:
@@ -115,6 +125,11 @@ def multiply(left: Value, right: Value) -> Value:
 def holds(test: Callable[..., Any], *values: Value) -> bool:
     """Whether `test` is known to hold. It may add a guard on shapes."""
     return guard_or_false(test(*map(example, values)))
+
+
+def is_known(test: Callable[..., Any], *values: Value) -> bool:
+    """Whether `test` is known to hold, with no guard."""
+    return statically_known_true(test(*map(example, values)))
 
 
 def smaller(left: Value, right: Value) -> Value:

@@ -1,23 +1,18 @@
 """The variables that stand, inside Dynamo, for rows and for values that a lifted loop has made unavailable."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from torch._dynamo.variables import GetAttrVariable, VariableTracker
 from torch._dynamo.variables.base import ValueMutationExisting, ValueMutationNew
 
-from jagfuse.capture import lists, rows, values
+from jagfuse.capture import lists, rows, unpacking, values
+from jagfuse.capture.audit.doubts import MIXED_TYPES, UNKNOWN, Trait
 from jagfuse.capture.rows import Rows
-from jagfuse.ir.diagnostics import Declined, Location
+from jagfuse.capture.sites import Site
+from jagfuse.ir.diagnostics import Declined
 
-
-@dataclass(frozen=True)
-class Site:
-    """An instruction at which lifting can be turned off, or an argument that need not be packed."""
-
-    key: Hashable
-    where: Location
+OUT_OF_MODE = "rows that were taken under `no_grad` are used with gradients"
 
 
 class Refusal(BaseException):
@@ -31,7 +26,7 @@ class Refusal(BaseException):
 class Opaque(VariableTracker):
     """Refuses whatever the tracer does not handle before Dynamo sees it."""
 
-    _nonvar_fields = {"sites", "reason", "parts", "kind", "copies", *VariableTracker._nonvar_fields}  # noqa: RUF012
+    _nonvar_fields = {"sites", "reason", "parts", "kind", *VariableTracker._nonvar_fields}  # noqa: RUF012
 
     def __init__(self, sites: Iterable[Site], reason: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -56,13 +51,13 @@ class RowsVariable(Opaque):
         kwargs.setdefault("mutation_type", ValueMutationExisting() if "source" in kwargs else ValueMutationNew())
         super().__init__(sites, "a list of rows is used in a way that needs its items one by one", **kwargs)
         self.parts, self.kind = list(parts), kind
-        self.copies = False
-        """Whether its tensors were made by a loop, and are not views of another tensor."""
         self.is_spent = False
 
     @property
     def rows(self) -> Rows:
-        self.parts = [rows.join(self.parts)]
+        if any(map(rows.is_out_of_mode, self.parts)):
+            raise Refusal(self, OUT_OF_MODE)
+        self.parts = [rows.join(self.parts, self.sites)]
         return self.parts[0]
 
     def take(self) -> Rows:
@@ -73,9 +68,7 @@ class RowsVariable(Opaque):
         return self.rows
 
     def derived(self, content: Rows, kind: type | None = None) -> "RowsVariable":
-        result = RowsVariable([content], kind or self.kind, self.sites)
-        result.copies = self.copies
-        return result
+        return RowsVariable([content], kind or self.kind, self.sites)
 
     def var_getattr(self, tx: Any, name: str) -> VariableTracker:
         return GetAttrVariable(self, name) if name in ("append", "extend") else self.refuse()
@@ -86,12 +79,12 @@ class RowsVariable(Opaque):
     def reconstruct(self, codegen: Any) -> None:  # type: ignore[override]
         """Builds the real list, when the function returns it or the graph breaks."""
         try:
-            layout, leaves = _flattened(self.rows, self.copies)
+            layout, leaves = _flattened(self.rows)
         except Declined as declined:
             raise Refusal(self, declined.reason) from declined
         if self.kind not in (list, tuple, range):
             self.refuse()
-        codegen.add_push_null(lambda: codegen.load_import_from(lists.__name__, lists.unpack.__name__))
+        codegen.add_push_null(lambda: codegen.load_import_from(unpacking.__name__, unpacking.unpack.__name__))
         for argument in (self.kind.__name__, layout):
             codegen.append_output(codegen.create_load_const_unchecked(argument))
         for leaf in leaves:
@@ -106,16 +99,36 @@ def wrap(item: Any, sites: Iterable[Site]) -> VariableTracker:
     return values.variable(item)
 
 
-def _flattened(content: Rows, copies: bool) -> tuple[lists.Layout, list[values.Value]]:
-    if isinstance(content, rows.Stacked):
-        return ("numbers",) if content.listed else ("stacked", copies), [content.tensor]
-    if isinstance(content, rows.Pieces):
-        return ("lists",) if content.listed else ("pieces", copies, content.dim), [content.tensor, content.lengths]
+def _flattened(content: Rows) -> tuple[lists.Layout, list[values.Value]]:
+    if isinstance(content, rows.Stacked | rows.Pieces):
+        flags = _flags_to_unpack(content)
+        marks = (unpacking.FLAGGED,) * len(flags)
+        if content.listed and isinstance(content, rows.Stacked):
+            return ("numbers", *marks), [content.tensor, *flags]
+        marks += (unpacking.APART,) if content.apart else () if content.has_history else (unpacking.NO_HISTORY,)
+        if isinstance(content, rows.Stacked):
+            return ("stacked", marks), [content.tensor, *flags]
+        return ("lists",) if content.listed else ("pieces", marks, content.dim), [
+            content.tensor,
+            content.lengths,
+            *flags,
+        ]
     if isinstance(content, rows.Range):
         return ("range", content.step), [content.start, content.length]
     if isinstance(content, rows.Repeated) and not isinstance(content.value, VariableTracker):
         return ("repeated",), [content.value, content.length]
     if isinstance(content, rows.Records) and content.length is None:
-        layouts, leaves = zip(*(_flattened(field, copies) for field in content.fields), strict=True)
+        layouts, leaves = zip(*(_flattened(field) for field in content.fields), strict=True)
         return (content.kind.__name__, content.keys, layouts), [leaf for field in leaves for leaf in field]
     raise Declined("a list of rows leaves the compiled code in a form that cannot be rebuilt")
+
+
+def _flags_to_unpack(content: rows.Stacked | rows.Pieces) -> list[values.Value]:
+    """For floats, those that say which are integers. For tensors, those that say which require a gradient."""
+    tensor = values.example(content.tensor)
+    are_floats = content.listed and isinstance(content, rows.Stacked) and tensor.dim() == 1
+    if Trait.WIDE in content.flags and (not are_floats or content.flags[Trait.WIDE] is UNKNOWN):
+        raise Declined(*MIXED_TYPES)
+    if content.flags.get(Trait.LEARNS) is UNKNOWN:
+        raise Declined("it is not known which items of a list that leaves the compiled code require a gradient")
+    return list(content.flags.values())

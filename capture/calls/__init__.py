@@ -3,9 +3,9 @@
 A handler returns the call's result, or `NotImplemented` to leave the call to Dynamo.
 """
 
-from jagfuse.capture.calls import consumers
-from jagfuse.capture.calls.in_body import TAKE_SIZES, truth, with_integers
+from jagfuse.capture.calls import consumers, numbers, reductions
+from jagfuse.capture.calls.in_body import TAKE_SIZES, with_integers
 from jagfuse.capture.calls.producers import drained
 from jagfuse.capture.calls.table import HANDLERS
 
-__all__ = ["HANDLERS", "TAKE_SIZES", "consumers", "drained", "truth", "with_integers"]
+__all__ = ["HANDLERS", "TAKE_SIZES", "consumers", "drained", "numbers", "reductions", "with_integers"]

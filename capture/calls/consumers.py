@@ -1,77 +1,22 @@
-"""Calls that turn rows into a tensor or a number."""
+"""Calls that turn rows into a tensor."""
 
 import operator
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._dynamo.variables import ListVariable, SymNodeVariable, TupleVariable
+from torch._dynamo.variables import ListVariable, TupleVariable
 
 from jagfuse.capture import rows, values
-from jagfuse.capture.calls.in_body import as_number
-from jagfuse.capture.calls.producers import drained
-from jagfuse.capture.calls.table import Handler, handles
+from jagfuse.capture.audit.doubts import MIXED_TYPES, Trait
+from jagfuse.capture.calls.numbers import as_number
+from jagfuse.capture.calls.table import handles
 from jagfuse.capture.context import Context
-from jagfuse.capture.rows import Pieces, Rows, Stacked
+from jagfuse.capture.rows import Pieces, Stacked
 from jagfuse.capture.values import Value, call, example, method, plain
 from jagfuse.capture.variables import RowsVariable
-from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir import body_ops
 from jagfuse.ir.diagnostics import Declined
-
-
-def _require_rows(context: Context, content: Rows, error: str) -> None:
-    if not values.holds(operator.gt, content.count(), 0):
-        some = call(operator.gt, content.count(), 0)
-        context.body.check(context.site(), row_loop.assume, some, True, error, "a list of rows is empty")
-
-
-def _reducer(builtin: Callable[..., Any], name: str) -> Handler:
-    def reduce(context: Context, *args: Value) -> Any:
-        if builtin in (max, min) and len(args) > 1:
-            return _extreme_of(context, name, args)
-        sequence = drained(context, args[0])
-        if not isinstance(sequence, RowsVariable):
-            return (
-                NotImplemented
-                if sequence is args[0]
-                else values.variable(builtin).call_function(
-                    values.translator(), [sequence, *map(values.variable, args[1:])], {}
-                )
-            )
-        content = sequence.take()
-        listed = not isinstance(content, Stacked) or content.listed
-        tensor = content.tensor if builtin is sum and not listed else rows.as_tensor(content)  # type: ignore[attr-defined]
-        if listed and example(tensor).dim() != 1:
-            sequence.refuse()
-        if builtin in (max, min):
-            _require_rows(context, content, "ValueError")
-        result = method(tensor, name, 0)
-        result = as_number(context, result) if listed or builtin in (any, all) else result
-        return values.add(args[1], result) if args[1:] else result
-
-    return reduce
-
-
-for _builtin, _name in ((sum, "sum"), (max, "amax"), (min, "amin"), (any, "any"), (all, "all")):
-    handles(_builtin)(_reducer(_builtin, _name))
-
-
-def _extreme_of(context: Context, name: str, operands: tuple[Value, ...]) -> Any:
-    """Python's `max` of 0-d tensors and symbolic numbers."""
-    tensors = [example(each) for each in operands if values.is_tensor(each)]
-    if not (context.body.is_open and tensors and any(isinstance(each, SymNodeVariable) for each in operands)):
-        return NotImplemented
-    fractional = (
-        any(row_loop.kind_of(example(each)) is float for each in operands) and not tensors[0].is_floating_point()
-    )
-    dtype = torch.float64 if fractional else tensors[0].dtype
-    first, *rest = (
-        each if values.is_tensor(each) else call(body_ops.tensor_of, each, dtype, tensors[0].device)
-        for each in operands
-    )
-    for other in rest:
-        first = call(torch.maximum if name == "amax" else torch.minimum, first, other)
-    return first
 
 
 def _tensors(context: Context, sequence: Value) -> Stacked | Pieces:
@@ -80,7 +25,8 @@ def _tensors(context: Context, sequence: Value) -> Stacked | Pieces:
         content = context.map_rows(context.site(), content, lambda _, item: item)
     if not isinstance(content, Stacked | Pieces) or content.listed:
         raise Declined("the list does not hold tensors")
-    _require_rows(context, content, "RuntimeError")
+    context.require_rows(content, "RuntimeError")
+    context.require_of_rows(content, "all")
     return content
 
 
@@ -94,9 +40,7 @@ def _uniform(context: Context, content: Stacked | Pieces) -> Value:
         return content.tensor
     length = as_number(context, method(content.lengths, "amax", 0))
     equal = method(call(operator.eq, content.lengths, length), "all")
-    context.body.check(
-        context.site(), row_loop.assume, equal, True, "RuntimeError", "the rows of a list differ in size"
-    )
+    context.require(equal, "RuntimeError", "the rows of a list differ in size")
     call(torch._check, call(operator.ge, length, 0))
     shape = [values.size(content.tensor, dim) for dim in range(example(content.tensor).dim())]
     shape[content.dim : content.dim + 1] = content.count(), length
@@ -193,12 +137,25 @@ def _tensor(
             else NotImplemented
         )
     content = data.take()
+    if isinstance(content, Stacked) and Trait.WIDE in content.flags:
+        content = _in_one_type(context, content, dtype)
     tensor = method(rows.as_tensor(content), "detach")
+    if dtype is None and example(tensor).dtype != torch.get_default_dtype():
+        context.require_rows(content, "AssumptionFailed")  # With no items to go by, torch takes the default dtype.
     if dtype is None and example(tensor).is_floating_point() and (not isinstance(content, Stacked) or content.listed):
         dtype = torch.get_default_dtype()
     return method(
         tensor, "to", device=device or torch.get_default_device(), dtype=dtype or example(tensor).dtype, copy=True
     )
+
+
+def _in_one_type(context: Context, content: Stacked, dtype: torch.dtype | None) -> Stacked:
+    """One item of the wider type is enough to give `torch.tensor` that dtype."""
+    if dtype is None:
+        if example(content.tensor).dtype not in (torch.get_default_dtype(), torch.float64, torch.int64):
+            raise Declined(*MIXED_TYPES)
+        context.require_of_rows(replace(content, flags={Trait.WIDE: content.flags[Trait.WIDE]}), "any")
+    return replace(content, flags={})
 
 
 def _is_traced(data: Value) -> bool:

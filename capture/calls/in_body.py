@@ -1,12 +1,11 @@
 """Calls that need help inside a loop body, where numbers and sizes depend on the row."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._dynamo.variables import ListVariable, SymNodeVariable, TupleVariable
+from torch._dynamo.variables import ListVariable, TupleVariable
 
 from jagfuse.capture import values
 from jagfuse.capture.calls.table import Handler, handles
@@ -14,47 +13,6 @@ from jagfuse.capture.context import Context
 from jagfuse.capture.values import Value, call, example, method, plain
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.symbols import same
-
-
-def as_number(context: Context, value: Value) -> Value:
-    if not values.is_tensor(value):
-        return value
-    return call(body_ops.item, value) if context.body.is_open else method(value, "item")
-
-
-@handles("item")
-def read_item(context: Context, tensor: Value) -> Any:
-    return call(body_ops.item, tensor) if context.body.is_open and values.is_tensor(tensor) else NotImplemented
-
-
-def _scalar_conversion(convert: Callable[[Value], Value]) -> Handler:
-    def handler(context: Context, value: Value) -> Any:
-        if not context.body.is_open or not (values.is_tensor(value) or isinstance(value, SymNodeVariable)):
-            return NotImplemented
-        return convert(as_number(context, value))
-
-    return handler
-
-
-def _is_a(kind: type, number: Value) -> bool:
-    return row_loop.kind_of(example(number)) is kind
-
-
-def truth(number: Value) -> Value:
-    return number if _is_a(bool, number) else call(operator.ne, number, 0)
-
-
-def _as_int(number: Value) -> Value:
-    if _is_a(bool, number):
-        return call(body_ops.item, call(body_ops.tensor_of, number, torch.int64))
-    return number if _is_a(int, number) else call(torch.sym_int, number)
-
-
-handles(int, operator.index)(_scalar_conversion(_as_int))
-handles(float)(
-    _scalar_conversion(lambda number: number if _is_a(float, number) else call(torch.sym_float, _as_int(number)))
-)
-handles(bool)(_scalar_conversion(truth))
 
 
 def _in_body(stand_in: Callable[..., Any]) -> Handler:

@@ -9,12 +9,14 @@ from torch._dynamo.variables import ListVariable, RangeVariable, TupleVariable
 from torch._dynamo.variables.base import ValueMutationNew
 
 from jagfuse.capture import rows, values
-from jagfuse.capture.calls.in_body import as_number, read_item
+from jagfuse.capture.audit.doubts import UNKNOWN
+from jagfuse.capture.audit.trace import is_write
+from jagfuse.capture.calls.numbers import as_number, read_item
 from jagfuse.capture.calls.table import Handler, handles
 from jagfuse.capture.context import MAX_STEP, Context
 from jagfuse.capture.rows import Pieces, Range, Records, Rows, Stacked
 from jagfuse.capture.values import Value, call, example, method
-from jagfuse.capture.variables import RowsVariable, wrap
+from jagfuse.capture.variables import Refusal, RowsVariable, wrap
 from jagfuse.ir import row_loop
 
 SPLIT_MESSAGE = "the sizes given to split do not add up to the size of the tensor"
@@ -27,7 +29,9 @@ def _is_unpacked_at_once() -> bool:
 
 @handles("tolist")
 def _tolist(context: Context, tensor: Value) -> Any:
-    if not (values.is_tensor(tensor) and context.may_lift()) or _is_unpacked_at_once() or example(tensor).is_complex():
+    if not (values.is_tensor(tensor) and context.may_lift()) or _is_unpacked_at_once():
+        return NotImplemented
+    if example(tensor).is_complex() or example(tensor).dtype == torch.uint64:
         return NotImplemented
     if not example(tensor).dim():
         return read_item(context, tensor)
@@ -120,9 +124,7 @@ def _zip(context: Context, *iterables: Value, strict: Value = False) -> Any:
     for field in fields[1:]:
         if strict and not values.holds(operator.eq, count, field.count()):
             equal = call(operator.eq, count, field.count())
-            context.body.check(
-                context.site(), row_loop.assume, equal, True, "ValueError", "zip() arguments differ in length"
-            )
+            context.require(equal, "ValueError", "zip() arguments differ in length")
         count = values.smaller(count, field.count())
     return _records(context, fields, count, zip, iterables)
 
@@ -147,6 +149,8 @@ def _pairwise(context: Context, iterable: Value) -> Any:
 
 @handles(reversed)
 def _reversed(context: Context, sequence: Value) -> Any:
+    if type(sequence) is ListVariable and context.may_lift() and values.holds_data(sequence):
+        context.as_rows(sequence)
     if isinstance(sequence, RangeVariable) and context.may_lift() and (content := context.as_rows(sequence)):
         sequence = context.lifted(content, range)
     if not isinstance(sequence, RowsVariable):
@@ -160,8 +164,26 @@ def _accumulate(context: Context, numbers: Value, *, initial: Value = None) -> A
     if not isinstance(numbers, RowsVariable):
         return NotImplemented
     content = numbers.take() if initial is None else rows.join([rows.from_items([initial]), numbers.take()])
-    listed = not isinstance(content, Stacked) or content.listed
-    return numbers.derived(Stacked(method(rows.as_tensor(content), "cumsum", 0), listed), itertools.accumulate)
+    tensor = rows.as_tensor(content)
+    # The first sum is the first item itself, which shows if that is a bool or a tensor.
+    if example(tensor).dim() != 1 or example(tensor).dtype == torch.bool:
+        numbers.refuse()
+    if isinstance(content, Stacked) and not content.listed:
+        sums = method(tensor, "cumsum", 0, dtype=example(tensor).dtype)
+        context.ledger.note_alias(sums, tensor)
+        context.ledger.copies.watch(numbers.sites, example(sums))
+        return numbers.derived(
+            Stacked(sums, apart=True, flags=dict.fromkeys(content.flags, UNKNOWN)), itertools.accumulate
+        )
+    require_small_sum(context, tensor)
+    return numbers.derived(Stacked(method(tensor, "cumsum", 0), True), itertools.accumulate)
+
+
+def require_small_sum(context: Context, numbers: Value) -> None:
+    """Python's integers have no limit, and a tensor's wrap."""
+    if example(numbers).dtype == torch.int64:
+        size = method(method(method(numbers, "double"), "abs"), "sum")
+        context.require(call(operator.lt, size, 2.0**62), "AssumptionFailed", "a sum of integers may pass 64 bits")
 
 
 @handles(len)
@@ -173,13 +195,27 @@ def _len(context: Context, sequence: Value) -> Any:
     )
 
 
-@handles(isinstance)
-def _isinstance(context: Context, value: Value, kinds: Value) -> Any:
-    return issubclass(value.kind, kinds.as_python_constant()) if isinstance(value, RowsVariable) else NotImplemented
+@handles(type)
+def _type(context: Context, value: Value) -> Any:
+    if context.body.is_open:
+        context.require_one_type(value)
+    return NotImplemented
 
 
-def drained(context: Context, iterable: Value) -> Value:
-    """A generator expression over rows is run to its end, as if it were a list comprehension."""
+@handles(isinstance, torch.is_tensor)
+def _isinstance(context: Context, value: Value, kinds: Value = None) -> Any:
+    if context.body.is_open:
+        context.require_one_type(value)
+    if not isinstance(value, RowsVariable):
+        return NotImplemented
+    return kinds is not None and issubclass(value.kind, kinds.as_python_constant())
+
+
+def drained(context: Context, iterable: Value, may_stop: bool = False) -> Value:
+    """A generator expression over rows is run to its end, as if it were a list comprehension.
+
+    If eager `may_stop` before the end, it must change nothing.
+    """
     frame = getattr(iterable, "inline_tracer", None)
     if frame is None or frame.f_code.co_name != "<genexpr>":
         return iterable
@@ -190,7 +226,13 @@ def drained(context: Context, iterable: Value) -> Value:
     ):
         return iterable
     context.drained[id(frame)] = result = ListVariable([], mutation_type=ValueMutationNew())
+    graph = context.output.graph
+    earlier = set(graph.nodes)
     values.variable(list).call_function(values.translator(), [iterable], {})
+    nodes = [node for node in graph.nodes if node not in earlier]
+    nodes += [inner for node in nodes if "body" in node.meta for inner in node.meta["body"].graph.nodes]
+    if may_stop and isinstance(result, RowsVariable) and any(map(is_write, nodes)):
+        raise Refusal(result, "`any` or `all` may stop before a later row changes a tensor")
     return result
 
 

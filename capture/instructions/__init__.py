@@ -3,8 +3,8 @@
 A handler returns True if it has carried the instruction out. Otherwise Dynamo does, on the stack as it is left.
 """
 
-from jagfuse.capture.instructions import flow, subscripts
+from jagfuse.capture.instructions import flow, queries, subscripts
 from jagfuse.capture.instructions.appends import extend, is_own_list
 from jagfuse.capture.instructions.table import HANDLERS, NotOverRows
 
-__all__ = ["HANDLERS", "NotOverRows", "extend", "flow", "is_own_list", "subscripts"]
+__all__ = ["HANDLERS", "NotOverRows", "extend", "flow", "is_own_list", "queries", "subscripts"]

@@ -10,6 +10,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.base import ValueMutationNew
 
 from jagfuse.capture import calls, rows, values
+from jagfuse.capture.bytecode import flow_of
 from jagfuse.capture.context import Context
 from jagfuse.capture.instructions.table import handles, is_rows, replace, top
 from jagfuse.capture.values import Value, plain
@@ -71,6 +72,13 @@ def _binary(context: Context, tx: Any, place: int) -> bool | None:
     if not (context.scopes or context.has_lifted):
         return None
     kind, left, right = tx.instructions[place].arg, top(tx, 2), top(tx)
+    if (
+        context.scopes
+        and flow_of(tx).is_in_place_operator(place)
+        and values.is_number(left)
+        and values.is_tensor(right)
+    ):
+        context.note_update_in_place(tx, left)
     if kind == _IN_PLACE_ADD and extend(context, left, right):
         context.count_read(left, -2)
         return replace(tx, 1)

@@ -14,17 +14,26 @@ from torch._dynamo.variables.base import ValueMutationNew
 
 from jagfuse.capture import calls, values
 from jagfuse.capture.bytecode import flow_of
+from jagfuse.capture.calls import numbers
 from jagfuse.capture.context import Context
 from jagfuse.capture.instructions.table import NotOverRows, handles, is_rows, replace, top
 from jagfuse.capture.rows import Range
 from jagfuse.capture.scopes import Loop, State, Variables
 from jagfuse.capture.values import Value, call, example, variable
 from jagfuse.capture.variables import RowsVariable, wrap
-from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import expression, same
 
 SUMMARY = "the loop over rows became batched operators"
+_COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
 
 
 @handles("GET_ITER")
@@ -76,9 +85,15 @@ def _close(context: Context) -> None:
 
 @handles("COMPARE_OP")
 def _compare(context: Context, tx: Any, place: int) -> bool | None:
-    """A counted `while` loop: `while i < n`, with `i` one larger each time round."""
+    """Python floats, and a counted `while` loop: `while i < n`, with `i` one larger each time round."""
     if context.loops and (loop := context.loops[-1]).tx is tx and loop.end == place:
         return _end_while(context, tx, loop)
+    if (
+        context.scopes
+        and all(map(values.is_number, pair := (top(tx, 2), top(tx))))
+        and any(map(numbers.may_be_nan, pair))
+    ):
+        return replace(tx, 2, numbers.compare(_COMPARISONS[tx.instructions[place].argval], *pair))
     if tx.instructions[place].argval != "<" or not (found := flow_of(tx).while_loop(place)) or not context.may_lift():
         return None
     (first, repeat, after), (start, bound) = found, (top(tx, 2), top(tx))
@@ -123,7 +138,7 @@ def _condition(context: Context, value: Value) -> Value:
         return value
     if not isinstance(value, SymNodeVariable) or not row_loop.is_data_dependent(example(value)):
         return None
-    value = calls.truth(value)
+    value = numbers.truth(value)
     # What a finished branch has taught the tracer need not hold for every row.
     decided = values.holds(lambda known: known, value) or values.holds(torch.sym_not, value)
     return None if decided and not context.has_closed_a_branch else value
@@ -168,8 +183,8 @@ def _error_kind(tx: Any) -> str:
 def _not(context: Context, tx: Any, place: int) -> bool | None:
     if is_rows(tx.stack[-1]):
         return replace(tx, 1, call(operator.eq, calls.HANDLERS[len](context, top(tx)), 0))
-    if context.scopes and values.is_tensor(top(tx)):
-        return replace(tx, 1, call(torch.sym_not, calls.truth(call(body_ops.item, top(tx)))))
+    if context.scopes and (values.is_tensor(top(tx)) or isinstance(top(tx), SymNodeVariable)):
+        return replace(tx, 1, call(torch.sym_not, numbers.truth(numbers.as_number(context, top(tx)))))
     return None
 
 

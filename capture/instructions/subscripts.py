@@ -42,12 +42,18 @@ def _with_known_sign(bound: Value) -> Value:
     return bound
 
 
+def _as_index(numbers: RowsVariable) -> Value:
+    """A list of bools is a mask, and a tuple indexes several dimensions."""
+    tensor = rows.as_tensor(numbers.take())
+    if numbers.kind not in (list, range) or example(tensor).is_floating_point() or example(tensor).dim() != 1:
+        numbers.refuse()
+    return tensor if example(tensor).dtype == torch.bool else values.method(tensor, "long")
+
+
 def _key(context: Context, tensor: Value, key: Value) -> Value:
     """A subscript, with a list of rows as the tensor of its numbers."""
     keys = [plain(each) for each in key.items] if type(key) is TupleVariable else [key]
-    keys = [
-        values.method(rows.as_tensor(each.take()), "long") if isinstance(each, RowsVariable) else each for each in keys
-    ]
+    keys = [_as_index(each) if isinstance(each, RowsVariable) else each for each in keys]
     if keys and context.scopes and not values.is_parameter(tensor):
         for index in keys[0].items if isinstance(keys[0], SliceVariable) else keys[:1]:
             context.mark_row_loops(index)

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
-from jagfuse.capture.packing import HIDDEN, Packing
+from jagfuse.capture.lists import HIDDEN
+from jagfuse.capture.packing import Packing
 from jagfuse.capture.verify.verifier import Verifier
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import jagfuse
 from jagfuse import _backend, training
-from jagfuse.capture import copies
+from jagfuse.capture.audit import copies
 from jagfuse.capture.verify import trial, verifier
 from jagfuse.capture.verify.compare import Precision, Reference
 from jagfuse.capture.verify.reproduce import replay
