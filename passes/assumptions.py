@@ -1,6 +1,6 @@
 """Decides, while compiling, the run-time checks that depend on no data.
 
-The bounds of an unrolled loop are often constants. If they break an assumption, every call would fail its check.
+The bounds of an unrolled loop are often constants. A check on those would fail on every call, or on none.
 """
 
 from collections.abc import Collection
@@ -12,19 +12,21 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.errors import AssumptionFailed
+from jagfuse.ir.errors import CheckFailed
 from jagfuse.ir.jagged import ops
 
 
-def refuse_false_assumptions(nodes: Collection[fx.Node]) -> None:
-    """Runs each assumption that `nodes`, which must be safe to run, compute from no other node."""
+def constant_checks(nodes: Collection[fx.Node]) -> list[fx.Node]:
+    """Runs and gives the checks that `nodes`, which must be safe to run, compute from no other node.
+
+    Raises `Declined` if one fails.
+    """
     constant: set[fx.Node] = set()
     for node in sorted(nodes):
         if constant.issuperset(node.all_input_nodes):
             constant.add(node)
-    needed = {
-        node for node in constant if node.target is ops.require.default and AssumptionFailed.__name__ in node.args
-    }
+    checks = [node for node in constant if node.target is ops.require.default]
+    needed = set(checks)
     for node in sorted(constant, reverse=True):
         if not needed.isdisjoint(node.users):
             needed.add(node)
@@ -41,5 +43,6 @@ def refuse_false_assumptions(nodes: Collection[fx.Node]) -> None:
             for node in sorted(needed):
                 args, kwargs = map_aggregate((node.args, node.kwargs), on_host)
                 values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-    except AssumptionFailed as failure:
+    except CheckFailed as failure:
         raise Declined(str(failure)) from None
+    return checks

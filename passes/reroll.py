@@ -22,7 +22,7 @@ from jagfuse.ir.diagnostics import Declined, Journal, Location
 from jagfuse.ir.effects import has_changed, name_of, storages
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import SYMBOLIC, fake
-from jagfuse.passes.assumptions import refuse_false_assumptions
+from jagfuse.passes.assumptions import constant_checks
 from jagfuse.passes.batching import batch_loop
 from jagfuse.passes.forms import JOINS, STACK
 from jagfuse.passes.layouts import replace_keeping_layout
@@ -105,15 +105,16 @@ def _reroll(template: Template, seeds: Sequence[_Seed]) -> None:
     loop.meta["body"], loop.stack_trace = body, seeds[0].series[0].stack_trace
     for output, sink in zip(outputs, sinks, strict=True):
         output.meta = {key: sink.meta[key] for key in ("example_value", "val") if key in sink.meta}
+    passed: list[fx.Node] = []
     try:
-        batched = batch_loop(loop, lambda nodes: refuse_false_assumptions([*template.tables, *nodes]))
+        batched = batch_loop(loop, lambda nodes: passed.extend(constant_checks([*template.tables, *nodes])))
     except Declined:
         for node in (*outputs, loop):
             graph.erase_node(node)
         raise
     for sink, result in zip(sinks, batched, strict=True):
         replace_keeping_layout(sink, result)
-    for node in sorted({*sinks, *asserts, *template.members, *template.splits}, reverse=True):
+    for node in sorted({*passed, *sinks, *asserts, *template.members, *template.splits}, reverse=True):
         if not node.users:
             graph.erase_node(node)
 

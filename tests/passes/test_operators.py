@@ -124,10 +124,16 @@ def dynamo_alone_differs(function, make, expected):
         return True
 
 
+def is_pointwise(info):
+    """Eager can crash in the backward of another operator on a nested tensor."""
+    ternary = ("where", "masked_fill", "addcmul", "addcdiv", "lerp", "clamp")
+    return type(info).__name__ in ("UnaryUfuncInfo", "BinaryUfuncInfo") or info.name in ternary
+
+
 def sweep(infos, place, count):
     """Compares each program with eager, and gives the number that the place's pass rewrote."""
     (program, name), rewritten, failures = PLACES[place], 0, []
-    for info in infos:
+    for info in filter(is_pointwise, infos) if name == "nested" else infos:
         for function, make, expected in programs(info, program, count):
             try:
                 with without_inductor():

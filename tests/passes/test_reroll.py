@@ -193,3 +193,8 @@ def test_the_users_check_in_any_iteration_is_kept(checked):
     assert_as_eager(function, lambda: (learning(9, 2), torch.tensor([2, 5, 4])), "reroll", rewrites=True, **UNLIFTED)
     with pytest.raises(RuntimeError, match="Expected cond to be True"):
         torch.compile(function, backend="jagfuse", **UNLIFTED)(learning(9, 2), torch.tensor([7, 5, 7]))
+
+
+def test_a_check_on_constant_bounds_is_made_once_while_compiling():
+    report = assert_batched(REROLLED["channels last"], images(), passes=["reroll"], **UNLIFTED)
+    assert "require" not in report.stages[-1].code
