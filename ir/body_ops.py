@@ -61,9 +61,8 @@ def _basic_part(tensor: Tensor, key: Any) -> tuple[Tensor, list[Tensor | None]]:
         if isinstance(each, int | torch.SymInt) or is_integer_scalar(each):
             view = aten.select.int(view, dim, _integer(each))
         elif isinstance(each, Tensor | Sequence):
-            indices.append(
-                each if isinstance(each, Tensor) else tensor_of(each, None if each else torch.long, view.device)
-            )
+            index = each if isinstance(each, Tensor) else tensor_of(each, None if each else torch.long, view.device)
+            indices.append(index.bool() if index.dtype == torch.uint8 else index)
             dim += _dims_used(indices[-1])
         else:
             if each is None:

@@ -22,6 +22,7 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import Sizes, expression, fake
 from jagfuse.kernels import launches, targets
 from jagfuse.lowering.describe import describe
+from jagfuse.lowering.gates import remove_gates
 from jagfuse.lowering.host import ask_on_host, is_catchable
 from jagfuse.lowering.inline import RULES
 from jagfuse.lowering.program import Program
@@ -40,6 +41,7 @@ class _Needs:
 
 
 def fuse_rows(graph: fx.Graph, options: Options) -> None:
+    remove_gates(graph)
     _drop_idle_asserts(graph)
     ask_on_host(graph)
     devices = {_device(node) for node in graph.nodes if node.target in (*STATEMENTS, *RULES) and is_ours(node.target)}

@@ -6,6 +6,8 @@
 The work behind a question is repeated on the CPU if it is made from uploads and constants alone.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
@@ -24,9 +26,8 @@ def is_catchable(node: fx.Node) -> bool:
 
 
 def ask_on_host(graph: fx.Graph) -> None:
-    on_host = {
-        node: node.all_input_nodes[0] for node in graph.find_nodes(op="call_function", target=upload._opoverload)
-    }
+    uploads = graph.find_nodes(op="call_function", target=upload._opoverload)
+    on_host = {node: node.all_input_nodes[0] for node in uploads}
     if not on_host:
         return
     known = set(on_host)
@@ -56,15 +57,11 @@ def _is_on_device(node: fx.Node) -> bool:
 
 def _is_repeatable(node: fx.Node) -> bool:
     """Integers and flags come out the same on both devices."""
-    is_operator = isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in (
-        "aten",
-        "prims",
-        "jagfuse",
-    )
+    is_operator = getattr(node.target, "namespace", None) in ("aten", "prims", "jagfuse")
     is_exact = not (fake(node).is_floating_point() or fake(node).is_complex())
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return is_operator and is_exact and not (is_random or node.is_impure() or node.meta.get("unbacked_bindings"))
 
 
-def _without_device(argument: object) -> object:
+def _without_device(argument: Any) -> Any:
     return _CPU if isinstance(argument, torch.device) else argument

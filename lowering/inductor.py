@@ -14,10 +14,11 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from jagfuse.ir.diagnostics import warn_once
 from jagfuse.ir.jagged import is_ours
 from jagfuse.ir.options import Options
+from jagfuse.ir.symbols import fake
 from jagfuse.kernels import cache, cpp, triton_loader
 from jagfuse.lowering.direct import DirectCompiler
 from jagfuse.lowering.fuse import fuse_rows
-from jagfuse.lowering.snapshots import CannotSnapshot, snapshot_overwritten
+from jagfuse.lowering.snapshots import CannotSnapshot, snapshot_changing
 
 
 class _FuseRows(CustomGraphPass):
@@ -27,7 +28,7 @@ class _FuseRows(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         if self._users_pass is not None:
             self._users_pass(graph)
-        snapshot_overwritten(graph)
+        snapshot_changing(graph)
         fuse_rows(graph, self._options)
 
     def uuid(self) -> str | None:
@@ -55,6 +56,8 @@ def compile_with_inductor(
     devices = {each.device.type for each in example_inputs if isinstance(each, torch.Tensor)}
     if devices <= {"cpu"} and not cpp.available():
         return module.forward  # On the CPU, Inductor needs a compiler too.
+    if any(isinstance(value, torch.Tensor) and value.is_neg() for value in map(fake, module.graph.nodes)):
+        return module.forward  # Generated kernels read memory, and would miss the sign of `z.conj().imag`.
     cache.make_room_for_inductor()
     patches = dict(list_mode_options(mode)) if mode else {}
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]

@@ -37,10 +37,6 @@ aten, prims, ops = torch.ops.aten, torch.ops.prims, jagged.ops
 Index = tuple[Expr, ...]
 Rule = Callable[..., Expr | None]
 
-DTYPES = (
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-)
 BAD_INDEX = Failure("BadLookup", jagged.INDEX_OUT_OF_RANGE)
 BAD_LENGTHS = Failure("RuntimeError", jagged.LENGTHS_OUT_OF_RANGE)
 
@@ -60,7 +56,7 @@ def _rule(*targets: Any, view: bool = False) -> Callable[[Rule], Rule]:
 
 
 def is_dense(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided and value.dtype in DTYPES
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and value.dtype in jagged.PLAIN_DTYPES
 
 
 def supported(node: fx.Node) -> bool:

@@ -1,10 +1,14 @@
-"""Keeps the old values of an argument that forward overwrites, where backward may compute from them again."""
+"""Keeps what forward read of an argument, where backward computes from it again and it may have changed since.
+
+Forward itself overwrites some arguments. Offsets and the like are Python numbers in eager, so the caller is free to
+refill their tensor before backward, which autograd does not see if it happens through NumPy.
+"""
 
 import torch
 from torch import Tensor, fx
-from torch._inductor.fx_utils import get_node_storage
 
-from jagfuse.ir.symbols import fake
+from jagfuse.ir.jagged import is_ours, ops
+from jagfuse.ir.symbols import fake, is_one, memory
 from jagfuse.lowering.regions import is_backward
 
 aten = torch.ops.aten
@@ -19,7 +23,9 @@ class CannotSnapshot(Exception):
 @torch.library.custom_op("jagfuse::snapshot", mutates_args=())
 def _snapshot(tensor: Tensor) -> Tensor:
     """Inductor would remove a `clone`, and backward would be handed the argument itself."""
-    return _allocate(tensor).copy_(tensor)
+    copy, once = _allocate(tensor), tuple(slice(None if stride else 1) for stride in tensor.stride())
+    copy[once] = tensor[once]
+    return copy
 
 
 @_snapshot.register_fake
@@ -27,15 +33,19 @@ def _allocate(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
-def snapshot_overwritten(graph: fx.Graph) -> None:
-    needed, inputs = _behind_backward(graph), graph.find_nodes(op="placeholder")
-    for argument in _overwritten(graph):
+def snapshot_changing(graph: fx.Graph) -> None:
+    if not (needed := _behind_backward(graph)):
+        return
+    inputs, overwritten = graph.find_nodes(op="placeholder"), _overwritten(graph)
+    strided = {memory(fake(view)) for view in needed if view.target is aten.as_strided.default}
+    for argument in dict.fromkeys([*overwritten, *_bookkeeping(needed)]):
         readers = [user for user in argument.users if user in needed and not _writes(user, argument)]
         if not readers:
             continue
-        for view in graph.find_nodes(op="call_function", target=aten.as_strided.default):
-            if view in needed and get_node_storage(view) == get_node_storage(argument):
+        if memory(fake(argument)) in strided:
+            if argument in overwritten:
                 raise CannotSnapshot("a gradient depends on `as_strided` of an argument that is overwritten")
+            continue
         with graph.inserting_after(inputs[-1]), fake(argument).fake_mode:
             copy = graph.call_function(torch.ops.jagfuse.snapshot.default, (argument,))
             copy.meta["val"] = _allocate(fake(argument))
@@ -51,6 +61,23 @@ def _behind_backward(graph: fx.Graph) -> set[fx.Node]:
         if reads_elements and (is_backward(node) or not needed.isdisjoint(node.users)):
             needed.add(node)
     return needed
+
+
+def _bookkeeping(needed: set[fx.Node]) -> list[fx.Node]:
+    """The arguments that jagged ops among `needed` take integers or flags from, or one float for each row."""
+
+    def is_small(node: fx.Node, is_per_row: bool) -> bool:
+        if not isinstance(value := fake(node), Tensor) or is_backward(node) or node.name.startswith("tangent"):
+            return False
+        return not value.is_floating_point() or (is_per_row and sum(not is_one(size) for size in value.shape) < 2)
+
+    seen, pending = set(), [(node, node.target is ops.rows.default) for node in needed if is_ours(node.target)]
+    while pending:
+        node, is_per_row = entry = pending.pop()
+        if entry not in seen:
+            seen.add(entry)
+            pending += [(source, is_per_row) for source in node.all_input_nodes if is_small(source, is_per_row)]
+    return sorted({node for node, _ in seen if node.op == "placeholder"})
 
 
 def _overwritten(graph: fx.Graph) -> list[fx.Node]:

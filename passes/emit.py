@@ -15,6 +15,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map
 
+from jagfuse.ir import gates
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.effects import name_of
 from jagfuse.ir.jagged import ops
@@ -23,6 +24,7 @@ from jagfuse.ir.symbols import SYMBOLIC, Sizes, expression, fake, is_one
 aten = torch.ops.aten
 
 _VIEWS = (aten.unsqueeze, aten.squeeze, aten.view, aten._unsafe_view, aten.expand, aten.permute, aten.alias)
+_NEVER_SHARED = (aten.clone.default, gates.gate._opoverload)
 
 
 def is_query(op: Any) -> bool:
@@ -157,7 +159,7 @@ class Emitter(TorchDispatchMode):
     def _call(self, op: Any, args: Any, kwargs: Any) -> Any:
         node_args, node_kwargs = tree_map(self.node, (args, kwargs))
         key = (op, repr(node_args), repr(node_kwargs))
-        if key in self._results and not op._schema.is_mutable and op is not aten.clone.default:
+        if key in self._results and not op._schema.is_mutable and op not in _NEVER_SHARED:
             return self._results[key]
         result = self._results[key] = op(*args, **kwargs)
         node = self._add(op, node_args, node_kwargs, result)

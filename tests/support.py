@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
 import jagfuse
+from jagfuse.capture import records
 from jagfuse.kernels import triton_loader
 from jagfuse.lowering import inductor
 
@@ -56,7 +57,7 @@ def observe(call, args, grad=True, weights=()):
     if not (grad and (outputs := list(by_place.values()))):
         return result, args, ()
     seeds = [torch.randn(x.shape, generator=torch.Generator().manual_seed(k)).to(x) for k, x in by_place.items()]
-    return result, args, torch.autograd.grad(outputs, [*leaves, *weights], seeds, materialize_grads=True)
+    return result, args, torch.autograd.grad(outputs, [*leaves, *weights], seeds, allow_unused=True)
 
 
 def assert_same(actual, expected, dtype=torch.float32):
@@ -97,6 +98,15 @@ def assert_batched(function, *calls, weights=(), passes=("batch",), grad=True, *
         assert not reports[0].declined, reports[0]
         assert set(passes) <= {finding.pass_name for finding in reports[0].rewrites}, reports[0]
     return reports[0]
+
+
+def assert_falls_back(function, args, cause, grad=True, **settings):
+    """`function` is batched, gives up on these arguments at run time, and equals eager."""
+    with records.retries() as retries:
+        assert_same(
+            observe(torch.compile(function, backend="jagfuse", **settings), args, grad), observe(function, args, grad)
+        )
+    assert any(cause in found for _, found in retries), retries
 
 
 def assert_left(function, args, reason, grad=False, **settings):

@@ -12,7 +12,7 @@ from torch import Tensor
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import accumulator
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
-from jagfuse.ir.symbols import SYMBOLIC
+from jagfuse.ir.symbols import SYMBOLIC, memory
 from jagfuse.ir.transfers import moved
 from jagfuse.passes.batching.levels import Level, deepest
 from jagfuse.passes.batching.memory import Memory
@@ -30,11 +30,11 @@ class Batch(Memory):
         """For each that is open, the number of accesses made before it."""
         self.written: set[int | None] = set()
         """The memory of the tape's tensors that are changed in place."""
+        self.learning: set[int | None] = set()
+        """The memory of the tape's tensors that may need a gradient."""
         self.tiles: dict[Any, Any] = {}
         """The pieces that, over a whole loop, cover a shared tensor."""
         self._pinned = False
-        self.counts: set[sympy.Basic] = set()
-        """Sizes that are known not to be negative."""
 
     @contextlib.contextmanager
     def inside(self, level: Level) -> Iterator[None]:
@@ -62,6 +62,9 @@ class Batch(Memory):
         yield
         self._pinned = False
 
+    def learns(self, traced: Tensor) -> bool:
+        return memory(traced) in self.learning
+
     def frame_for(self, views: Sequence[View], shape: Shape, last: Sequence[int] = ()) -> Frame:
         """Work moves out of loops that it does not depend on. Only work on shared tensors leaves a branch."""
         scope = deepest([self.scope_of(views), self.scope(shape)])
@@ -77,9 +80,9 @@ class Batch(Memory):
         return self.wrap(self.on(expr, scope), Frame(scope, (), {}))
 
     def formula(self, view: View) -> sympy.Expr:
-        """A name for the one element of `view`."""
+        """A name for the one element of `view`, as a Python number, which passes no gradient."""
         frame = self.frame_for([view], ())
-        return self.name(frame.scope, self.read(view.without(range(view.rank)), frame))
+        return self.name(frame.scope, self.read(view.without(range(view.rank)), frame).detach())
 
     def full(self, shape: Shape, value: Any, dtype: torch.dtype, device: torch.device | None = None) -> View:
         expr, device = self.expr(value), self.root.device

@@ -67,14 +67,28 @@ class Dataflow:
             elif step.op is row_loop.close:
                 self._closers[open_scopes.pop()] = step
 
-    def analyse(self, start: Step) -> Carry:
-        """For the `carried` marker `start`."""
-        name, out = start.args[2], self._ends[_one_key(start.result)]
+    def initial(self, out: Step) -> Any:
+        """The value before the loop of the variable that the `carry_out` marker `out` ends."""
+        return self._makers[_one_key(out.args[1])].args[1]
+
+    def is_fold(self, out: Step) -> bool:
+        """Whether what the `carry_out` marker `out` gives is made of every row, and not of the last alone."""
+        affected, _ = self._affected(self._makers[_one_key(out.args[1])], out)
+        return not affected.isdisjoint(_keys(out.args[2]))
+
+    def _affected(self, start: Step, out: Step) -> tuple[set[Hashable], list[Step]]:
+        """The values that depend on a carried variable, and the steps that read one of them."""
         affected, readers = set(_keys(start.result)) - set(_keys(start.args)), []
         for step in self._steps[self._steps.index(start) + 1 : self._steps.index(out)]:
             if not affected.isdisjoint(_keys((step.args, step.kwargs))):
                 readers.append(step)
                 affected |= {key for key in _keys(step.result) if self._makers.get(key) is step}
+        return affected, readers
+
+    def analyse(self, start: Step) -> Carry:
+        """For the `carried` marker `start`."""
+        name, out = start.args[2], self._ends[_one_key(start.result)]
+        affected, readers = self._affected(start, out)
         chain: set[Step] = set()
         kinds: set[str] = set()
         replaced = affected.isdisjoint(_keys(out.args[2]))
@@ -138,9 +152,7 @@ class Dataflow:
                 needed.add(step)
                 pending += [*map(self._makers.get, _keys((step.args, step.kwargs))), *self._enclosing[step]]
                 pending.append(self._closers.get(step))
-        changed = {
-            memory(step.args[0]) for step in later if isinstance(step.result, Tensor) and step.result is step.args[0]
-        }
+        changed = {memory(step.args[0]) for step in later if step.writes}
         tensors = [value for step in needed for value in tree_leaves(step.args) if isinstance(value, Tensor)]
         if not changed.isdisjoint(map(memory, [*tensors, *(end for end in out.args[2:] if isinstance(end, Tensor))])):
             raise _carried(start.args[2])

@@ -15,6 +15,7 @@ from jagfuse.passes.batching.hazards import separate_rows
 from jagfuse.passes.batching.levels import Level
 from jagfuse.passes.batching.rules.pointwise import prepared
 from jagfuse.passes.batching.rules.table import rule
+from jagfuse.passes.batching.scalars import LENGTH_LIMIT
 from jagfuse.passes.batching.tape import Step
 from jagfuse.passes.batching.views import ONE, Frame, View
 
@@ -66,19 +67,31 @@ def _assume(batch: Batch, step: Step, condition: Any, expected: bool, error: str
         batch.require(_truth(batch, condition, expected), error, message)
 
 
-def result_like(batch: Batch, step: Step, view: View) -> View | sympy.Expr | None:
-    """`view` as the tensor or the number that the marker gives."""
+def may_be_large(batch: Batch, values: Sequence[Any]) -> bool:
+    """Whether one of the tape's `values` may be an integer that is larger than any length."""
+    integers = [batch.expr(each) for each in values if row_loop.kind_of(each) is int]
+    return any(isinstance(each, Tensor) for each in values) or any(
+        batch.magnitude(n) > 4 * LENGTH_LIMIT for n in integers
+    )
+
+
+def result_like(batch: Batch, step: Step, view: View, sources: Sequence[Any] = ()) -> View | sympy.Expr | None:
+    """`view` as the tensor or the number that the marker gives, which comes of the tape's values `sources`."""
     if isinstance(step.result, Tensor):
         return view if view.dtype == step.result.dtype else batch.copy(view, step.result.dtype)
     kind = row_loop.kind_of(step.result)
     number = batch.formula(batch.copy(view, row_loop.SCALAR_DTYPES[int if kind is bool else kind]))
+    if may_be_large(batch, sources):
+        batch.unbounded.add(number)
     batch.meanings |= dict.fromkeys(expression(step.result).free_symbols, number)
     return None if kind is bool else number
 
 
 @rule(row_loop.either)
 def _either(batch: Batch, step: Step, first: Any, chosen: Any, second: Any, other: Any) -> Any:
-    arms, views = (level_of(batch, first), level_of(batch, second)), (batch.as_view(chosen), batch.as_view(other))
+    arms, views = (level_of(batch, first), level_of(batch, second)), [batch.as_view(chosen), batch.as_view(other)]
+    if views[0].rank != views[1].rank:  # An accumulator that began as a number.
+        views = [batch.expand(view, batch.common_shape(views)) for view in views]
     dtype = step.result.dtype if isinstance(step.result, Tensor) else torch.promote_types(*(v.dtype for v in views))
     here = batch.level
 
@@ -89,11 +102,11 @@ def _either(batch: Batch, step: Step, first: Any, chosen: Any, second: Any, othe
             data = batch.read(view, batch.frame(view.shape, scope)).to(dtype if values is views else view.dtype)
             parts.append(scope.reduce(data, here, "amax" if data.dtype == torch.bool else "sum"))
         taken = (arms[0].lengths != 0).reshape(-1, *[1] * values[0].rank)
-        return batch.wrap(torch.where(taken, *parts), Frame(here, (), {}))
+        return batch.wrap(torch.where(taken, parts[0], parts[1]), Frame(here, (), {}))
 
     pairs = list(zip(views[0].shape, views[1].shape, strict=True))
     if all(left == right and not batch.varies(left) for left, right in pairs):
-        return result_like(batch, step, batch.borrow(merge(views), *views))
+        return result_like(batch, step, batch.borrow(merge(views), *views), step.args[1::2])
     shape = tuple(
         left
         if left == right and here.is_within(batch.scope([left]))
@@ -154,4 +167,6 @@ def final(batch: Batch, view: View, level: Level) -> View:
 @rule(row_loop.last)
 def _last(batch: Batch, step: Step, loop: Any, value: Any, ragged: Sequence[int]) -> Any:
     view = batch.as_view(value)
-    return result_like(batch, step, batch.borrow(batch.copy(final(batch, view, level_of(batch, loop))), view))
+    return result_like(
+        batch, step, batch.borrow(batch.copy(final(batch, view, level_of(batch, loop))), view), step.args[1:2]
+    )

@@ -7,22 +7,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_or_false
 
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined, Journal, log
 from jagfuse.ir.jagged import ops
-from jagfuse.ir.symbols import fake, memory
+from jagfuse.ir.symbols import fake, is_one, memory
 from jagfuse.passes.batching import tape
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.batcher import Batcher
 from jagfuse.passes.batching.devices import device_of
+from jagfuse.passes.batching.dropped import learning_memory
 from jagfuse.passes.batching.rules import decompose
 from jagfuse.passes.batching.views import Term, View
 from jagfuse.passes.emit import Emitter, autocast_at, faking
 from jagfuse.passes.nodes import loop_operands
 
 PADDING = "jagfuse_padding"
+_JOINS, _BEFORE_JOINS = ("clone", "sum"), ("movedim", "flatten", "reshape", "cat")
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,15 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
     body: fx.GraphModule = node.meta["body"]
     operands = [fake(operand) for operand in loop_operands(node)]
     emitter = Emitter(node.graph)
-    learns = torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in operands)
+    has_gradients = _has_gradients(node)
     with declining(), emitter.all_or_nothing(), faking(node.graph):
         tensors = [stand_in(value) for value in operands]
         with autocast_at(node):
-            steps, results = tape.record(body, tensors, decompose)
+            steps, results = tape.record(body, tensors, decompose, has_gradients)
+        pairs = zip(tensors, operands, strict=True)
+        learning = [tensor for tensor, value in pairs if has_gradients and getattr(value, "requires_grad", False)]
         with emitter.before(node):
-            outputs = _emit(node, emitter, tensors, steps, results, learns)
+            outputs = _emit(node, emitter, tensors, steps, results, learning)
         review(emitter.created)
     paddings = [each.meta[PADDING] for each in node.graph.nodes if PADDING in each.meta]
     emitter.sweep(keep=[*outputs, *(part for each in paddings for part in (each.items, each.lengths))])
@@ -71,27 +77,31 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
     return outputs
 
 
+def _has_gradients(node: fx.Node) -> bool:
+    switches = node.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    return bool(next((each.args[0] for each in reversed(switches) if each < node), torch.is_grad_enabled()))
+
+
 @contextlib.contextmanager
 def declining() -> Iterator[None]:
-    """What torch cannot do with a symbolic size is a reason to leave the code alone."""
+    """What torch cannot do without the data is a reason to leave the code alone. Any other exception is our bug."""
     try:
         yield
-    except GuardOnDataDependentSymNode as error:
+    except (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException) as error:
         log.debug("a loop could not be batched", exc_info=error)
         raise Declined(
             "an operator needs to know a size that differs from row to row", "use a mask in its place"
         ) from error
-    except (RuntimeError, IndexError, TypeError, ValueError, NotImplementedError) as error:
-        log.debug("a loop could not be batched", exc_info=error)
-        raise Declined(f"the loop could not be traced for all rows at once: {_first_line(error)}") from error
 
 
 def _emit(
-    node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.Step], results: Any, learns: bool
+    node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.Step], results: Any, learning: list[Tensor]
 ) -> list[fx.Node]:
     batch = Batch(device_of(tensors, steps), emitter)
-    batcher, inputs = Batcher(batch, steps, learns), {}
-    written = batch.written = {memory(step.result) for step in steps if step.args and step.result is step.args[0]}
+    written = batch.written = {memory(step.result) for step in steps if step.writes}
+    batch.learning = learning_memory(steps, learning)
+    used = [*tensors, *_taken_whole(node, steps, results)]
+    batcher, inputs = Batcher(batch, steps, [each for each in used if isinstance(each, Tensor)]), {}
     for operand, tensor in zip(node.all_input_nodes, tensors, strict=True):
         if isinstance(tensor, Tensor):
             data = emitter.tensor(operand)
@@ -113,6 +123,19 @@ def _emit(
     for user in list(node.users):
         emitter.replace(user, outputs[user.args[1]])  # type: ignore[index]
     return [emitter.node(output) for output in outputs]
+
+
+def _taken_whole(node: fx.Node, steps: list[tape.Step], results: Any) -> list[Any]:
+    """The results but for the lists from which later code, or the caller, may pick only some items."""
+
+    def is_joined(result: fx.Node) -> bool:
+        """Capture turns `stack`, `cat` and `sum` of a list into these calls."""
+        calls = {user: getattr(user.target, "__name__", user.target) for user in result.users}
+        return any(name in _JOINS or (name in _BEFORE_JOINS and is_joined(user)) for user, name in calls.items())
+
+    lists = {id(step.result) for step in steps if step.op in (row_loop.collect, row_loop.concatenate)}
+    joined = {user.args[1] for user in node.users if "origins" not in node.meta or is_joined(user)}
+    return [result for place, result in enumerate(results) if id(result) not in lists or place in joined]
 
 
 def _as_padding(batch: Batch, whole: View, emitter: Emitter) -> Padding | None:
@@ -166,6 +189,7 @@ def stand_in(tensor: Any) -> Any:
         return tensor
     if tensor.layout != torch.strided or tensor.is_nested or not hasattr(tensor, "fake_mode"):
         raise Declined(f"the loop uses a {type(tensor).__name__} that is not a plain strided tensor")
+    tape.refuse_exotic(tensor)
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
@@ -173,15 +197,24 @@ def _refuse_aliases(written: fx.Node, loop: fx.Node) -> None:
     tensor = fake(written)
     if any(memory(fake(other)) == memory(tensor) for other in loop.all_input_nodes if other is not written):
         raise Declined("the loop writes a tensor that shares memory with another that it uses", "clone one of them")
-    if any(isinstance(stride, int) and stride == 0 for stride in tensor.stride()):
-        raise Declined("the loop writes through an expanded tensor")
+    if _may_overlap_itself(tensor):
+        raise Declined("the loop writes through an expanded or overlapping view", "clone it")
+
+
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    """It does not if the dimensions have an order in which each steps over all that the earlier ones span."""
+    dims = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if not is_one(size)]
+    if is_non_overlapping_and_dense_or_false(tensor):
+        return False
+    span = 1
+    for size, stride in sorted(dims, key=lambda dim: getattr(getattr(dim[1], "node", None), "hint", dim[1]) or 0):
+        if not guard_or_false(stride >= span):
+            return True
+        span += (size - 1) * stride
+    return False
 
 
 def _erase(node: fx.Node) -> None:
     for user in list(node.users):
         node.graph.erase_node(user)
     node.graph.erase_node(node)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

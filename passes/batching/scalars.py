@@ -1,6 +1,7 @@
 """Python numbers in a loop body. Each is a sympy formula, whose symbols may stand for a tensor on a level."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false
+from torch.utils._sympy import functions
 
+from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
 from jagfuse.ir.symbols import SYMBOLIC, expression, margins, operator_of
@@ -27,6 +30,10 @@ _ON_TENSORS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     torch.sym_sqrt: torch.sqrt,
     operator.truediv: lambda left, right: left.double() / right,
 }
+# Lengths and positions are taken to be below this where it saves a check that their product fits 64 bits.
+LENGTH_LIMIT = 2**31
+INTEGER_LIMIT = 2**63
+_GROWING = (operator.add, operator.mul, operator.pow)
 _DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
 
 
@@ -45,6 +52,10 @@ class Scalars:
         """The outermost level that work may move to: beyond it, the code might not have run at all."""
         self.loops: dict[sympy.Symbol, Level] = {}
         self.loop_counts: dict[sympy.Symbol, sympy.Expr] = {}
+        self.counts: set[sympy.Basic] = set()
+        """Sizes that are known not to be negative."""
+        self.unbounded: set[sympy.Basic] = set()
+        """The symbols that may be any 64-bit integer."""
         self._bindings: dict[sympy.Basic, Binding] = {}
         self._names: dict[tuple[Level, int], sympy.Symbol] = {}
         self.meanings: dict[sympy.Basic, sympy.Basic] = {}
@@ -99,25 +110,66 @@ class Scalars:
             tensor = moved(held, level.device).reshape(1).long()
         elif not self.varies(expr):
             value = self.number(expr)
+            if isinstance(value, int) and not -INTEGER_LIMIT <= value < INTEGER_LIMIT:
+                raise Declined(f"the loop computes with {value}, which does not fit 64 bits")
             return torch.full((level.size,), value, dtype=SCALAR_DTYPES[kind_of(value)], device=level.device)
         elif isinstance(expr, sympy.Piecewise):
             tensor = self.on(expr.args[-1].args[0], own)
             for case in reversed(expr.args[:-1]):
                 tensor = torch.where(self.on(case.args[1], own), self.on(case.args[0], own), tensor)
         else:
-            function = operator_of(expr)
-            operands = [self.on(arg, own) for arg in expr.args]
-            if function in _DIVISIONS and expr.args[1].free_symbols:
-                operands[1] = self.nonzero(operands[1], own)
-            function = _ON_TENSORS.get(function, function)
-            tensor = function(*operands) if len(operands) == 1 else functools.reduce(function, operands)
+            tensor = self._apply(expr, [self.on(arg, own) for arg in expr.args], own)
         return level.lift(tensor, own)
 
-    def nonzero(self, divisor: Tensor, level: Level) -> Tensor:
-        """A divisor that is safe to use before the check on it has run: a CPU traps on integer division by zero."""
-        here = deepest([level, self.floor]) if self.floor.is_within(level) else level
-        self.require(here.lift(divisor != 0, level), "RuntimeError", "ZeroDivisionError in a batched loop")
-        return torch.where(divisor == 0, 1, divisor)
+    def _apply(self, expr: sympy.Basic, operands: list[Tensor], level: Level) -> Tensor:
+        """Tensors wrap, or give NaN, where Python's numbers grow or raise. Those rows are left to Python."""
+        python = operator_of(expr)
+
+        def compute(values: list[Tensor]) -> Tensor:
+            function = _ON_TENSORS.get(python, python)
+            return function(*values) if len(values) == 1 else functools.reduce(function, values)
+
+        def require(condition: Tensor, error: str, message: str) -> None:
+            here = deepest([level, self.floor]) if self.floor.is_within(level) else level
+            self.require(here.lift(condition, level), error, f"{message} in a batched loop")
+
+        if python in _DIVISIONS and expr.args[1].free_symbols:
+            require(operands[1] != 0, "ZeroDivisionError", "a number is divided by zero")
+            # A CPU traps on an integer division by zero, and may get there before the check.
+            operands[1] = torch.where(operands[1] == 0, 1, operands[1])
+        result = compute(operands)
+        is_root_of_a_count = self._is_count(expr.args[0]) and all(
+            arg.is_Number and 0 <= arg <= 8 for arg in expr.args[1:]
+        )
+        if python in (operator.pow, torch.sym_sqrt) and result.is_floating_point() and not is_root_of_a_count:
+            require(result.abs() < torch.inf, "AssumptionFailed", "a power of a number is not finite")
+        elif python is torch.sym_int:
+            require(operands[0].abs() < INTEGER_LIMIT, "AssumptionFailed", "a float does not fit an integer")
+        elif python in (torch.sym_max, torch.sym_min) and result.is_floating_point():
+            require(result == result, "AssumptionFailed", "Python orders NaN in its own way")
+        elif python in _GROWING and not result.is_floating_point() and self.magnitude(expr) >= INTEGER_LIMIT:
+            fits = compute([each.double() for each in operands]).abs() < float(INTEGER_LIMIT // 2)
+            is_whole = operands[1] >= 0 if python is operator.pow else True
+            require(fits & is_whole, "AssumptionFailed", "an integer does not fit 64 bits")
+        return result
+
+    def _is_count(self, expr: sympy.Basic) -> bool:
+        return expr in self.counts or (isinstance(expr, functions.ToFloat) and expr.args[0] in self.counts)
+
+    def magnitude(self, expr: sympy.Basic) -> float:
+        """A bound on the absolute value of the integer `expr`."""
+        if expr in self.counts or (expr.is_Symbol and expr not in self.unbounded):
+            return LENGTH_LIMIT
+        if expr.is_Symbol or expr.is_Number:
+            return abs(float(expr)) if expr.is_Number else INTEGER_LIMIT
+        bounds = [self.magnitude(arg) for arg in expr.args]
+        if isinstance(expr, sympy.Pow | functions.PowByNatural):
+            return bounds[0] ** bounds[1] if expr.args[1].is_Integer and 0 <= expr.args[1] <= 8 else math.inf
+        if isinstance(expr, functions.Mod | functions.PythonMod):
+            return bounds[1]
+        if isinstance(expr, functions.TruncToInt):
+            return INTEGER_LIMIT
+        return math.prod(bounds) if expr.is_Mul else sum(bounds) if expr.is_Add else max(bounds, default=1)
 
     def require(self, condition: Tensor, error: str, message: str) -> None:
         ops.require(condition, error, message)

@@ -4,6 +4,7 @@ The many Python spellings of an operation become one, and operators with no rule
 into ones that have. Python's arithmetic leaves no steps: a symbolic number carries its own formula.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined, Location
-from jagfuse.ir.symbols import memory
+from jagfuse.ir.jagged import PLAIN_DTYPES
+from jagfuse.ir.symbols import SYMBOLIC, memory
 from jagfuse.passes.emit import is_query
 
 aten = torch.ops.aten
@@ -24,6 +26,7 @@ aten = torch.ops.aten
 Decomposer = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 SHARES_MEMORY = "shares memory"
 """The `op` of a step that precedes a write. It holds the target, an operand, and whether the two may be the same."""
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod, operator.itruediv, operator.ifloordiv, operator.imod)
 
 
 @dataclass(eq=False)
@@ -33,12 +36,28 @@ class Step:
     kwargs: dict[str, Any]
     result: Any
     where: Location
+    is_droppable: bool = False
+    """Whether a row may compute this and then never use it."""
+
+    @property
+    def writes(self) -> bool:
+        """Whether it changes its first argument in place."""
+        return isinstance(self.result, Tensor) and bool(self.args) and self.result is self.args[0]
 
 
-def record(body: fx.GraphModule, operands: Sequence[Any], decompose: Decomposer) -> tuple[list[Step], Any]:
+def record(
+    body: fx.GraphModule, operands: Sequence[Any], decompose: Decomposer, has_gradients: bool
+) -> tuple[list[Step], Any]:
     """The steps, and the body's result. `decompose` calls other ops in place of one, or gives NotImplemented."""
     with sdpa_kernel(SDPBackend.MATH), Tape(decompose) as tape:
-        return tape.steps, _Runner(body, tape).run(*operands)
+        return tape.steps, _Runner(body, tape, has_gradients).run(*operands)
+
+
+def refuse_exotic(value: Any) -> None:
+    """The rules are written for real numbers, integers and flags in strided memory."""
+    if isinstance(value, Tensor) and (value.dtype not in PLAIN_DTYPES or value.layout != torch.strided):
+        kind = str(value.dtype if value.layout == torch.strided else value.layout).removeprefix("torch.")
+        raise Declined(f"the loop works on a {kind} tensor, which no batching rule covers")
 
 
 class Tape(TorchDispatchMode):
@@ -75,12 +94,16 @@ class Tape(TorchDispatchMode):
             raise Declined(
                 f"{op} draws random numbers, which depend on the order of the rows", "draw them before the loop"
             )
+        for tensor in tree_leaves((args, kwargs)):
+            refuse_exotic(tensor)
         if op._schema.is_mutable:
             self._before_write(op, args, kwargs)
         with _Reentry(self):
             result = self._decompose(op, args, kwargs)
         if result is NotImplemented:
             result = op(*args, **kwargs)
+            for tensor in tree_leaves(result):
+                refuse_exotic(tensor)
             self.steps.append(Step(op, args, kwargs, result, self.where))
         return result if self.differentiable else tree_map_only(Tensor, self._detached, result)
 
@@ -110,9 +133,9 @@ class _Reentry(TorchDispatchMode):
 
 
 class _Runner(fx.Interpreter):
-    def __init__(self, body: fx.GraphModule, tape: Tape) -> None:
+    def __init__(self, body: fx.GraphModule, tape: Tape, has_gradients: bool) -> None:
         super().__init__(body)
-        self._tape, self.extra_traceback = tape, False
+        self._tape, self._has_gradients, self.extra_traceback = tape, has_gradients, False
 
     def run_node(self, node: fx.Node) -> Any:
         if node.stack_trace:
@@ -121,10 +144,29 @@ class _Runner(fx.Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch._C._set_grad_enabled:
-            self._tape.differentiable = args[0]
+            if args[0] and not self._has_gradients:
+                raise Declined("the loop turns gradients on, and they are off around it", "turn them on outside it")
+            self._tape.differentiable = args[0] or not self._has_gradients
             return None
+        if target is torch.autograd.grad_mode._enter_inference_mode:
+            raise Declined("the loop enters inference mode", "enter it outside the loop, or use no_grad")
         if target in (torch._check, torch._assert, torch._assert_async, aten._assert_scalar.default):
             return row_loop.assume(args[0], True, "RuntimeError", "an assertion in a batched loop failed")
         if isinstance(target, torch._ops.HigherOrderOperator):
             raise Declined(f"the loop calls {target.name()}, which has no batching rule")
-        return super().call_function(target, args, kwargs)
+        if target in _DIVISIONS and isinstance(args[1], SYMBOLIC) and not isinstance(args[0], Tensor):
+            row_loop.assume(args[1] != 0, True, "ZeroDivisionError", "a number is divided by zero in a batched loop")
+        result = super().call_function(target, args, kwargs)
+        if isinstance(result, torch.SymInt | torch.SymFloat) and _may_raise(target):
+            evaluate(result)
+        return result
+
+
+def _may_raise(function: Any) -> bool:
+    is_math = getattr(function, "__module__", None) == "math" or function.__name__.startswith("sym_sqrt")
+    return is_math or function in (operator.pow, operator.ipow, torch.sym_int, int, round)
+
+
+@row_loop.marker
+def evaluate(number: Any) -> None:
+    """Python computes `number` here, and may raise, whether or not anything comes to use it."""

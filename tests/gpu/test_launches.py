@@ -36,8 +36,11 @@ def assert_compiled_once_with_exact_division(launches):
 
 
 def attention(table, ids, offsets, query):
-    histories = [table[ids[offsets[i] : offsets[i + 1]]] for i in range(len(query))]
-    return torch.stack([(history @ each).softmax(0) @ history for history, each in zip(histories, query)])
+    pooled = []
+    for i in range(len(query)):
+        history = table[ids[offsets[i] : offsets[i + 1]]]
+        pooled.append((history @ query[i]).softmax(0) @ history)
+    return torch.stack(pooled)
 
 
 def test_row_kernels_compile_once_for_all_sizes(compiled_launches, target, device):

@@ -81,8 +81,11 @@ def mean(table, ids, offsets, query):
 
 
 def attention(table, ids, offsets, query):
-    histories = (F.embedding(ids[offsets[i] : offsets[i + 1]], table) for i in range(len(query)))
-    return torch.stack([(history @ each).softmax(0) @ history for history, each in zip(histories, query)])
+    pooled = []
+    for i in range(len(query)):
+        history = F.embedding(ids[offsets[i] : offsets[i + 1]], table)
+        pooled.append((history @ query[i]).softmax(0) @ history)
+    return torch.stack(pooled)
 
 
 @functools.cache

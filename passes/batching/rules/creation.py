@@ -12,7 +12,7 @@ from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.rules.table import composite, rule
-from jagfuse.passes.batching.tape import Step
+from jagfuse.passes.batching.tape import Step, evaluate
 from jagfuse.passes.batching.views import View
 
 aten = torch.ops.aten
@@ -68,6 +68,12 @@ def _arange(batch: Batch, step: Step, *bounds: Any, **options: Any) -> View:
     return batch.map(lambda at, base: (base + at * int(stride)).to(result.dtype), positions, first)
 
 
+@rule(evaluate)
+def _evaluate(batch: Batch, step: Step, number: Any) -> None:
+    if batch.varies(expr := batch.expr(number)):
+        batch.on(expr, batch.level)
+
+
 @rule(aten._local_scalar_dense)
 def _item(batch: Batch, step: Step, view: View) -> sympy.Expr:
     number = batch.formula(batch.copy(view, SCALAR_DTYPES[float if kind_of(step.result) is float else int]))
@@ -75,4 +81,6 @@ def _item(batch: Batch, step: Step, view: View) -> sympy.Expr:
         for symbol in step.result.node.expr.free_symbols:
             batch.meanings[symbol] = number
         return batch.expr(step.result)
+    if view.dtype == torch.int64:
+        batch.unbounded.add(number)
     return number

@@ -23,14 +23,14 @@ Indices = Sequence[Tensor | None]
 
 
 @row_loop.marker
-def _lookup(tensor: Tensor, indices: Indices, wraps: bool) -> Tensor:
+def lookup(tensor: Tensor, indices: Indices, wraps: bool) -> Tensor:
     """`tensor[*indices]` for integer indices. Negative ones count from the end if it `wraps`, or else raise."""
     return aten.index.Tensor(tensor, indices)
 
 
 @row_loop.marker
 def _scatter(tensor: Tensor, indices: Indices, wraps: bool, values: Tensor, accumulate: bool) -> Tensor:
-    """Writes, or adds, where `_lookup` reads."""
+    """Writes, or adds, where `lookup` reads."""
     return tensor
 
 
@@ -54,7 +54,7 @@ def _indexed(batch: Batch, step: Step, view: View, indices: Sequence[View | None
     return view.indexed(chosen, min(chosen) if adjacent else 0, block)
 
 
-@rule(_lookup)
+@rule(lookup)
 def _read(batch: Batch, step: Step, view: View, indices: Sequence[View | None], wraps: bool) -> View:
     return batch.copy(_indexed(batch, step, view, indices, wraps))
 
@@ -88,7 +88,7 @@ def _match_mask(tensor: Tensor, mask: Tensor, first: int) -> None:
 
 @composite(aten.index.Tensor)
 def _index(tensor: Tensor, indices: Indices) -> Tensor:
-    return _lookup(tensor, _without_masks(tensor, indices), True)
+    return lookup(tensor, _without_masks(tensor, indices), True)
 
 
 @composite(aten.index_put_)
@@ -127,7 +127,7 @@ def _embedding(
         raise Declined(
             "the loop looks up a table with sparse=True or scale_grad_by_freq", "look up all ids before the loop"
         )
-    rows = _lookup(weight, [ids], False)
+    rows = lookup(weight, [ids], False)
     return rows if padding < 0 else torch.where((ids == padding)[..., None], rows.detach(), rows)
 
 
@@ -144,12 +144,12 @@ def _everywhere(dim: int, index: Tensor) -> Indices:
 
 @composite(aten.index_select)
 def _index_select(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
-    return _lookup(tensor, _along(dim, tensor, index), False)
+    return lookup(tensor, _along(dim, tensor, index), False)
 
 
 @composite(aten.gather)
 def _gather(tensor: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
-    return _lookup(tensor, _everywhere(dim, index), False)
+    return lookup(tensor, _everywhere(dim, index), False)
 
 
 @composite(aten.scatter_.src, aten.scatter_.value)

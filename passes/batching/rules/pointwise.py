@@ -64,12 +64,15 @@ def _nonzero(batch: Batch, divisor: View) -> View:
 
 
 @rule(aten.clone, aten._to_copy)
-def _convert(batch: Batch, step: Step, view: View, **_: Any) -> View:
+def _convert(batch: Batch, step: Step, view: View, memory_format: Any = None, **_: Any) -> View:
     source, result = step.args[0], step.result
     is_same = source.dtype == result.dtype
     if is_same and not view.storage.borrowed and batch.written.isdisjoint(map(memory, (source, result))):
         return view
-    return batch.map(lambda data: data.to(result.dtype), view)
+    copy = batch.copy(view, result.dtype)
+    # `contiguous` and `reshape` copy unless they need not, as for a row of one item, and tracing cannot tell which.
+    is_optional = step.op is aten.clone.default and memory_format not in (None, torch.preserve_format)
+    return batch.borrow(copy, view) if is_optional and any(map(batch.varies, view.shape)) else copy
 
 
 @rule(aten.detach)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jagfuse.ir.gates import gated_product
 from jagfuse.ir.jagged import accumulator
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.rules.table import composite, rule
@@ -21,12 +22,13 @@ aten = torch.ops.aten
 @rule(aten.mm.default, aten.bmm.default)
 def _product(batch: Batch, step: Step, left: View, right: View) -> View:
     batch.require_equal(left.shape[-1], right.shape[-2])
+    side = shared_matrix(batch, left, right)
     inner = min(left.shape[-1], right.shape[-2], key=batch.varies)
     left, right = left.resized(left.rank - 1, inner), right.resized(right.rank - 2, inner)
-    if _is_weight(batch, right) and right.shape[-1] != 1:
-        return _with_weight(batch, left, right)
-    if _is_weight(batch, left) and left.shape[-2] != 1:
-        return _transposed(_with_weight(batch, _transposed(right), _transposed(left)))
+    if side == 1:
+        return _with_weight(batch, step, left, right)
+    if side == 0:
+        return _transposed(_with_weight(batch, step, _transposed(right), _transposed(left)))
     if not any(map(batch.varies, (*left.shape, *right.shape))) and 1 not in (left.shape[-2], right.shape[-1]):
         frame = batch.frame_for([left, right], ())
         return batch.wrap(batch.read(left, frame) @ batch.read(right, frame), frame)
@@ -35,6 +37,13 @@ def _product(batch: Batch, step: Step, left: View, right: View) -> View:
         lambda a, b: a.to(wide) * b.to(wide), left.unsqueezed(left.rank), right.unsqueezed(right.rank - 2)
     )
     return batch.copy(batch.reduce(terms, [dim], "sum").without([dim]), left.dtype)
+
+
+def shared_matrix(batch: Batch, left: View, right: View) -> int | None:
+    """Which operand, if either, is one matrix for all rows, and is worth a call of BLAS."""
+    if _is_weight(batch, right) and right.shape[-1] != 1:
+        return 1
+    return 0 if _is_weight(batch, left) and left.shape[-2] != 1 else None
 
 
 def _is_weight(batch: Batch, view: View) -> bool:
@@ -50,11 +59,12 @@ def _transposed(view: View) -> View:
     return view.rearranged([*range(view.rank - 2), view.rank - 1, view.rank - 2])
 
 
-def _with_weight(batch: Batch, rows: View, weight: View) -> View:
+def _with_weight(batch: Batch, step: Step, rows: View, weight: View) -> View:
     weight = weight.without(range(weight.rank - 2))
     frame = batch.frame_for([rows], rows.shape)
     data, matrix = batch.read(rows, frame), batch.read(weight, batch.frame(weight.shape, batch.root)).squeeze(0)
-    return batch.wrap(data.flatten(0, -2).mm(matrix).reshape(*data.shape[:-1], matrix.shape[1]), frame)
+    product = gated_product if step.is_droppable and any(map(batch.learns, step.args)) else torch.mm
+    return batch.wrap(product(data.flatten(0, -2), matrix).reshape(*data.shape[:-1], matrix.shape[1]), frame)
 
 
 def _with_bias(product: Tensor, bias: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:

@@ -92,7 +92,8 @@ def _along_dense(batch: Batch, step: Step, view: View, dim: int, *args: Any, **k
 
 @rule(aten.cumsum)
 def cumsum(batch: Batch, step: Step, view: View, dim: int, **_: Any) -> View:
-    return running_sum(batch, batch.copy(view, step.result.dtype), dim % view.rank) if view.rank else batch.copy(view)
+    terms = batch.copy(view, step.result.dtype)
+    return running_sum(batch, terms, dim % view.rank) if view.rank else terms
 
 
 def running_sum(batch: Batch, view: View, dim: int) -> View:

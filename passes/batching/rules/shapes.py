@@ -30,6 +30,11 @@ def _alias(batch: Batch, step: Step, view: View) -> View:
     return view
 
 
+@rule(aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
+def _by_address(batch: Batch, step: Step, *args: Any, **kwargs: Any) -> View:
+    raise Declined(f"{step.op} addresses memory, and rows lie elsewhere in a batch", "use slices")
+
+
 @rule(aten.permute)
 def _permute(batch: Batch, step: Step, view: View, dims: Sequence[int]) -> View:
     return view.rearranged([dim % view.rank for dim in dims])
@@ -236,7 +241,7 @@ def _repeat(tensor: Tensor, repeats: Sequence[Any]) -> Tensor:
             tensor = tensor.expand(*before, count, *after)
         elif not is_one(count):
             tensor = tensor.unsqueeze(dim).expand(*before, count, size, *after).reshape(*before, count * size, *after)
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.contiguous().clone()
 
 
 @composite(aten.constant_pad_nd)

@@ -1,0 +1,148 @@
+"""Values that a row computes and may then drop, as in `s = row.std(0)` before `if len(row) < 2: continue`.
+
+A branch can drop a value, and so can an inner loop that does not run, a later row that overwrites it, or whoever
+picks from the list that it is collected in. `ir/gates.py` keeps such rows out of backward.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from jagfuse.ir import body_ops, gates, row_loop
+from jagfuse.ir.symbols import memory
+from jagfuse.passes.batching.batch import Batch
+from jagfuse.passes.batching.levels import Level, deepest
+from jagfuse.passes.batching.rules import indexing
+from jagfuse.passes.batching.rules.products import shared_matrix
+from jagfuse.passes.batching.tape import Step
+from jagfuse.passes.batching.views import View
+
+aten = torch.ops.aten
+
+# The markers through which a value leaves its row, or its branch.
+_HAND_OVER = (
+    row_loop.collect,
+    row_loop.concatenate,
+    row_loop.either,
+    row_loop.carried,
+    row_loop.carry_out,
+    row_loop.last,
+)
+# Their gradient of zero is zero, whatever the operands are. Every other operator is gated.
+_ONLY_MOVE_OR_ADD = {
+    *(row_loop.piece, body_ops.narrowed, indexing.lookup, aten.cat, aten.clone, aten._to_copy, aten._unsafe_view),
+    *(aten.add, aten.sub, aten.neg, aten.where, aten.sum, aten.cumsum),
+}
+
+Scope = tuple[Step, ...]
+"""The loops and branches that are open, outermost first."""
+
+
+def learning_memory(steps: Sequence[Step], learning: Collection[Tensor]) -> set[int | None]:
+    """Of the tensors that may need a gradient. A carried variable is taken to, since a later row may give it one."""
+    found = set(map(memory, learning))
+    for step in steps if found else ():
+        is_made_from_them = not found.isdisjoint(map(memory, _floats((step.args, step.kwargs))))
+        if step.op is row_loop.carried or (is_made_from_them and step.op is not aten.detach.default):
+            found.update(map(memory, _floats(step.result)))
+    return found
+
+
+def find_droppable(steps: Sequence[Step], used: Collection[Tensor], is_fold: Callable[[Step], bool]) -> None:
+    """Sets `is_droppable` where a row may run a step whose result reaches none of the tensors `used`."""
+    around, inside = _scopes(steps)
+    needed_in: defaultdict[int | None, set[Scope]] = defaultdict(set, {memory(tensor): {()} for tensor in used})
+    for step in reversed(steps):
+        own, results = around[step], _floats(step.result)
+        is_kept = any(scope == own[: len(scope)] for result in results for scope in needed_in[memory(result)])
+        step.is_droppable = bool(results) and not is_kept
+        keeps_last_row_only = step.op is row_loop.last or (step.op is row_loop.carry_out and not is_fold(step))
+        if is_kept and not keeps_last_row_only:
+            for operand, closed in _operands(step):
+                needed_in[memory(operand)].add(inside.get(id(closed), own))
+
+
+def _scopes(steps: Sequence[Step]) -> tuple[dict[Step, Scope], dict[int, Scope]]:
+    """That around each step, and that within each loop or branch, by the `id` of its symbol."""
+    around, inside, scope = {}, {}, Scope()
+    for step in steps:
+        around[step] = scope
+        if step.op in (row_loop.each, row_loop.when):
+            scope = inside[id(step.result)] = (*scope, step)
+        elif step.op is row_loop.close:
+            scope = scope[:-1]
+    return around, inside
+
+
+def _operands(step: Step) -> Iterator[tuple[Tensor, Any]]:
+    """Each with the closed scope that it is read in, if there is one."""
+    if step.op is row_loop.either:
+        pairs = [(step.args[1], step.args[0]), (step.args[3], step.args[2])]
+    elif step.op in (row_loop.collect, row_loop.concatenate):
+        pairs = [(step.args[0], step.args[1])]
+    else:
+        pairs = [((step.args, step.kwargs), step.args[0] if step.op is row_loop.carry_out else None)]
+    return ((tensor, scope) for values, scope in pairs for tensor in _floats(values))
+
+
+def _floats(values: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(values) if isinstance(each, Tensor) and each.is_floating_point()]
+
+
+class Gates:
+    """Gives each step its operands, gated if it is droppable, and marked if it hands them over."""
+
+    def __init__(self, batch: Batch, view: Callable[[Tensor], View]) -> None:
+        self._batch, self._view = batch, view
+        self._tokens: dict[int, dict[Tensor, Level]] = {}
+        """For each tensor of the tape, those of the gates that it was computed from."""
+
+    def arguments(self, step: Step) -> tuple[Any, Any]:
+        if step.op in _HAND_OVER:
+            return self.marked(step.args), {}
+        if step.writes:
+            return (self._view(step.args[0]), *self.marked(step.args[1:])), self.marked(step.kwargs)
+        operands = _floats((step.args, step.kwargs))
+        tokens = {token: level for each in operands for token, level in self._tokens.get(id(each), {}).items()}
+        is_harmless = (
+            getattr(step.op, "is_view", False) or getattr(step.op, "overloadpacket", step.op) in _ONLY_MOVE_OR_ADD
+        )
+        gated = self._gated(step, operands, tokens) if step.is_droppable and not is_harmless else {}
+        self._tokens |= {id(result): tokens for result in _floats(step.result) if self._batch.learns(result)}
+        return tree_map_only(Tensor, lambda each: gated.get(id(each)) or self._view(each), (step.args, step.kwargs))
+
+    def marked(self, values: Any) -> Any:
+        """The views of `values`, for a use that carries no tokens on."""
+        return tree_map_only(Tensor, self._marked, values)
+
+    def _gated(self, step: Step, operands: list[Tensor], tokens: dict[Tensor, Level]) -> dict[int, View]:
+        """Each row gets a gate of its own on a shared operand, ahead of the sum that would mix their gradients."""
+        batch, gated = self._batch, dict[int, View]()
+        if not any(map(batch.learns, _floats(step.result))):
+            return gated
+        views = [self._view(each) for each in tree_leaves((step.args, step.kwargs)) if isinstance(each, Tensor)]
+        numbers = [
+            batch.expr(each) for each in tree_leaves(step.args) if isinstance(each, torch.SymInt | torch.SymFloat)
+        ]
+        scope = deepest([batch.frame_for(views, ()).scope, batch.scope(numbers)])
+        if step.op in (aten.mm.default, aten.bmm.default) and (side := shared_matrix(batch, *views)) is not None:
+            operands = [operands[1 - side]]
+        for operand in filter(batch.learns, operands):
+            if id(operand) not in gated:
+                frame = batch.frame(self._view(operand).shape, scope)
+                data, token = gates.gate(batch.read(self._view(operand), frame))
+                gated[id(operand)], tokens[frame.bottom.reduce(token, scope, "sum")] = batch.wrap(data, frame), scope
+        return gated
+
+    def _marked(self, tensor: Tensor) -> View:
+        batch, view = self._batch, self._view(tensor)
+        if not (tokens := self._tokens.get(id(tensor))):
+            return view
+        frame = batch.frame(view.shape, scope := deepest([batch.scope_of([view]), *tokens.values()]))
+        first, *others = (scope.lift(token, level) for token, level in tokens.items())
+        token = frame.bottom.lift(sum(others, first), scope)
+        return batch.borrow(batch.wrap(gates.mark(batch.read(view, frame), token), frame), view)
