@@ -6,12 +6,14 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch._functorch import config as functorch_config
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.utils._pytree import tree_leaves, tree_map
 
 import jagfuse
 from jagfuse.capture import records
 from jagfuse.kernels import triton_loader
-from jagfuse.lowering import inductor
+from jagfuse.lowering import direct, inductor
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 ARCHITECTURES = (80, 90, 100)
@@ -85,6 +87,17 @@ def _compile_for_gpus(kernel):
 def without_inductor():
     """Runs the rewritten graph as it is, on the reference ops. That tests capture and the passes, and is quick."""
     with mock.patch.object(inductor, "compile_fx", lambda module, inputs, **settings: module.forward):
+        yield
+
+
+@contextlib.contextmanager
+def only_our_kernels():
+    """Fuses, partitions and launches as usual, but runs what is left on plain operators. Inductor's own C++ is slow."""
+
+    def as_it_is(module, inputs, **settings):
+        return make_boxed_func(module.forward)
+
+    with mock.patch.object(direct, "compile_fx_inner", as_it_is), functorch_config.patch(enable_autograd_cache=False):
         yield
 
 

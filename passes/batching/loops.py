@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, g
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined, Journal, log
 from jagfuse.ir.jagged import ops
+from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import fake, is_one, memory
 from jagfuse.passes.batching import tape
 from jagfuse.passes.batching.batch import Batch
@@ -61,7 +62,7 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
     body: fx.GraphModule = node.meta["body"]
     operands = [fake(operand) for operand in loop_operands(node)]
     emitter = Emitter(node.graph)
-    has_gradients = _has_gradients(node)
+    has_gradients = mode_of(node).grad
     with declining(), emitter.all_or_nothing(), faking(node.graph):
         tensors = [stand_in(value) for value in operands]
         with autocast_at(node):
@@ -75,11 +76,6 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
     emitter.sweep(keep=[*outputs, *(part for each in paddings for part in (each.items, each.lengths))])
     _erase(node)
     return outputs
-
-
-def _has_gradients(node: fx.Node) -> bool:
-    switches = node.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
-    return bool(next((each.args[0] for each in reversed(switches) if each < node), torch.is_grad_enabled()))
 
 
 @contextlib.contextmanager
