@@ -6,11 +6,12 @@
 Reading changes nothing, so a graph in which no pass finds anything stays as it was made.
 """
 
+import functools
 import inspect
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -41,17 +42,23 @@ _UPDATE_STATISTICS = (
 )
 
 
+class Effects(NamedTuple):
+    steps: tuple[Any, ...] | None
+    writes: tuple[fx.Node, ...] = ()
+
+
+_NONE, _UNKNOWN = Effects(()), Effects(None)
+
+
 @dataclass(frozen=True)
 class Call:
     node: fx.Node
+    evident: Effects | None
+    """None for a Python function of several operators. Those are found only when asked for, by running it."""
     op: Any = None
     """The operator. For a call that is no single one, the Python function, if its arguments have names."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """By name, with the defaults filled in. One node may stand in several."""
-    steps: tuple[Any, ...] | None = None
-    """The operators that it runs. None if that is not known, and then it may do anything."""
-    writes: tuple[fx.Node, ...] = ()
-    """The inputs that those operators change."""
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -60,6 +67,20 @@ class Call:
     def family(self) -> Any:
         """The operator without its overload."""
         return getattr(self.op, "overloadpacket", self.op)
+
+    @property
+    def steps(self) -> tuple[Any, ...] | None:
+        """The operators that it runs. None if that is not known, and then it may do anything."""
+        return self._effects.steps
+
+    @property
+    def writes(self) -> tuple[fx.Node, ...]:
+        """The inputs that those operators change."""
+        return self._effects.writes
+
+    @functools.cached_property
+    def _effects(self) -> Effects:
+        return self.evident or _effects_of(self.node)
 
     @property
     def mode(self) -> Mode:
@@ -104,9 +125,9 @@ def _defaults(op: Any) -> dict[str, Any]:
 def _resolve(node: fx.Node) -> Call:
     target: Any = node.target
     if not node.op.startswith("call_"):
-        return Call(node, steps=())
+        return Call(node, _NONE)
     if node.op == "call_module" or target is row_loop:
-        return Call(node)
+        return Call(node, _UNKNOWN)
     if isinstance(target, OpOverloadPacket) and len(overloads := target.overloads()) == 1:
         target = getattr(target, overloads[0])
     if isinstance(target, OpOverload):
@@ -118,31 +139,36 @@ def _resolve(node: fx.Node) -> Call:
     is_torchs = module.partition(".")[0] in ("torch", "_operator", "builtins", "math") or node.op == "call_method"
     is_inert = is_check(node) or is_switch(node) or not any(isinstance(each, Tensor) for each in values)
     if module.startswith("jagfuse") or (is_torchs and is_inert):
-        return _of_function(node, (), ())
+        return _of_function(node, _NONE)
     if target == "requires_grad_":
-        return Call(node, steps=(aten.requires_grad_.default,), writes=tuple(node.all_input_nodes[:1]))
+        return Call(node, Effects((aten.requires_grad_.default,), tuple(node.all_input_nodes[:1])))
     is_method = node.op == "call_method" and target not in _AUTOGRAD_METHODS
     if is_method or module in _TENSOR_API or target is getattr or isinstance(target, OpOverloadPacket):
-        return _of_replay(node, replay(node))
-    return _of_function(node, None, ())
+        return _of_replay(node, replay(node, computes=False))
+    return _of_function(node, _UNKNOWN)
 
 
 def _of_replay(node: fx.Node, record: Replay | None) -> Call:
-    if record is None:
-        return _of_function(node, None, ())
-    if not record.steps and isinstance(source := record.as_nodes(record.result), fx.Node):
-        is_tensor = isinstance(fake(source), Tensor)  # As `contiguous` gives when it has nothing to do.
-        return _of_operator(node, aten.alias.default, (source,), {}) if is_tensor else Call(node, steps=())
-    if record.is_one_call:
+    if record and not record.steps:
+        source = record.as_nodes(record.result)  # As `contiguous` gives when it has nothing to do.
+        is_input = isinstance(source, fx.Node) and isinstance(fake(source), Tensor)
+        return _of_operator(node, aten.alias.default, (source,), {}) if is_input else _of_function(node, _NONE)
+    if record and record.is_one_call:
         op, args, kwargs, _ = record.steps[0]
         args, kwargs = record.as_nodes((args, kwargs))
         if not any(map(is_traced, tree_leaves((args, kwargs)))):
             return _of_operator(node, op, args, kwargs)
+    return _of_function(node, None if inspect.isfunction(node.target) else _effects_of(node))
+
+
+def _effects_of(node: fx.Node) -> Effects:
+    if (record := replay(node, computes=True)) is None:
+        return _UNKNOWN
     changed = [each for step in record.steps for each in _changed(step.op, _bind(*step[:3]))]
+    writes = [source for each in changed if isinstance(each, Tensor) for source in record.viewed_by(each)]
     # A tensor that came in a tuple has no node of its own.
     tuples = [each for each in node.all_input_nodes if changed and isinstance(fake(each), tuple | list)]
-    writes = [source for each in changed if isinstance(each, Tensor) for source in record.viewed_by(each)]
-    return _of_function(node, tuple(step.op for step in record.steps), (*writes, *tuples))
+    return Effects(tuple(step.op for step in record.steps), (*writes, *tuples))
 
 
 def _of_operator(node: fx.Node, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
@@ -150,15 +176,15 @@ def _of_operator(node: fx.Node, op: Any, args: Sequence[Any], kwargs: Mapping[st
     if op is aten.slice.Tensor and arguments["start"] is None:
         arguments["start"] = 0
     writes = tuple(each for each in _changed(op, arguments) if isinstance(each, fx.Node))
-    return Call(node, op, arguments, (op,), writes)
+    return Call(node, Effects((op,), writes), op, arguments)
 
 
-def _of_function(node: fx.Node, steps: tuple[Any, ...] | None, writes: tuple[fx.Node, ...]) -> Call:
+def _of_function(node: fx.Node, effects: Effects | None) -> Call:
     if not inspect.isfunction(node.target):
-        return Call(node, steps=steps, writes=writes)
+        return Call(node, effects)
     bound = inspect.signature(node.target, follow_wrapped=False).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
-    return Call(node, node.target, bound.arguments, steps, writes)
+    return Call(node, effects, node.target, bound.arguments)
 
 
 def _of_subscript(node: fx.Node) -> Call:
@@ -166,11 +192,11 @@ def _of_subscript(node: fx.Node) -> Call:
     source: Any
     source, key, *value = node.args
     if not isinstance(tensor := fake(source), Tensor):
-        return Call(node) if value else Call(node, part, {"parts": source, "place": key}, ())
+        return Call(node, _UNKNOWN) if value else Call(node, _NONE, part, {"parts": source, "place": key})
     keys = key if isinstance(key, tuple) else (key,)
     if value:
         arguments = {"self": source, "keys": keys, "value": value[0]}
-        return Call(node, assign, arguments, (aten.index_put_.default,), (source,))
+        return Call(node, Effects((aten.index_put_.default,), (source,)), assign, arguments)
     picks = [(dim, each) for dim, each in enumerate(keys) if each is not Ellipsis and each != slice(None)]
     if len(picks) == 1:
         ((dim, pick),) = picks
@@ -180,7 +206,7 @@ def _of_subscript(node: fx.Node) -> Call:
         if type(fake(pick)) in (int, torch.SymInt):
             return _of_operator(node, aten.select.int, (source, dim, pick), {})
     step = aten.alias.default if all(map(_is_basic, keys)) else aten.index.Tensor
-    return Call(node, subscript, {"self": source, "keys": keys}, (step,))
+    return Call(node, Effects((step,)), subscript, {"self": source, "keys": keys})
 
 
 def _is_basic(key: Any) -> bool:

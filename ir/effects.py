@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
+from torch import fx
 
 from jagfuse.ir.calls import call_of
 from jagfuse.ir.modes import KNOWN_SWITCHES
 from jagfuse.ir.modes import is_check as is_check
+from jagfuse.ir.replay import tensors_in, unwrapped
 from jagfuse.ir.symbols import fake
 
 aten = torch.ops.aten
@@ -55,24 +54,19 @@ def is_opaque(node: fx.Node) -> bool:
 
 def storages(node: fx.Node) -> set[int]:
     """Names the memory of the tensors in a node's value. Views share a name."""
-    value = fake(node)
-    found, pending = set(), [value] if isinstance(value, Tensor) else tree_leaves(value)
-    while pending:
-        if not isinstance(tensor := pending.pop(), Tensor):
-            continue
-        if is_traceable_wrapper_subclass(tensor):
-            pending += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        elif torch._C._has_storage(tensor):
-            found.add(tensor.untyped_storage()._cdata)
-        else:
-            found.add(id(tensor))
-    return found
+    tensors = (inner for each in tensors_in(fake(node)) for inner in unwrapped(each))
+    return {each.untyped_storage()._cdata if torch._C._has_storage(each) else id(each) for each in tensors}
 
 
 def written(node: fx.Node) -> list[fx.Node]:
     """The inputs that `node` may write to."""
     call = call_of(node)
     return node.all_input_nodes if call.steps is None else list(call.writes)
+
+
+def evident_writes(node: fx.Node) -> tuple[fx.Node, ...]:
+    """Those that are known without running a Python function. This is cheap enough to ask of every node."""
+    return effects.writes if (effects := call_of(node).evident) else ()
 
 
 def overwritten_by(nodes: Iterable[fx.Node]) -> set[int]:
@@ -89,26 +83,24 @@ def expose_writes(module: fx.GraphModule) -> None:
     """
     graphs = [module.graph, *(node.meta["body"].graph for node in module.graph.nodes if "body" in node.meta)]
     nodes = [node for graph in graphs for node in graph.nodes]
-    targets = [each for node in nodes if not changes_metadata(node) for each in call_of(node).writes]
+    targets = [each for node in nodes if not changes_metadata(node) for each in evident_writes(node)]
     aliases = [node for node in nodes if node.target is torch._C._autograd._get_data_attr]
     hidden = set[int]().union(*map(storages, [*targets, *filter(has_changed, aliases)]))
     counted = set[int]().union(*map(storages, filter(has_changed, nodes))) if aliases else set()
     stale = [node for node in nodes if hidden & storages(node)] if hidden else []
     stale += [node for node in aliases if counted & storages(node)]
-    tensors = [each for each in tree_leaves([*map(fake, stale)]) if isinstance(each, Tensor)]
+    tensors = tensors_in([*map(fake, stale)])
     torch.autograd.graph.increment_version([each for each in tensors if not each.is_inference()])
 
 
 def has_changed(node: fx.Node) -> bool:
     """Whether a tensor in the node's value may be written, anywhere in the graph."""
-    tensors = [each for each in tree_leaves(fake(node)) if isinstance(each, Tensor)]
-    return any(each.is_inference() or each._version for each in tensors)
+    return any(each.is_inference() or each._version for each in tensors_in(fake(node)))
 
 
 def changes_metadata(node: fx.Node) -> bool:
     """Whether it changes a tensor's shape or autograd state in place. A fake value shows only the final state."""
-    call = call_of(node)
-    steps = (call.steps or ()) if call.writes else ()
+    steps = (call_of(node).steps or ()) if evident_writes(node) else ()
     return any(torch.Tag.inplace_view in op.tags or op is aten.requires_grad_.default for op in steps)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import FakeTensor
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jagfuse.ir.diagnostics import log
@@ -53,8 +53,8 @@ class Replay:
         """Whether the call made one step, and gave its result as it was."""
         if len(self.steps) != 1:
             return False
-        step, results = self.steps[0], _tensors(self.result)
-        given = _tensors(step.result)
+        step, results = self.steps[0], tensors_in(self.result)
+        given = tensors_in(step.result)
         is_same = len(given) == len(results) and all(left is right for left, right in zip(given, results, strict=True))
         return step.op._schema.is_mutable or (is_same and not any(each.requires_grad for each in results))
 
@@ -63,19 +63,17 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, (Tensor, *SYMBOLIC))
 
 
-def replay(node: fx.Node) -> Replay | None:
+def replay(node: fx.Node, computes: bool) -> Replay | None:
     """None if torch cannot make the call again.
 
-    Most calls are one operator, whose result the node already holds. So at first nothing is computed.
+    Most calls are one operator, whose result the node already holds. Without `computes`, any other gives None.
     """
-    tensors = _tensors([fake(each) for each in (*node.all_input_nodes, node)])
-    inner = [getattr(each, "_values", each) if each.is_nested else each for each in tensors]
-    mode = next((each.fake_mode for each in inner if isinstance(each, FakeTensor)), None)
-    if mode is None:
+    tensors = tensors_in([fake(each) for each in (*node.all_input_nodes, node)])
+    fakes = [inner for each in tensors for inner in unwrapped(each)]
+    if not fakes or not all(isinstance(each, FakeTensor) for each in fakes):  # As inside `vmap` or `grad`.
         return None
-    with _below_autograd(mode):
-        quick = _run(node, computes=False)
-        return quick if quick and (quick.is_one_call or not quick.steps) else _run(node, computes=True)
+    with _below_autograd(fakes[0].fake_mode):
+        return _run(node, computes)
 
 
 @contextlib.contextmanager
@@ -118,15 +116,16 @@ class _Recorder(TorchDispatchMode):
         kwargs, record = kwargs or {}, self._record
         if op.namespace == "prim" or op.__name__.startswith(_QUERIES):
             return op(*args, **kwargs)
-        if op in _READS and _tensors(self._known) and isinstance(source := record.as_nodes(args[0]), fx.Node):
+        if op in _READS and tensors_in(self._known) and isinstance(source := record.as_nodes(args[0]), fx.Node):
             record.inputs.append((number := op(*args), source))  # A 0-d tensor was given for a number.
             return number
         if op is aten.detach.default and record.steps and _is_creation(record.steps[-1], args[0]):
             return args[0]
         if record.steps and not self._computes:
             raise NotImplementedError("there are several operators")
-        record.steps.append(Step(op, args, kwargs, op(*args, **kwargs) if self._computes else self._known))
-        return record.steps[-1].result
+        result = op(*args, **kwargs) if self._computes else self._known if op._schema.returns else None
+        record.steps.append(Step(op, args, kwargs, result))
+        return result
 
 
 def _is_creation(step: Step, tensor: Tensor) -> bool:
@@ -144,9 +143,17 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return FakeTensor(tensor.fake_mode, blank, tensor.fake_device)
 
 
+def unwrapped(tensor: Any) -> list[Any]:
+    """The plain tensors that a subclass, such as a nested tensor, is made of."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for each in parts if isinstance(each, Tensor) for inner in unwrapped(each)]
+
+
 def _key(value: Any) -> Hashable:
     return expression(value) if isinstance(value, SYMBOLIC) else (id(value),)
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else [each for each in tree_leaves(value) if isinstance(each, Tensor)]

@@ -49,6 +49,7 @@ _SHAPE_SLOTS = {
 }
 """The argument of which each reads only the shape and the type."""
 
+_BY_ADDRESS = (aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter)
 _UNTAGGED_POINTWISE = {
     *(aten.multiply, aten.subtract, aten.divide, aten.floor_divide, aten.negative, aten.absolute, aten.log_sigmoid),
     *(aten.__and__, aten.__or__, aten.less, aten.less_equal, aten.greater, aten.greater_equal, aten.not_equal),
@@ -83,6 +84,11 @@ def _is_pointwise(op: Any) -> bool:
     is_tagged = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
     is_torchs = op.namespace == "aten" and op is not aten.clone.default
     return is_torchs and (is_tagged or op.overloadpacket in _UNTAGGED_POINTWISE)
+
+
+def reads_by_address(node: fx.Node) -> bool:
+    """Whether it can see the memory around a view."""
+    return any(op.overloadpacket in _BY_ADDRESS for op in call_of(node).steps or ())
 
 
 def reads_only_shape(user: fx.Node, node: fx.Node) -> bool:

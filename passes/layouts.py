@@ -11,18 +11,21 @@ from jagfuse.passes.nodes import insert, value_key
 
 aten = torch.ops.aten
 
+_LARGE = sympy.Integer(1 << 32)
+
 
 def memory_order(tensor: Tensor) -> list[int]:
     """The dimensions of a tensor with no gaps or overlaps, outermost first. Those of size 1 stay in their places."""
     dims = [dim for dim in range(tensor.dim()) if not is_one(tensor.shape[dim])]
-    order = iter(sorted(dims, key=lambda dim: -_typical(tensor.stride(dim))))
+    order = iter(sorted(dims, key=lambda dim: -_typical(tensor.stride(dim), tensor)))
     return [next(order) if dim in dims else dim for dim in range(tensor.dim())]
 
 
-def _typical(stride: Any) -> int:
+def _typical(stride: Any, tensor: Tensor) -> int:
     """Such strides are products of ever more sizes, so any sizes above 1 put them in order, and no guard is needed."""
-    formula = expression(stride)
-    return int(formula.xreplace(dict.fromkeys(formula.free_symbols, sympy.Integer(1 << 10))))
+    sizes = [expression(size) for size in tensor.shape if isinstance(size, torch.SymInt)]
+    formula = expression(stride).xreplace(dict.fromkeys((size for size in sizes if size.free_symbols), _LARGE))
+    return int(formula.xreplace(dict.fromkeys(formula.free_symbols, _LARGE)))
 
 
 def is_row_major(tensor: Tensor) -> bool:

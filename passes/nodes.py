@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch._subclasses import FakeTensor
-from torch.utils._pytree import tree_leaves
 
 from jagfuse.ir import body_ops
 from jagfuse.ir.calls import assign, call_of, match, part, subscript
 from jagfuse.ir.effects import changes_metadata, has_changed, overwritten_by, storages, written
 from jagfuse.ir.modes import Mode, mode_of
+from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import SYMBOLIC, fake
 from jagfuse.passes.forms import CUTS, ITEM
 
@@ -69,7 +69,7 @@ def means_the_same_in(mode: Mode, node: fx.Node) -> bool:
         return True
     if (own.inference, own.others) != (mode.inference, mode.others):
         return False
-    tensors = [each for each in tree_leaves([*map(fake, (node, *node.all_input_nodes))]) if isinstance(each, Tensor)]
+    tensors = tensors_in([*map(fake, (node, *node.all_input_nodes))])
     if not any(each.is_floating_point() or each.is_complex() for each in tensors):
         return True
     # A view has no type to cast, and what is done with it under `no_grad` has no gradient either way.

@@ -24,7 +24,7 @@ from jagfuse.passes.batching.tape import Step, Tape
 from jagfuse.passes.batching.views import ONE, ZERO, Frame, View
 from jagfuse.passes.emit import Emitter, autocast_at
 from jagfuse.passes.masks import Mask, original
-from jagfuse.passes.nodes import is_write, means_the_same_in
+from jagfuse.passes.nodes import is_plain, is_write, means_the_same_in
 
 aten = torch.ops.aten
 
@@ -418,6 +418,11 @@ def _refuse(what: Any) -> Any:
 
 def _is_an_expanded_leaf(node: fx.Node) -> bool:
     """Whether it shows an input that has one value, but a gradient of its own, at each place along a dimension."""
-    inputs = (each for each in node.graph.find_nodes(op="placeholder") if storages(each) & storages(node))
-    tensors = [fake(each) for each in inputs if getattr(fake(each), "requires_grad", False)]
-    return any(same(stride, 0) for tensor in tensors if not tensor.is_nested for stride in tensor.stride())
+    if not _repeats_what_learns(fake(node)):
+        return False
+    inputs = node.graph.find_nodes(op="placeholder")
+    return any(_repeats_what_learns(fake(each)) for each in inputs if storages(each) & storages(node))
+
+
+def _repeats_what_learns(value: Any) -> bool:
+    return is_plain(value) and value.requires_grad and any(same(stride, 0) for stride in value.stride())

@@ -19,12 +19,12 @@ from torch import fx
 from jagfuse.ir import row_loop
 from jagfuse.ir.calls import call_of, match
 from jagfuse.ir.diagnostics import Declined, Journal, Location
-from jagfuse.ir.effects import has_changed, name_of, storages
+from jagfuse.ir.effects import evident_writes, has_changed, name_of, storages
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import SYMBOLIC, fake
 from jagfuse.passes.assumptions import constant_checks
 from jagfuse.passes.batching import batch_loop
-from jagfuse.passes.forms import JOINS, STACK
+from jagfuse.passes.forms import JOINS, STACK, reads_by_address
 from jagfuse.passes.layouts import replace_keeping_layout
 from jagfuse.passes.nodes import between, is_view, is_write, means_the_same_in, misdescribed
 from jagfuse.passes.template import NotALoop, Series, Template
@@ -66,9 +66,9 @@ def _loops(graph: fx.Graph, tried: set[fx.Node]) -> Iterator[list[_Seed]]:
     """Seeds of one length whose iterations are interleaved."""
     seeds, writes = [], defaultdict(list)
     for node in graph.nodes:
-        if (join := match(node, JOINS)) and _are_distinct_nodes(join["tensors"]):
+        if (join := match(node, JOINS)) and isinstance(join["dim"], int) and _are_distinct(join["tensors"]):
             seeds.append(_Seed(tuple(join["tensors"]), node))
-        elif call_of(node).writes:
+        elif evident_writes(node):
             writes[node.target, node.stack_trace].append(node)
     seeds += [_Seed(tuple(series)) for series in writes.values()]
     seeds = [seed for seed in seeds if len(seed.series) >= MIN_ROWS and (seed.sink or seed.series[0]) not in tried]
@@ -81,7 +81,7 @@ def _loops(graph: fx.Graph, tried: set[fx.Node]) -> Iterator[list[_Seed]]:
         ] or [seed]
 
 
-def _are_distinct_nodes(items: Any) -> bool:
+def _are_distinct(items: Any) -> bool:
     return isinstance(items, list | tuple) and len(set(items)) == len(items)
 
 
@@ -164,5 +164,7 @@ def _check_calls(template: Template, sinks: Sequence[fx.Node]) -> None:
     for node in (*template.members, *template.splits, *sinks):
         if call_of(node).steps is None:
             raise Declined(f"the loop calls {name_of(node) or node.target}, whose effects are not known")
+        if reads_by_address(node):
+            raise Declined(f"the loop calls {name_of(node)}, which depends on where a row lies in memory")
         if not means_the_same_in(mode, node):
             raise Declined("the loop is not all in one gradient and autocast mode")

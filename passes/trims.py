@@ -21,7 +21,7 @@ from jagfuse.ir.jagged import INDEX_OUT_OF_RANGE, ops
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import fake, is_one, same
 from jagfuse.passes.emit import Emitter, faking
-from jagfuse.passes.forms import is_pointwise
+from jagfuse.passes.forms import is_pointwise, reads_by_address
 from jagfuse.passes.layouts import is_row_major
 from jagfuse.passes.nodes import between, insert, is_plain, misdescribed
 
@@ -45,7 +45,9 @@ Work = dict[fx.Node, list[fx.Node]]
 def move_ahead(trim: fx.Node) -> bool:
     """Whether `trim` is a trim, and was moved. That is worthwhile if some of the work is a layer."""
     call = match(trim, _TRIMS)
-    if call is None or not is_plain(fake(trim)) or call["dim"] % fake(trim).dim() or call["start"] != 0:
+    if call is None or not is_plain(fake(trim)) or call["dim"] not in (0, -fake(trim).dim()) or call["start"] != 0:
+        return False
+    if len(call["self"].users) != 1 or same(fake(trim).shape[0], fake(call["self"]).shape[0]):
         return False
     work: Work = {}
     pending = [call["self"]]
@@ -53,7 +55,7 @@ def move_ahead(trim: fx.Node) -> bool:
         if operands := _row_operands(node := pending.pop(), trim):
             work[node] = operands
             pending += [each for each in operands if len(each.users) == 1 and not _is_also_shared(each, node)]
-    if len(call["self"].users) != 1 or not any(match(node, _LAYERS) for node in work) or _is_disturbed(work, trim):
+    if not any(match(node, _LAYERS) for node in work) or _is_disturbed(work, trim):
         return False
     lookups = list(_lookups(call["self"], work))
     if not all(match(node, _EMBEDDING) for node in lookups):
@@ -108,7 +110,7 @@ def _is_disturbed(work: Work, trim: fx.Node) -> bool:
         return True
     own = storages(trim)
     readers = (node for node in trim.graph.nodes if any(own & storages(each) for each in node.all_input_nodes))
-    return any(op.overloadpacket is aten.as_strided for node in readers for op in call_of(node).steps or ())
+    return any(map(reads_by_address, readers))
 
 
 def _lookups(result: fx.Node, work: Work) -> Iterable[fx.Node]:

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from pass_support import assert_as_eager, learning
+from support import without_inductor
 
 from jagfuse.ir.calls import call_of, match
 from jagfuse.ir.diagnostics import Journal
@@ -131,3 +133,51 @@ def test_a_graph_in_which_nothing_is_found_stays_as_it_was(dynamic):
 
     before, after = captured(lambda x: F.normalize(layer(x))[:2], torch.randn(3, 5, 4), look=states, dynamic=dynamic)
     assert before == after
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x + 0
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+def with_a_hook(x, w):
+    hidden = F.linear(x, w)
+    hidden.register_hook(lambda gradient: gradient.flip(0))
+    return hidden[:2]
+
+
+def with_a_switch_between(x, w):
+    hidden = F.linear(x, w)
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return hidden[:2]
+
+
+def made_to_learn_between(x, w):
+    frozen = x.detach()
+    hidden = F.linear(frozen, w.detach())
+    frozen.requires_grad_()
+    return hidden[:2]
+
+
+UNKNOWN = {
+    "vmap": lambda x, w: torch.vmap(lambda row: F.linear(row * w, w)[:2])(x),
+    "grad": lambda x, w: torch.func.grad(lambda rows: F.linear(rows, w)[:2].square().sum())(x),
+    "checkpoint": lambda x, w: torch.utils.checkpoint.checkpoint(F.linear, x, w, use_reentrant=False)[:2],
+    "function": lambda x, w: Doubled.apply(F.linear(x, w))[:2],
+    "allowed in the graph": lambda x, w: torch.stack([mystery(x[0], w), mystery(x[1], w), mystery(x[2], w)]),
+    "numpy": lambda x, w: torch.from_numpy(F.linear(x, w).detach().numpy().cumsum(0))[:2],
+    "hook": with_a_hook,
+    "switch": with_a_switch_between,
+    "requires_grad_": made_to_learn_between,
+}
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_nothing_moves_past_a_call_that_is_not_understood(name):
+    with without_inductor():
+        assert_as_eager(UNKNOWN[name], lambda: (learning(3, 3), learning(3, 3)), "unpad", rewrites=False)

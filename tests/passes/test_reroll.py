@@ -162,6 +162,7 @@ REROLLED = {
     "one total collected thrice": one_total_collected_thrice,
 }
 UNROLLED = {
+    "read by address": thrice(lambda x, i: torch.as_strided_copy(x[i], (2, 2), (1, 2), 0)),
     "equal numbers of other types": thrice(lambda x, i: x[i].long() * ((x > 0).long() * [1, 1.0, 1][i]).sum()),
     "zeros of either sign": thrice(lambda x, i: x[i] + 1 / (x.detach().abs() * [0.0, -0.0, 0.0][i]).amax(0)),
     **{
