@@ -24,8 +24,14 @@ def carry_in(loop: Loop, name: str, initial: Value) -> Value:
     return start
 
 
-def link(loop: Loop, name: str, end: Value) -> None:
-    """Says that the next iteration finds `end`, and so not always what the body was traced with."""
+def link(loop: Loop, ends: dict[str, Value]) -> None:
+    """Says that the next iteration finds `ends`, and so not always what the body was traced with."""
+    loop.gains = {(name, trait): ledger().doubts.flag(trait, end) for name, end in ends.items() for trait in Trait}
+    for name, end in ends.items():
+        _link(loop, name, end)
+
+
+def _link(loop: Loop, name: str, end: Value) -> None:
     start, doubts = loop.carried[name], ledger().doubts
     if not (values.is_tensor(end) or values.is_number(end)):
         return
@@ -68,7 +74,7 @@ def changed_in_place(name: str) -> Declined:
 def _settle(body: Body, loop: Loop, name: str, end: Value, result: Value, trait: Trait) -> None:
     """An accumulator has a trait from the first row on that gives it one. Outside all loops, that is required."""
     doubts, start, initial = ledger().doubts, loop.carried[name], loop.initial[name]
-    flag, before = doubts.flag(trait, end), doubts.flag(trait, initial)
+    flag, before = loop.gains[name, trait], doubts.flag(trait, initial)
     if trait is Trait.WIDE and type_of(example(initial)) != type_of(example(end)):
         before = False
     always_runs = body.is_ending or values.is_known(operator.gt, loop.count, 0)

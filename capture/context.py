@@ -1,7 +1,7 @@
 """What the handlers of instructions and calls share."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, Literal, NoReturn
 
 from torch._dynamo.variables import ListVariable, RangeVariable, TupleVariable, VariableTracker
@@ -53,10 +53,10 @@ class Context(Control):
             and not (unguarded or is_inside_torch(site.where.file))
         )
 
-    def lifted(self, content: Rows, kind: Any, sources: Iterable[Value] = ()) -> RowsVariable:
+    def lifted(self, content: Rows, kind: Any, sources: Sequence[Value] = ()) -> RowsVariable:
         self.has_lifted = True
         inherited = [site for source in sources if isinstance(source, RowsVariable) for site in source.sites]
-        return RowsVariable([content], kind, [self.site(), *inherited])
+        return RowsVariable([content], kind, [self.site(), *inherited]).reading(sources)
 
     def is_rows(self, value: Value) -> bool:
         """Whether iterating over `value` is, for certain, a loop over rows."""
@@ -81,7 +81,10 @@ class Context(Control):
             items = [plain(item) for item in value.items]
             are_rows = all(values.is_tensor(item) and not values.is_parameter(item) for item in items)
             if are_rows or all(map(values.is_number, items)):
-                return rows.from_items(items, [self.site()])
+                joined: Any = rows.from_items(items, [self.site()])
+                if example(joined.tensor).requires_grad:
+                    self.ledger.reach.note_joined(self.site(), example(joined.tensor))
+                return joined
         return None
 
     def require(self, condition: Value, error: str, message: str) -> None:

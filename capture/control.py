@@ -96,8 +96,7 @@ class Control:
             raise Declined("the loop reads a list that only some rows append to")
         variables = Variables(loop.tx)
         finals = {name: variables.get(name) for name in loop.carried}
-        for name, value in finals.items():
-            carrying.link(loop, name, value)
+        carrying.link(loop, finals)
         for key, entries in ends.items():
             self.ledger.note_alias(loop.tails[key], entries[-1])
         with self._closing(loop) as extensions:
@@ -217,6 +216,7 @@ class Control:
         elif isinstance(target, RowsVariable):
             target.parts.append(entry if isinstance(entry, Rows) else rows.from_items([entry]))
             target.sites |= set(sites)
+            target.additions += 1
         elif isinstance(entry, Rows):
             sites = sites or [self.loops[-1].site]
             parts = [rows.from_items(target.items, sites)] if target.items else []
@@ -224,6 +224,7 @@ class Control:
             target.__class__, mutation = RowsVariable, target.mutation_type
             target.__dict__.clear()
             target.__init__([*parts, entry], list, sites, mutation_type=mutation)
+            target.additions += 1
         else:
             target.items.append(entry)
 

@@ -30,7 +30,11 @@ def audit(tracer: Tracer, module: fx.GraphModule) -> None:
             session.ordered |= unchecked
             session.restart(tracer.output)
         reason = "the loop keeps views, or one tensor twice, and the code after it could tell them from copies"
-        _leave(tracer, copy.sites or sites, Declined(reason, "keep a `.clone()` of each"))
+        if copy.sites & session.packed_sites:
+            reason = "the function changes or returns items of a list argument"
+        _leave(tracer, copy.sites or sites, Declined(reason, "work on a `.clone()` of each"))
+    if (sources := book.containers.changed()) is not None:
+        _leave(tracer, sources, Declined("a dict or a list that is an item of rows is changed", "make a new one"))
     if (tensor := book.modes.has_lost_history(trace)) is not None:
         reason = "a tensor that is only passed on under `no_grad` keeps its history, which is used later"
         _leave(tracer, book.copies.sites(tensor), Declined(reason, "`.detach()` it, or pass it on with gradients on"))

@@ -118,8 +118,15 @@ def _join(items: tuple[Tensor, ...], before: Layout) -> tuple[Tensor, int | None
     if before[0] == "stacked":
         with contextlib.suppress(RuntimeError):
             return torch.stack(items), None, []
-    if before[0] == "pieces" and items[0].dim() == 1 and (joined := torch.cat(items)).dim() == 1:
-        return joined, 0, list(map(Tensor.numel, items))
+    if before[0] == "pieces":
+        with contextlib.suppress(IndexError, RuntimeError, ZeroDivisionError):
+            joined, counts = torch.cat(items, dim := before[2]), list(map(Tensor.numel, items))
+            if joined.dim() == 1:
+                return joined, 0, counts
+            width = joined.numel() // joined.shape[dim]
+            # `cat` takes an empty vector beside tensors of any rank.
+            if 0 not in counts or len(set(map(Tensor.dim, items))) == 1:
+                return joined, dim, [count // width for count in counts]
     shapes = [item.shape for item in items]
     dims = [dim for dim, sizes in enumerate(zip(*set(shapes), strict=True)) if len(set(sizes)) > 1]
     dims = dims or [dim for dim in before[2:3] if before[0] == "pieces" and dim < len(shapes[0])]

@@ -1,7 +1,7 @@
 """Sequences with one item for each row, of a length that need not be known while tracing."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -81,9 +81,11 @@ class Held(Rows):
     has_history: bool = field(default_factory=torch.is_grad_enabled)
     """Whether the views were made with gradients on."""
     first_version: int = field(init=False)
+    first_layout: tuple[Any, ...] = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "first_version", version(example(self.tensor)))
+        object.__setattr__(self, "first_layout", _layout(self.tensor))
 
     def _taken(self, item: Value, index: Value = None) -> Value:
         """Notes what eager knows of `item`: the one at `index` in a body, or else some that are taken outside."""
@@ -232,12 +234,24 @@ class Records(Rows):
         return TupleVariable(items) if self.kind is tuple else ListVariable(items, mutation_type=ValueMutationNew())
 
 
-def is_out_of_mode(rows: Rows) -> bool:
-    """Whether gradients are on, and `rows` has views that were made without, of a tensor that requires them."""
-    if isinstance(rows, Held):
-        return torch.is_grad_enabled() and not (rows.apart or rows.has_history) and example(rows.tensor).requires_grad
-    inner = rows.fields if isinstance(rows, Records) else [rows.rows] if isinstance(rows, Strided) else ()
-    return any(map(is_out_of_mode, inner))
+def held_in(rows: Rows) -> Iterator[Stacked | Pieces]:
+    if isinstance(rows, Stacked | Pieces):
+        yield rows
+    for inner in rows.fields if isinstance(rows, Records) else [rows.rows] if isinstance(rows, Strided) else ():
+        yield from held_in(inner)
+
+
+def is_stale(rows: Rows) -> bool:
+    """Whether views that are taken now would differ from those that eager took when it made `rows`."""
+    for views in (each for each in held_in(rows) if not each.apart):
+        gains_history = torch.is_grad_enabled() and not views.has_history and example(views.tensor).requires_grad
+        if gains_history or not all(map(same, _layout(views.tensor), views.first_layout)):
+            return True
+    return False
+
+
+def _layout(tensor: Value) -> tuple[Any, ...]:
+    return example(tensor).dim(), *example(tensor).shape, *example(tensor).stride()
 
 
 def as_tensor(rows: Rows) -> Value:

@@ -69,7 +69,7 @@ class Scope:
         self._context.enter_context(enter_new_scope())
         self._id, self._modes = current_scope_id(), modes.current()
 
-    def has_made(self, container: VariableTracker) -> bool:
+    def has_made(self, container: Any) -> bool:
         return container.source is None and container.mutation_type.scope >= self._id
 
     def check_modes(self) -> None:
@@ -101,6 +101,8 @@ class Loop(Scope):
     carried: dict[str, Value] = field(default_factory=dict)
     initial: dict[str, Value] = field(default_factory=dict)
     """The carried variables before the loop."""
+    gains: dict[tuple[str, Any], Value] = field(default_factory=dict)
+    """For each of them and each trait, the flag that says whether a row gives it that trait."""
     updated_in_place: set[str] = field(default_factory=set)
     """The carried numbers that an operator like `+=` makes a tensor. From the second row on, it changes that tensor."""
     growing: dict[str, Value] = field(default_factory=dict)
@@ -109,7 +111,8 @@ class Loop(Scope):
     """For a list whose last item the body reads, that item as an iteration finds it."""
     totals: dict[Any, Value] = field(default_factory=dict)
     """For the length of a piece of a split, the sum over all iterations."""
-    list_reads: dict[int, int] = field(default_factory=dict)
+    list_reads: dict[int, float] = field(default_factory=dict)
+    """How often the body reads each list. For one that the loop runs over, it is infinite."""
     picks_slices: bool = False
     """Whether its index is used on some dimension of a tensor, if not the first."""
     final_count: Value = None

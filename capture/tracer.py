@@ -18,7 +18,7 @@ from jagfuse.capture.context import Context
 from jagfuse.capture.instructions import NotOverRows
 from jagfuse.capture.scopes import Branch, Loop
 from jagfuse.capture.values import example, plain, variable
-from jagfuse.capture.variables import OUT_OF_MODE, Opaque, Refusal, RowsVariable
+from jagfuse.capture.variables import STALE, Opaque, Refusal, RowsVariable
 from jagfuse.ir.diagnostics import Declined, Location, UnbatchedLoopError, is_inside_torch, log
 
 # A bound method has a variable of its own on newer versions of torch.
@@ -149,7 +149,7 @@ class Tracer(Context):
         is_from_a_loop = sites & {*self.finished, *(loop.site for loop in self.loops)}
         if (self.loops or self.closing) and (is_from_a_loop or not isinstance(refusal.variable, RowsVariable)):
             self._leave_loop(Declined(refusal.reason))
-        if refusal.reason is OUT_OF_MODE:
+        if refusal.reason is STALE:
             self.finished |= sites  # The loop is refused before it begins, and is reported all the same.
         self._leave_sites(sites, Declined(refusal.reason))
 

@@ -58,9 +58,9 @@ def _tensors(leaves: Iterator[Tensor], marks: tuple[str, ...], dim: int | None =
     whole = next(leaves)
     with torch.set_grad_enabled(NO_HISTORY not in marks):
         if dim is None:
-            items = torch.unbind_copy(whole) if APART in marks else whole.unbind()
+            items = torch.ops.aten.unbind_copy.int(whole) if APART in marks else whole.unbind()
         else:
-            split = torch.split_with_sizes_copy if APART in marks else torch.split_with_sizes
+            split: Any = torch.split_with_sizes_copy if APART in marks else torch.split_with_sizes
             items = split(whole, lengths, dim) if (lengths := next(leaves).tolist()) else ()
     if FLAGGED not in marks:
         return items

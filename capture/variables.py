@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from torch._dynamo.variables import GetAttrVariable, VariableTracker
+from torch._dynamo.variables import ConstDictVariable, GetAttrVariable, ListVariable, VariableTracker
 from torch._dynamo.variables.base import ValueMutationExisting, ValueMutationNew
 
 from jagfuse.capture import lists, rows, unpacking, values
 from jagfuse.capture.audit.doubts import MIXED_TYPES, UNKNOWN, Trait
+from jagfuse.capture.audit.ledger import ledger
 from jagfuse.capture.rows import Rows
 from jagfuse.capture.sites import Site
 from jagfuse.ir.diagnostics import Declined
 
-OUT_OF_MODE = "rows that were taken under `no_grad` are used with gradients"
+STALE = "rows are used after gradients were turned on, or their tensor was reshaped in place"
 
 
 class Refusal(BaseException):
@@ -26,7 +27,7 @@ class Refusal(BaseException):
 class Opaque(VariableTracker):
     """Refuses whatever the tracer does not handle before Dynamo sees it."""
 
-    _nonvar_fields = {"sites", "reason", "parts", "kind", *VariableTracker._nonvar_fields}  # noqa: RUF012
+    _nonvar_fields = {"sites", "reason", "parts", "kind", "reads", *VariableTracker._nonvar_fields}  # noqa: RUF012
 
     def __init__(self, sites: Iterable[Site], reason: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -52,23 +53,34 @@ class RowsVariable(Opaque):
         super().__init__(sites, "a list of rows is used in a way that needs its items one by one", **kwargs)
         self.parts, self.kind = list(parts), kind
         self.is_spent = False
+        self.additions = 0
+        """How often it has been added to."""
+        self.reads: list[tuple[RowsVariable, int]] = []
+        """For an iterator: the lists that it runs over, with their `additions` when it was made."""
 
     @property
     def rows(self) -> Rows:
-        if any(map(rows.is_out_of_mode, self.parts)):
-            raise Refusal(self, OUT_OF_MODE)
+        if any(map(rows.is_stale, self.parts)):
+            raise Refusal(self, STALE)
         self.parts = [rows.join(self.parts, self.sites)]
         return self.parts[0]
 
     def take(self) -> Rows:
         """Its rows, to iterate over. An iterator can only give them once."""
-        if self.is_spent:
+        if self.is_spent or any(source.additions != additions for source, additions in self.reads):
             self.refuse()
         self.is_spent = self.kind not in (list, tuple, range)
         return self.rows
 
     def derived(self, content: Rows, kind: type | None = None) -> "RowsVariable":
-        return RowsVariable([content], kind or self.kind, self.sites)
+        return RowsVariable([content], kind or self.kind, self.sites).reading([self])
+
+    def reading(self, sources: Iterable[Any]) -> "RowsVariable":
+        """Makes an iterator depend on `sources`: eager's would see what is added to them later."""
+        if self.kind not in (list, tuple, range):
+            for source in (each for each in sources if isinstance(each, RowsVariable)):
+                self.reads += [(source, source.additions), *source.reads]
+        return self
 
     def var_getattr(self, tx: Any, name: str) -> VariableTracker:
         return GetAttrVariable(self, name) if name in ("append", "extend") else self.refuse()
@@ -84,6 +96,8 @@ class RowsVariable(Opaque):
             raise Refusal(self, declined.reason) from declined
         if self.kind not in (list, tuple, range):
             self.refuse()
+        held = [each for each in rows.held_in(self.rows) if each.apart]
+        ledger().copies.note_unpacked(id(self), [values.example(each.tensor) for each in held])
         codegen.add_push_null(lambda: codegen.load_import_from(unpacking.__name__, unpacking.unpack.__name__))
         for argument in (self.kind.__name__, layout):
             codegen.append_output(codegen.create_load_const_unchecked(argument))
@@ -94,9 +108,11 @@ class RowsVariable(Opaque):
 
 def wrap(item: Any, sites: Iterable[Site]) -> VariableTracker:
     """An item of some rows, as a variable."""
-    if isinstance(item, Rows):
-        return RowsVariable([item], tuple if isinstance(item, rows.Pieces) else list, sites)
-    return values.variable(item)
+    kind = tuple if isinstance(item, rows.Pieces) else list
+    result = RowsVariable([item], kind, sites) if isinstance(item, Rows) else values.variable(item)
+    if type(result) in (RowsVariable, ListVariable, ConstDictVariable):
+        ledger().containers.note(result, sites)
+    return result
 
 
 def _flattened(content: Rows) -> tuple[lists.Layout, list[values.Value]]:

@@ -1,5 +1,6 @@
 """Where the trace holds a copy and eager holds the tensor itself, makes sure that nobody can tell."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -38,6 +39,7 @@ class Copies:
         self._copies: dict[Memory, Copy] = {}
         self._alive: list[Tensor] = []
         self._restrided: set[Memory] = set()
+        self._unpacked: dict[int, Sequence[Tensor]] = {}
 
     def note_alias(self, result: Tensor, sources: Iterable[Tensor]) -> None:
         """In eager, `result` may be any of `sources`. While a body runs, the batcher keeps the two apart."""
@@ -49,6 +51,10 @@ class Copies:
         originals = [(each, version(each)) for key, each in self._roots(copy).items() if key != memory(copy)]
         self._copies[memory(copy)] = Copy(frozenset(sites), copy, version(copy), originals, is_list, repeats)
         self._sources.setdefault(memory(copy), [])
+
+    def note_unpacked(self, list_id: int, tensors: Sequence[Tensor]) -> None:
+        """A list leaves the compiled code, and its items are copied out of `tensors`."""
+        self._unpacked[list_id] = tensors
 
     def note_other_strides(self, copy: Tensor) -> None:
         """The items that `copy` holds are not contiguous in eager."""
@@ -91,8 +97,10 @@ class Copies:
         for place, node in enumerate(trace.nodes):
             made.setdefault(memory(fake(node)), place)
             last_read |= {memory(fake(each)): place for each in trace.tensor_inputs(node)}
-        outputs = {memory(fake(node)) for node in trace.tensor_inputs(trace.output)}
-        visible = outputs | {memory(fake(node)) for node in trace.graph.find_nodes(op="placeholder")}
+        unpacked = [tensor for tensors in self._unpacked.values() for tensor in tensors]
+        bare = [each for each in map(fake, trace.tensor_inputs(trace.output)) if id(each) not in map(id, unpacked)]
+        outputs = Counter(map(memory, [*unpacked, *bare]))
+        visible = outputs.keys() | {memory(fake(node)) for node in trace.graph.find_nodes(op="placeholder")}
         roots = {key: self._roots(copy.tensor).keys() for key, copy in self._copies.items()}
         for key, copy in self._copies.items():
             others = {*roots[key], *(other for other in roots if not roots[other].isdisjoint(roots[key]))} - {key}
@@ -103,6 +111,7 @@ class Copies:
                 any(version(original) != before for original, before in copy.originals)
                 or (version(copy.tensor) != copy.version and is_read)
                 or (key in outputs and is_seen)
+                or (copy.is_list and (outputs[key] > 1 or key in map(memory, bare)))
             ):
                 return copy
         return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from jagfuse.capture import values
+from jagfuse.capture.audit.containers import Containers
 from jagfuse.capture.audit.copies import Copies
 from jagfuse.capture.audit.doubts import Doubts
 from jagfuse.capture.audit.modes import Modes
@@ -14,6 +15,7 @@ from jagfuse.capture.audit.reach import Reach
 @dataclass
 class Ledger:
     copies: Copies = field(default_factory=Copies)
+    containers: Containers = field(default_factory=Containers)
     doubts: Doubts = field(default_factory=Doubts)
     modes: Modes = field(default_factory=Modes)
     reach: Reach = field(default_factory=Reach)

@@ -26,8 +26,8 @@ Scopes = tuple[fx.Node, ...]
 class _Packed:
     site: Site
     tensor: Tensor
-    marks: fx.Node
-    """An alias of the input that says which items are reached. It comes in all true."""
+    marks: fx.Node | None
+    """An alias of the input that says which items are reached, if there is one. It comes in all true."""
 
 
 class _Path(NamedTuple):
@@ -50,6 +50,10 @@ class Reach:
     def note_packed(self, site: Site, tensor: Tensor, marks: fx.Node) -> None:
         self._packed.append(_Packed(site, tensor, marks))
 
+    def note_joined(self, site: Site, tensor: Tensor) -> None:
+        """The graph itself has made `tensor` of a list's items, so all of them must be reached."""
+        self._packed.append(_Packed(site, tensor, None))
+
     def note_pick(self, tensor: Tensor) -> None:
         """`tensor` is one or some of the items of a list, and in eager owes nothing to the others."""
         self._picks[id(tensor)] = tensor
@@ -63,8 +67,8 @@ class Reach:
         paths = list(_Walk(trace, self._picks).paths())
         for packed in self._packed:
             ends = [path for path in paths if fake(path.node) is packed.tensor]
-            if all(path.needs or path.is_partial for path in ends):
-                if any(path.is_partial for path in ends):
+            if ends and all(path.needs or path.is_partial for path in ends):
+                if packed.marks is None or any(path.is_partial for path in ends):
                     return packed.site
                 for arm, index in dict.fromkeys((path.needs[-1], path.index) for path in ends):
                     _mark_in(arm, index, packed.marks, trace.loops[arm.graph])

@@ -68,7 +68,7 @@ def _split(context: Context, tensor: Value, sizes: Value = None, dim: Value = 0,
         return NotImplemented
     if type(sizes) in (ListVariable, TupleVariable) and sizes.source is not None:
         context.as_rows(sizes)
-    if not isinstance(sizes, RowsVariable):
+    if not isinstance(sizes, RowsVariable) or not -example(tensor).dim() <= dim < example(tensor).dim():
         return NotImplemented
     lengths, dim = rows.as_tensor(sizes.take()), dim % example(tensor).dim()
     if example(lengths).dim() != 1 or example(lengths).is_floating_point():
@@ -113,7 +113,8 @@ def _records(
     context: Context, fields: list[Rows], count: Value, kind: type, sources: tuple[Value, ...]
 ) -> RowsVariable:
     sites = context.lifted(fields[0], kind, sources).sites
-    return RowsVariable([Records(tuple, tuple(fields), lambda item: wrap(item, sites), length=count)], kind, sites)
+    content = Records(tuple, tuple(fields), lambda item: wrap(item, sites), length=count)
+    return RowsVariable([content], kind, sites).reading(sources)
 
 
 @handles(zip)

@@ -1,6 +1,7 @@
 """Loops and branches."""
 
 import inspect
+import math
 import operator
 from typing import Any
 
@@ -67,6 +68,7 @@ def _for_iter(context: Context, tx: Any, place: int) -> bool | None:
         raise NotOverRows(context.site(), iterator.sites)
     loop = context.open_loop(tx, context.site(), count, not counts_only, SUMMARY)
     loop.sources = iterator.sites
+    loop.list_reads |= {id(source): math.inf for source, _ in iterator.reads}
     context.enter_variables(loop, flow.loop(place + 1, place, flow.target(place)), place)
     tx.push(wrap(context.item(loop, content), iterator.sites))
     return True

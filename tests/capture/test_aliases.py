@@ -174,6 +174,70 @@ def one_list_many_times(x, o):
     return out
 
 
+@batched
+def one_list_by_two_names(x, o):
+    out = [row * 2 for row in x]
+    return out, out
+
+
+@batched
+def lists_of_numbers(x, o):
+    return [[k * 2 for k in row] for row in x.tolist()]
+
+
+@left
+def a_list_and_a_copy_of_it(x, o):
+    out = [row * 2 for row in x]
+    return out, list(out)
+
+
+@left
+def a_list_and_one_of_its_items(x, o):
+    out = [row * 2 for row in x]
+    return out, out[0]
+
+
+@left
+def a_change_to_each_record(x, o):
+    records = [{"sum": row.sum()} for row in x]
+    for record in records:
+        record["sum"] = record["sum"] * 2
+    return torch.stack([record["sum"] for record in records])
+
+
+@left
+def a_change_to_each_inner_list(x, o):
+    lists = [row.tolist() for row in x]
+    for numbers in lists:
+        numbers.append(1.0)
+    return lists
+
+
+@left
+def a_list_that_grows_under_its_loop(x, o):
+    work = o.tolist()
+    for k in work:
+        if k > 4:
+            work.append(k - 1)
+    return torch.tensor(work)
+
+
+@left
+def a_list_that_grows_under_an_iterator(x, o):
+    sums = [row.sum() for row in x]
+    numbered = enumerate(sums)
+    sums.append(x.sum())
+    return torch.stack([each * k for k, each in numbered])
+
+
+@left
+def rows_of_a_tensor_that_is_then_transposed(x, o):
+    square = x[:2] * 1
+    rows = square.unbind()
+    square.t_()
+    return torch.stack([row * 2 for row in rows])
+
+
 @pytest.mark.parametrize("function", BATCHED + LEFT)
 def test_aliases_are_eagers(function):
     assert is_batched(function, arguments) == (function in BATCHED)

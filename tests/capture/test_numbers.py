@@ -26,6 +26,13 @@ def total_of_long_rows(x, n):
     return total
 
 
+def total_of_means(x, n):
+    total = 0.0
+    for row in rows(x, n):
+        total += row.mean() if len(row) else 0.0
+    return total
+
+
 def best_mean(x, n):
     best = 0
     for row in rows(x, n):
@@ -105,6 +112,7 @@ CASES = {
     "any stops early": (lambda x, n: any(row.add_(1).sum() > 0 for row in rows(x, n)), given(PLAIN), False),
     "accumulator": (total_of_long_rows, given(PLAIN, True), True),
     "accumulator stays a number": (total_of_long_rows, given(TIED, True), False),
+    "accumulator of tensors and numbers": (total_of_means, given(WITH_EMPTY, True), True),
     "inner accumulator": (item_by_item, given(PLAIN, True), True),
     "inner accumulator stays a number": (item_by_item, given(WITH_EMPTY, True), False),
     "accumulator that is read": (running_total, given(PLAIN, True), False),

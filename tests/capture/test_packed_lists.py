@@ -94,6 +94,16 @@ def returns_some_items(items):
     return [x for x in items if len(x)]
 
 
+@left
+def zips_with_something_shorter(items):
+    return torch.stack([x.sum() * scale for x, scale in zip(items, torch.ones(2))])
+
+
+@left
+def returns_a_copy_of_the_list(items):
+    return list(items), torch.stack([x.sum() for x in items])
+
+
 @pytest.mark.parametrize("function", BATCHED + LEFT)
 def test_gradients_are_eagers_and_so_are_the_absent_ones(function):
     assert is_batched(function, leaves) == (function in BATCHED)
