@@ -64,10 +64,11 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
         session.restart(output)
     _raise_if_strict(session)
 
-    reads_data, drawn = _reads_data(module, session, output), generators_of(module)
+    reads_data = _reads_data(module, session, output)
     can_retry = retry.may_retry(
         module, bool(changed and (tracer.finished or session.packed_sites)) or (reads_data and bool(journal.rewrites))
     )
+    drawn = generators_of(module) if can_retry else []
     session.allow_data_dependence(output, bool(journal.rewrites or tracer.finished))
     try:
         # Inductor may refuse a size that depends on data. That must show now, and not in the first backward.

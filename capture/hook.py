@@ -19,6 +19,7 @@ from torch._dynamo import convert_frame, exc
 from torch._dynamo.bytecode_transformation import create_instruction
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase, ReturnValueOp
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import orig_code_map
 from torch._dynamo.variables.builder import VariableBuilder
 
@@ -166,7 +167,7 @@ def install(recognise: Callable[[Any], Client | None]) -> None:
         if (client := _client(arguments["compiler_fn"], recognise)) is None or arguments.get("export"):
             return compile_frame(*args, **kwargs)
         code, namespace = arguments["code"], arguments["globals"]
-        session = Session(client, packing_for(code))
+        session = Session(client, packing_for(code), getattr(arguments.get("cache_size"), "num_cache_entries", 0))
         # Guards that are to be filtered or saved must stay of Dynamo's own kinds.
         is_watched = getattr(arguments.get("hooks"), "guard_filter_fn", None) or arguments.get("package")
         frame = _Frame(session, owns_guards=not is_watched)
@@ -206,7 +207,11 @@ def _compile(session: Session, compile_frame: Callable[[], Any], arguments: Mapp
         if is_final():
             raise
     session.is_given_up = True
-    return compile_frame()
+    try:
+        return compile_frame()
+    except Exception as error:
+        session.note_fault(error, "guarding a refusal", [])
+        return ConvertFrameReturn()
 
 
 def _client(compiler: Any, recognise: Callable[[Any], Client | None]) -> Client | None:

@@ -30,8 +30,9 @@ class Client:
 
 
 class Session:
-    def __init__(self, client: Client, packing: Any) -> None:
-        self.client, self.packing = client, packing
+    def __init__(self, client: Client, packing: Any, versions: int) -> None:
+        """`versions` is how often the function has been compiled before."""
+        self.client, self.packing, self._versions = client, packing, versions
         self.journal = Journal()
         self.disabled: set[Site] = set()
         self.tail_readers: set[Site] = set()
@@ -105,7 +106,7 @@ class Session:
     def restart(self, output: Any, disable: Iterable[Site] = ()) -> NoReturn:
         self.disabled.update(disable)
         if self._left.keys() - self._disabled_before:
-            self.causes += causes.settings_read(output)
+            self.causes += causes.settings_read(output, self._versions < causes.MAX_VERSIONS)
         # Dynamo's notes on where the graph breaks hold only for a trace that goes the same way.
         output.root_tx.speculation_log.clear()
         raise RestartAnalysis(restart_reason="jagfuse traces the frame again, with less of it lifted")

@@ -112,6 +112,15 @@ def test_a_refusal_that_lasts_is_not_traced_again_for_other_sizes():
     assert counters["frames"]["total"] == frames
 
 
+def test_a_step_count_does_not_use_up_the_recompiles():
+    model = Pool(lambda model, row: prints(model, row * model.level))
+    compiled = torch.compile(model, backend="jagfuse")
+    for model.level in range(2, 14):
+        compiled(*ragged([2, 3])[::2])
+    model.level = 1
+    assert jagfuse.explain(compiled.eval(), *ragged([2, 3])[::2]).rewrites
+
+
 def test_a_refused_loop_still_raises_under_fullgraph():
     with pytest.raises(torch._dynamo.exc.Unsupported):
         torch.compile(Pool(prints), backend="jagfuse", fullgraph=True)(*ragged([2, 3])[::2])
