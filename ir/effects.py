@@ -15,6 +15,7 @@ from jagfuse.ir.symbols import fake
 
 aten = torch.ops.aten
 
+_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 _KNOWN_PACKAGES = {"torch", "_operator", "builtins", "math", "jagfuse"}
 _DTENSOR_EXCHANGES = ("prim_redistribute", "redistribute", "full_tensor")
 
@@ -84,7 +85,7 @@ def expose_writes(module: fx.GraphModule) -> None:
     graphs = [module.graph, *(node.meta["body"].graph for node in module.graph.nodes if "body" in node.meta)]
     nodes = [node for graph in graphs for node in graph.nodes]
     targets = [each for node in nodes if not changes_metadata(node) for each in evident_writes(node)]
-    aliases = [node for node in nodes if node.target is torch._C._autograd._get_data_attr]
+    aliases = [node for node in nodes if node.target is _DATA]
     hidden = set[int]().union(*map(storages, [*targets, *filter(has_changed, aliases)]))
     counted = set[int]().union(*map(storages, filter(has_changed, nodes))) if aliases else set()
     stale = [node for node in nodes if hidden & storages(node)] if hidden else []

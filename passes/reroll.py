@@ -42,9 +42,10 @@ class _Seed:
 
 
 def reroll(module: fx.GraphModule, journal: Journal) -> None:
-    tried: set[fx.Node] = set()
-    while group := next(_loops(module.graph, tried), None):
-        tried.update(seed.sink or seed.series[0] for seed in group)
+    # Batching can leave a loop of its own, as `vmap` does for an operator with no rule. That one is not tried.
+    untried = set(module.graph.nodes)
+    while group := next(_loops(module.graph, untried), None):
+        untried -= {seed.sink or seed.series[0] for seed in group}
         where = Location.of(group[0].series[0])
         template = Template(module.graph, len(group[0].series))
         try:
@@ -62,7 +63,7 @@ def reroll(module: fx.GraphModule, journal: Journal) -> None:
             template.discard_unused()
 
 
-def _loops(graph: fx.Graph, tried: set[fx.Node]) -> Iterator[list[_Seed]]:
+def _loops(graph: fx.Graph, untried: set[fx.Node]) -> Iterator[list[_Seed]]:
     """Seeds of one length whose iterations are interleaved."""
     seeds, writes = [], defaultdict(list)
     for node in graph.nodes:
@@ -71,7 +72,7 @@ def _loops(graph: fx.Graph, tried: set[fx.Node]) -> Iterator[list[_Seed]]:
         elif evident_writes(node):
             writes[node.target, node.stack_trace].append(node)
     seeds += [_Seed(tuple(series)) for series in writes.values()]
-    seeds = [seed for seed in seeds if len(seed.series) >= MIN_ROWS and (seed.sink or seed.series[0]) not in tried]
+    seeds = [seed for seed in seeds if len(seed.series) >= MIN_ROWS and (seed.sink or seed.series[0]) in untried]
     for seed in sorted(seeds, key=lambda seed: seed.series[0]):
         first, *_, last = seed.series
         yield [

@@ -246,7 +246,8 @@ class Template:
 
     def _call(self, series: Series) -> fx.Node:
         args, kwargs = (self._value(each) for each in zip(*map(_parts, series), strict=True))
-        return self.body.create_node(*_outline(series[0]), args, kwargs)
+        op, target = _outline(series[0])
+        return self.body.create_node(op, target, args, kwargs)
 
     def _piece(self, series: Series, split: fx.Node) -> fx.Node:
         source, dim = self._operand(call_of(split)["self"]), _dim_of(split)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from jagfuse.ir.calls import Forms, call_of, match
+from jagfuse.ir.calls import Call, Forms, call_of, match
 from jagfuse.ir.effects import has_changed, overwritten_by, storages
 from jagfuse.ir.errors import BadLookup
 from jagfuse.ir.jagged import INDEX_OUT_OF_RANGE, ops
@@ -145,14 +145,10 @@ def _redo(work: Work, trim: fx.Node) -> None:
             whole = fake(operand)
             with whole.fake_mode:
                 value = whole.as_strided((rows, *whole.shape[1:]), whole.stride())
-            spelling: Any = (
-                (operator.getitem, (operand, slice(call["end"])))
-                if call.family is aten.slice
-                else (torch.narrow, (operand, 0, 0, call["length"]))
-            )
-            trimmed[operand] = insert(trim, "call_function", *spelling, {}, value)
+            trimmed[operand] = insert(trim, "call_function", *_trim_like(call, operand), {}, value)
         return trimmed[operand]
 
+    spelling: tuple[str, Any, Any, Any]
     for node, operands in sorted(work.items()):
         if layer := match(node, _LAYERS):
             spelling = ("call_function", layer.op, *layer.edited({_row_slot(node): trim_of(operands[0])}))
@@ -167,3 +163,10 @@ def _redo(work: Work, trim: fx.Node) -> None:
     trim.replace_all_uses_with(trimmed[call["self"]])
     for node in [trim, *sorted(work, reverse=True)]:
         node.graph.erase_node(node)
+
+
+def _trim_like(trim: Call, operand: fx.Node) -> tuple[Any, tuple[Any, ...]]:
+    """A function and its arguments. Unlike their operators, these take a 0-d tensor for the length."""
+    if trim.family is aten.slice:
+        return operator.getitem, (operand, slice(trim["end"]))
+    return torch.narrow, (operand, 0, 0, trim["length"])

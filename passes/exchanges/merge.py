@@ -17,12 +17,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
+from jagfuse.ir.calls import call_of
 from jagfuse.ir.diagnostics import Journal, Location
-from jagfuse.ir.effects import written
+from jagfuse.ir.effects import overwritten_by
 from jagfuse.ir.exchange import Protocol, exchange_all, merges
 from jagfuse.ir.modes import mode_of
+from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import fake
 from jagfuse.passes.exchanges.lengths import warn_of_overwritten_lengths
 from jagfuse.passes.exchanges.recognize import Exchange, collective, recognize
@@ -67,9 +68,10 @@ def _is_differentiated(node: fx.Node) -> bool:
     seen, pending = {node}, [node]
     while pending:
         for user in pending.pop().users.keys() - seen:
-            if user.op == "output" or written(user):
+            if user.op == "output" or overwritten_by([user]):
                 return True
-            if mode_of(user).grad and any(getattr(each, "requires_grad", False) for each in tree_leaves(fake(user))):
+            learns = call_of(user).steps is None or any(each.requires_grad for each in tensors_in(fake(user)))
+            if learns and mode_of(user).grad:
                 seen.add(user)
                 pending.append(user)
     return False

@@ -199,3 +199,18 @@ def test_the_users_check_in_any_iteration_is_kept(checked):
 def test_a_check_on_constant_bounds_is_made_once_while_compiling():
     report = assert_batched(REROLLED["channels last"], images(), passes=["reroll"], **UNLIFTED)
     assert "require" not in report.stages[-1].code
+
+
+@torch.library.custom_op("reroll::no_vmap_rule", mutates_args=())
+def no_vmap_rule(row: torch.Tensor) -> torch.Tensor:
+    return row.flip(0)
+
+
+no_vmap_rule.register_fake(torch.empty_like)
+
+
+def test_a_loop_that_batching_leaves_is_not_rerolled_again():
+    function, x = thrice(lambda x, i: no_vmap_rule(x[i])), torch.randn(3, 4)
+    compiled = torch.compile(function, backend="jagfuse", **UNLIFTED)
+    assert_same(compiled(x), function(x))
+    assert len(jagfuse.explain(compiled, x).rewrites) <= 1
