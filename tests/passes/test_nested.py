@@ -62,7 +62,9 @@ def test_built_inside_is_one_kernel_each_way_and_pads_nothing(returns_nested, ta
 def test_result_combines_with_the_input():
     values, _, offsets = ragged(SIZES)
     nested, dense = nested_tensor_from_jagged(values, offsets), torch.randn(len(SIZES), 1, 4)
-    result = torch.compile(chain, backend="jagfuse")(nested, dense)
+    compiled = torch.compile(chain, backend="jagfuse")
+    result = compiled(nested, dense)
+    assert [finding.pass_name for finding in jagfuse.explain(compiled, nested, dense).rewrites] == ["nested"]
     assert result.shape[1] == nested.shape[1]
     assert_same((result + nested).values(), by_rows(chain, values, offsets, dense) + values)
 

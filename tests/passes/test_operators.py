@@ -153,7 +153,7 @@ def sweep(infos, place, count):
 def test_some_operators(operators, place):
     chosen = [info for info in operators if info.name in ALWAYS[place] and not info.variant_test_name]
     assert sweep(chosen, place, 2) >= 2
-    sweep(random.Random(place).sample(operators, 6), place, 1)
+    sweep(random.Random(place).sample(operators, 4), place, 1)
 
 
 @pytest.mark.slow

@@ -103,6 +103,7 @@ def test_extreme_of_only_empty_rows_raises(reduce):
     def function(values, lengths):
         return reduce(pad_sequence(values.split(lengths.tolist()), batch_first=True))
 
+    assert_batched(function, ragged([2, 0])[:2], passes=["padding"], grad=False)
     compiled, args = torch.compile(function, backend="jagfuse"), ragged([0, 0])[:2]
     with pytest.raises(IndexError, match="non-zero size"):
         compiled(*args)

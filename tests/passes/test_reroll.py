@@ -78,7 +78,9 @@ def test_a_loop_over_weights_is_not_reported():
     function = torch.compile(
         lambda x: torch.stack([x[i] @ w for i, w in enumerate(weights)]), backend="jagfuse", **UNLIFTED
     )
-    report = jagfuse.explain(function, torch.randn(3, 4))
+    x = torch.randn(3, 4)
+    assert_same(function(x), torch.stack([row @ w for row, w in zip(x, weights)]))
+    report = jagfuse.explain(function, x)
     assert not report.rewrites
     assert not report.declined
 

@@ -30,8 +30,11 @@ def test_sizes_are_read_together():
 
 
 def test_numbers_that_cut_nothing_are_read_as_written():
-    report = jagfuse.explain(lambda x, n: x * n[0].item() + n[1].item(), torch.ones(3), torch.tensor([2, 7]))
-    assert not report.rewrites
+    def function(x, n):
+        return x * n[0].item() + n[1].item()
+
+    with without_inductor():
+        assert_as_eager(function, lambda: (learning(3), torch.tensor([2, 7])), "scalars", rewrites=False)
 
 
 READS = {

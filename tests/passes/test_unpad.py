@@ -63,7 +63,8 @@ def test_graph_does_not_grow_with_the_features():
     sizes = []
     for features in (3, 100):
         torch._dynamo.reset()
-        sizes.append(jagfuse.explain(by_slice, *reply(features)).stages[-1].code.count("\n"))
+        report = assert_batched(by_slice, reply(features), passes=["unpad", "batch"], grad=False)
+        sizes.append(report.stages[-1].code.count("\n"))
     assert sizes[0] == sizes[1]
 
 
@@ -87,9 +88,10 @@ def test_a_layer_never_runs_on_padding(length):
 
 
 def test_a_trim_stays_behind_work_that_mixes_rows():
-    layer = torch.nn.Linear(4, 2)
-    report = jagfuse.explain(lambda x: layer(x).softmax(0)[:3], torch.randn(8, 4))
-    assert not report.rewrites
+    def function(x, weight):
+        return F.linear(x, weight).softmax(0)[:3]
+
+    assert_as_eager(function, lambda: (learning(8, 4), learning(2, 4)), "unpad", rewrites=False)
 
 
 def test_splitting_without_a_trim_says_that_it_looks_padded():
@@ -103,6 +105,7 @@ def test_splitting_without_a_trim_says_that_it_looks_padded():
 def test_a_short_reply_gives_both_numbers():
     padded, lengths = reply()
     total = int(lengths.sum())
+    assert_batched(by_slice, (padded[:total], lengths), passes=["unpad"], grad=False)
     with pytest.raises(RuntimeError, match=rf"(?s)(?=.*\b{total}\b)(?=.*\b{total - 2}\b)"):
         torch.compile(by_slice, backend="jagfuse")(padded[: total - 2], lengths)
 

@@ -286,11 +286,12 @@ def test_random_ops_keep_their_order():
         first = F.dropout(bag(i, u))
         return first + bag(j, v, per_sample_weights=torch.rand(j.shape))
 
-    args, results = two_tables(), []
-    for call in (function, torch.compile(function, backend=QuickBackend())):
+    args, results, backend = two_tables(), [], QuickBackend()
+    for call in (function, torch.compile(function, backend=backend)):
         torch.manual_seed(1)
         results.append(call(*args))
     assert_same(*results)
+    assert backend.groups == [[1], [1]]
 
 
 def test_max_norm_stays_between_its_neighbours():
@@ -327,7 +328,9 @@ def test_sparse_frozen_and_unused_tables_get_the_gradients_that_eager_gives():
         layouts = [None if bag.weight.grad is None else bag.weight.grad.layout for bag in bags]
         return [x.requires_grad for x in results], layouts, [bag.weight.grad.to_dense() for bag in bags[:2]]
 
-    actual, expected = gradients(lambda f: torch.compile(f, backend=QuickBackend())), gradients(lambda f: f)
+    backend = QuickBackend()
+    actual, expected = gradients(lambda f: torch.compile(f, backend=backend)), gradients(lambda f: f)
+    assert backend.groups == [[1] * 5]
     assert (
         actual[:2] == expected[:2] == ([True, True, False, True, True], [torch.sparse_coo, torch.strided, None, None])
     )
