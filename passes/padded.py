@@ -224,7 +224,7 @@ class Evaluator:
         if family is aten.bmm:
             return self._product(step, *args)
         is_copy = family in (aten._to_copy, aten.clone, aten.alias, aten.detach) or step.op is aten.where.self
-        if not (is_copy or torch.Tag.pointwise in getattr(step.op, "tags", ())):
+        if not (is_copy or torch.Tag.pointwise in getattr(step.op, "tags", ())) or not isinstance(step.result, Tensor):
             _refuse(step.op)
         return self._on_both(
             lambda *views: rule_for(step.op)(self._batch, step, *views, **kwargs), args, step.result.dim()

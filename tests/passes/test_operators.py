@@ -1,4 +1,4 @@
-"""Torch's own samples of its operators, in loop-free programs, at the places where the passes look."""
+"""Torch's own samples of its operators, in programs with no loop of their own, at the places where the passes look."""
 
 import random
 
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from pass_support import compiled_outcome, outcome
 from support import without_inductor
 from torch.nested import nested_tensor_from_jagged
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 SAMPLES_EACH = 2
@@ -18,6 +19,7 @@ ALWAYS = {
     "in a stack": ("softmax", "sub"),
     "in a cat": ("exp", "amax"),
     "on a nested tensor": ("mul", "atan2", "tanh"),
+    "on a padded tensor": ("mul", "frexp", "log"),
 }
 """Besides a seeded draw, the quick part has the operators that a pass acts on, and some that are nearly those."""
 
@@ -38,15 +40,22 @@ def items_of(apply, x):
     return [apply(rows[0]), apply(rows[1]), apply(rows[2])]
 
 
+def per_row_of(x):
+    """Makes a second operand of the sample's shape one with an entry for each of three rows."""
+    return lambda other: other.reshape(-1, x.shape[-1])[[0, -1, 0], None] if other.shape == x.shape else other
+
+
 def on_a_nested_tensor(apply, x):
-    """A second operand of the sample's shape becomes one with an entry for each row."""
     values = x.reshape(-1, x.shape[-1])
     rows = nested_tensor_from_jagged(values, torch.tensor([0, 1, 1, values.shape[0]]))
+    return apply(rows * torch.ones(3, 1, 1), per_row_of(x)).values()
 
-    def per_row(other):
-        return other.reshape(values.shape)[[0, -1, 0], None] if other.shape == x.shape else other
 
-    return apply(rows * torch.ones(3, 1, 1), per_row).values()
+def on_a_padded_tensor(apply, x):
+    values, lengths = x.reshape(-1, x.shape[-1]), torch.tensor([1, 0, x.shape[:-1].numel() - 1])
+    return apply(pad_sequence(values.split(lengths.tolist()), batch_first=True, padding_value=0.5), per_row_of(x)).sum(
+        1
+    )
 
 
 PLACES = {
@@ -55,6 +64,7 @@ PLACES = {
     "in a stack": (lambda apply, x: torch.stack(items_of(apply, x), -1), "reroll"),
     "in a cat": (lambda apply, x: torch.cat(items_of(apply, x)), "reroll"),
     "on a nested tensor": (on_a_nested_tensor, "nested"),
+    "on a padded tensor": (on_a_padded_tensor, "padding"),
 }
 
 
@@ -62,8 +72,10 @@ PLACES = {
 def operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
+    # Private operators trust their arguments, and crash on other shapes than the sample's.
     # Those that torch wraps to seed them draw random numbers, which no two runs share.
-    usable = (info for info in op_db if torch.float32 in info.supported_dtypes("cpu"))
+    public = (info for info in op_db if info.name.startswith("__") or not info.name.startswith("_"))
+    usable = (info for info in public if torch.float32 in info.supported_dtypes("cpu"))
     steady = (info for info in usable if not info.has_nondeterministic_output)
     return [
         info for info in steady if "wrapper_set_seed" not in getattr(getattr(info.op, "__code__", None), "co_names", ())
