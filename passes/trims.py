@@ -148,17 +148,18 @@ def _redo(work: Work, trim: fx.Node) -> None:
             trimmed[operand] = insert(trim, "call_function", *_trim_like(call, operand), {}, value)
         return trimmed[operand]
 
-    spelling: tuple[str, Any, Any, Any]
     for node, operands in sorted(work.items()):
         if layer := match(node, _LAYERS):
-            spelling = ("call_function", layer.op, *layer.edited({_row_slot(node): trim_of(operands[0])}))
+            op, target = "call_function", layer.op
+            args, kwargs = layer.edited({_row_slot(node): trim_of(operands[0])})
         else:  # All the slots of a pointwise call are alike.
             slots = {each: trim_of(each) if each in operands else each for each in node.all_input_nodes}
-            spelling = (node.op, node.target, *fx.map_arg((node.args, node.kwargs), slots.__getitem__))
+            op, target = node.op, node.target
+            args, kwargs = fx.map_arg((node.args, node.kwargs), slots.__getitem__)
         whole = fake(node)
         with whole.fake_mode:
             value = whole.new_empty(rows, *whole.shape[1:], requires_grad=whole.requires_grad)
-        trimmed[node] = insert(trim, *spelling, fake(trim) if node is call["self"] else value)
+        trimmed[node] = insert(trim, op, target, args, kwargs, fake(trim) if node is call["self"] else value)
         trimmed[node].stack_trace = node.stack_trace
     trim.replace_all_uses_with(trimmed[call["self"]])
     for node in [trim, *sorted(work, reverse=True)]:
