@@ -66,17 +66,18 @@ class Loop:
 
     def eager(self, lengths, *tensors):
         rows = [self.row(tensors, index, length, torch.narrow) for index, length in enumerate(lengths.tolist())]
-        flat = [torch.cat([each.reshape(-1) for each in column]) for column in zip(*rows, strict=True)]
-        return (*flat, *(torch.tensor([_code(each) for each in column]) for column in zip(*rows)))
+        joined = [torch.cat([_led_by(dims, each) for each in column]) for dims, *column in zip(self.ragged, *rows, strict=True)]
+        return (*joined, *(torch.tensor([_code(each) for each in column]) for column in zip(*rows)))
 
     def body(self, lengths, *tensors):
         index = row_loop.each(ROWS)
         length = body_ops.item(lengths.select(0, index)) if self.cut else None
         results = self.row(tensors, index, length, body_ops.narrow)
-        flat, codes = [each.reshape(-1) for each in results], [_code(each) for each in results]
+        self.ragged = [[dim for dim, n in enumerate(each.shape) if row_loop.is_data_dependent(n)] for each in results]
+        pieces, codes = list(map(_led_by, self.ragged, results)), list(map(_code, results))
         row_loop.close(index)
-        flat = [row_loop.concatenate(each, index, 0, None) for each in flat]
-        return (*flat, *(row_loop.collect(each, index, ROWS) for each in codes))
+        joined = [row_loop.concatenate(each, index, 0, None) for each in pieces]
+        return (*joined, *(row_loop.collect(each, index, ROWS) for each in codes))
 
     def batched(self, *inputs):
         """The batched loop as a module, or None if torch cannot trace its body or jagfuse declines it."""
@@ -107,6 +108,11 @@ def _function(method):
     return lambda *args: method(*args)
 
 
+def _led_by(ragged, tensor):
+    """In a form that rows can be joined in, along the first dimension."""
+    return tensor.reshape(-1) if ragged[1:] else tensor.movedim(ragged[0], 0) if ragged else tensor.unsqueeze(0)
+
+
 def _code(tensor):
     """One number for a shape."""
     return functools.reduce(lambda code, size: 7 * code + size, tensor.shape, tensor.dim())
@@ -124,7 +130,7 @@ def _rows_like(tensor):
 def outcome(call, inputs):
     results = call(*inputs)
     outputs, leaves = ([each for each in side if each.requires_grad] for side in (results, inputs))
-    seeds = [torch.linspace(0.5, 1.5, len(each)).to(each.dtype) for each in outputs]
+    seeds = [torch.linspace(0.5, 1.5, each.numel()).view(each.shape).to(each.dtype) for each in outputs]
     gradients = torch.autograd.grad(outputs, leaves, seeds, materialize_grads=True) if outputs else ()
     return results, [each.requires_grad for each in results], gradients
 
