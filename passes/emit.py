@@ -29,7 +29,7 @@ _NEVER_SHARED = (aten.clone.default, gates.gate._opoverload)
 
 def is_query(op: Any) -> bool:
     """Whether `op` only asks about metadata."""
-    names = ("sym_", "dim.", "is_contiguous", "is_non_over", "is_strides")
+    names = ("sym_", "dim.", "size.", "stride.", "numel.", "is_contiguous", "is_non_over", "is_strides")
     return op.namespace == "prim" or op.__name__.startswith(names)
 
 
@@ -42,10 +42,12 @@ def faking(graph: fx.Graph) -> Iterator[Any]:
     with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher(), mode:
         pending = mode.shape_env.pending_fresh_unbacked_symbols
         before = list(pending)
+        # Few calls repeat, so making keys for the cache costs more than it saves.
+        caches, mode.cache_enabled = mode.cache_enabled, False
         try:
             yield mode
         finally:
-            pending[:] = before
+            pending[:], mode.cache_enabled = before, caches
 
 
 @contextlib.contextmanager

@@ -86,7 +86,7 @@ class Evaluator:
             count = self._counts[original(padding.lengths)] = batch.counted(batch.name(rows, lengths))
             frame = Frame(rows, (count,) * 2, {item_dim: rows.child(lengths, items.shape[0])})
             view = batch.wrap(items[:, None, None], frame)
-            fills = batch.full(view.resized(item_dim, ONE).shape, fill, grid.dtype, grid.device)
+            fills = batch.full(view.resized(item_dim, ONE).shape, fill, grid.dtype)
         self.padded[call_of(write)["self"]] = Padded(view, fills, padding.row_dim, item_dim)
 
     def evaluate(self, node: fx.Node, place: fx.Node) -> None:
@@ -136,7 +136,7 @@ class Evaluator:
             shape = tuple(
                 ONE if dim in (row_dim, item_dim) else expression(size) for dim, size in enumerate(value.shape)
             )
-            items, fill = (batch.full(shape, truth, torch.bool, value.device) for truth in (on_items, not on_items))
+            items, fill = (batch.full(shape, truth, torch.bool) for truth in (on_items, not on_items))
             items = batch.expand(items, (*shape[:item_dim], count, *shape[item_dim + 1 :]))
         return Padded(items, fill, row_dim, item_dim)
 
@@ -191,18 +191,18 @@ class Evaluator:
                 values |= {
                     id(old): new for old, new in zip(tree_leaves(step.result), tree_leaves(outputs), strict=True)
                 }
-            return tree_map_only(Tensor, lambda tensor: self._finished(values[id(tensor)]), result)
+            return tree_map_only(Tensor, lambda tensor: self._finished(values[id(tensor)], tensor.device), result)
 
     def _check_extent(self, value: Padded, result: Tensor) -> None:
         """One row, or one place, can be broadcast to many."""
         if not (same(result.shape[value.row_dim], self._rows) and same(result.shape[value.item_dim], self._length)):
             _refuse("a broadcast")
 
-    def _finished(self, value: Any) -> Any:
+    def _finished(self, value: Any, device: torch.device) -> Any:
         if isinstance(value, Padded | _Folded):
             return value if isinstance(value, Padded) else _refuse("a reshape")
         data = self._batch.read(value, self._batch.frame(value.shape, self._batch.root))
-        return data.squeeze(0).clone(memory_format=torch.contiguous_format)
+        return data.squeeze(0).to(device).clone(memory_format=torch.contiguous_format)
 
     def _step(self, step: Step, args: Any, kwargs: Any) -> Any:
         operands = [each for each in tree_leaves(args) if isinstance(each, Padded | _Folded)]

@@ -84,7 +84,7 @@ class Batch(Memory):
         frame = self.frame_for([view], ())
         return self.name(frame.scope, self.read(view.without(range(view.rank)), frame).detach())
 
-    def full(self, shape: Shape, value: Any, dtype: torch.dtype, device: torch.device | None = None) -> View:
+    def full(self, shape: Shape, value: Any, dtype: torch.dtype) -> View:
         expr, device = self.expr(value), self.root.device
         if self.varies(expr):
             return self.map(lambda data: data.to(dtype), self.expand(self.scalar(expr), shape))

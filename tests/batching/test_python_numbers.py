@@ -93,8 +93,7 @@ def test_arithmetic_on_lengths_needs_no_check():
 
 def test_the_maximum_of_numbers_orders_nan_as_python_does():
     function = over_rows("row.sum(0) + max(1.0, row.mean().item())")
-    assert_batched(function, ragged([2, 1, 3])[:2])
-    assert_falls_back(function, ragged([2, 0, 3])[:2], "NaN")
+    assert_batched(function, ragged([2, 1, 3])[:2], ragged([2, 0, 3])[:2])
 
 
 @pytest.mark.parametrize("combine", [torch.maximum, torch.minimum])

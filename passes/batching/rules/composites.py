@@ -10,6 +10,7 @@ from torch import Tensor
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import accumulator
+from jagfuse.ir.symbols import expression
 from jagfuse.passes.batching.rules.reductions import dims_of
 from jagfuse.passes.batching.rules.table import composite
 
@@ -63,12 +64,14 @@ composite(aten.logsumexp)(body_ops.logsumexp)
 @composite(aten.linalg_vector_norm)
 def _norm(tensor: Tensor, order: Any = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     wide = _wide(tensor.to(dtype or tensor.dtype))
+    for dim in dims_of(tensor.dim(), dims) if order < 0 else ():
+        row_loop.assume(tensor.shape[dim] > 0, True, "RuntimeError", "an empty row has no norm of a negative order")
     if order == 2:
         result = _root((wide * wide).sum(dims, keepdim))
     elif order in (math.inf, -math.inf):
         result = (torch.amax if order > 0 else torch.amin)(wide.abs(), dims or (), keepdim)
     elif order in (0, 1):
-        result = (wide.abs() if order else (wide != 0).to(wide.dtype)).sum(dims, keepdim)
+        result = (wide.abs() if order else torch.where(wide == 0, wide.abs(), 1)).sum(dims, keepdim)
     else:
         total = (wide.abs() ** order).sum(dims, keepdim)
         result = torch.where(total == 0, 0 if order > 0 else math.inf, torch.where(total == 0, 1, total) ** (1 / order))
@@ -89,6 +92,8 @@ composite(aten.count_nonzero)(lambda tensor, dims=None: (tensor != 0).sum(dims))
 
 
 def _shifted(tensor: Tensor, dim: int) -> Tensor:
+    if 0 in map(expression, tensor.shape):
+        return _wide(tensor)
     return _wide(tensor) - body_ops.largest(_wide(tensor).detach(), dim)
 
 
@@ -114,7 +119,7 @@ def _log_softmax(tensor: Tensor, dim: int, to_float: bool) -> Tensor:
 def _normalised(tensor: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
     variance, mean = _moments(tensor, dims, 0, True)
     scale = (variance + eps).rsqrt()
-    return (_wide(tensor) - mean) * scale, mean, scale
+    return (_wide(tensor) - mean) * scale, mean.detach(), scale.detach()
 
 
 def _affine(tensor: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
@@ -126,7 +131,8 @@ def _affine(tensor: Tensor, weight: Tensor | None, bias: Tensor | None, trailing
 @composite(aten.native_layer_norm)
 def _layer_norm(tensor: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     result, mean, scale = _normalised(tensor, list(range(-len(shape), 0)), eps)
-    return _affine(result, weight, bias).to(tensor.dtype), mean, scale
+    kept = getattr(weight, "dtype", tensor.dtype) if tensor.is_cpu else mean.dtype
+    return _affine(result, weight, bias).to(tensor.dtype), mean.to(kept), scale.to(kept)
 
 
 @composite(aten.native_batch_norm, aten._native_batch_norm_legit.default)

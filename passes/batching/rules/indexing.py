@@ -135,8 +135,10 @@ def _along(dim: int, tensor: Tensor, index: Tensor) -> Indices:
     return [*[None] * (dim % tensor.dim()), index.reshape(1) if index.dim() == 0 else index]
 
 
-def _everywhere(dim: int, index: Tensor) -> Indices:
+def _everywhere(dim: int, tensor: Tensor, index: Tensor) -> Indices:
     """The indices that `gather` and `scatter` imply."""
+    if index.dim() != tensor.dim() or index.dtype not in (torch.int32, torch.int64):
+        raise Declined("the loop gathers or scatters with an index of another rank, or of narrow integers")
     counts = [torch.arange(size, device=index.device) for size in index.shape]
     grid = [count[(slice(None), *[None] * (index.dim() - 1 - at))] for at, count in enumerate(counts)]
     return [index if at == dim % index.dim() else count for at, count in enumerate(grid)]
@@ -149,7 +151,7 @@ def _index_select(tensor: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @composite(aten.gather)
 def _gather(tensor: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
-    return lookup(tensor, _everywhere(dim, index), False)
+    return lookup(tensor, _everywhere(dim, tensor, index), False)
 
 
 @composite(aten.scatter_.src, aten.scatter_.value)
@@ -157,7 +159,7 @@ def _scatter_along(tensor: Tensor, dim: int, index: Tensor, source: Any, accumul
     for at, size in enumerate(index.shape if isinstance(source, Tensor) else ()):
         source = body_ops.narrow(source, at, 0, size)
     source = source if isinstance(source, Tensor) else tensor.new_full((), source)
-    return _scatter(tensor, _everywhere(dim, index), False, source, accumulate)
+    return _scatter(tensor, _everywhere(dim, tensor, index), False, source, accumulate)
 
 
 composite(aten.scatter_add_)(functools.partial(_scatter_along, accumulate=True))
@@ -176,6 +178,12 @@ def _index_copy(tensor: Tensor, dim: int, index: Tensor, source: Tensor) -> Tens
 @composite(aten.index_fill_.int_Scalar)
 def _index_fill(tensor: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     return _scatter(tensor, _along(dim, tensor, index), True, tensor.new_full((), value), False)
+
+
+@composite(aten.index_fill.int_Tensor)
+def _index_fill_from_tensor(tensor: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    """A place that is named twice counts once in the gradient of `value`."""
+    return tensor.masked_fill(torch.zeros_like(tensor, dtype=torch.bool).index_fill_(dim, index, True), value)
 
 
 def _on_a_copy(in_place: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -53,7 +53,7 @@ def _operand_dtypes(step: Step) -> dict[int, torch.dtype]:
         return {}
     _, common = elementwise_dtypes(*operands.values(), type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH)
     # Eager does not round a scalar to half precision before it computes with it.
-    if step.result.dtype == common and any(getattr(operands[place], "dtype", common) != common for place in weak):
+    if step.result.dtype == common and any(isinstance(operands[place], Tensor) for place in weak):
         return dict.fromkeys(operands, accumulator(common))
     return dict.fromkeys(weak, accumulator(common) if step.result.dtype == common else common)
 
@@ -99,14 +99,25 @@ def _copy(batch: Batch, step: Step, target: View, value: Any, *_: Any) -> View:
     return target
 
 
-@composite(aten.fill_)
-def _fill(target: Tensor, value: Any) -> Tensor:
-    return target.copy_(value if isinstance(value, Tensor) else target.new_full((), value))
+@rule(aten.fill_)
+def _fill(batch: Batch, step: Step, target: View, value: Any) -> View:
+    value = prepared(batch, value, target)
+    if batch.learns(step.args[0]) and target == target.storage.whole():
+        # In eager what was overwritten still gets a gradient, of zero.
+        value = batch.map(lambda old, new: torch.where(old.new_zeros((), dtype=torch.bool), old, new), target, value)
+    batch.write(target, value)
+    return target
+
+
+composite(aten.fill)(lambda tensor, value: tensor.clone().fill_(value))
 
 
 @composite(aten.zero_)
 def _zero(target: Tensor) -> Tensor:
     return target.fill_(0)
+
+
+composite(aten.polygamma_)(lambda target, order: target.copy_(torch.polygamma(order, target)))
 
 
 @composite(IN_PLACE)

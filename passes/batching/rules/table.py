@@ -22,6 +22,7 @@ Rule = Callable[..., Any]
 
 RULES: dict[Any, Rule] = {}
 COMPOSITES: dict[Any, Callable[..., Any]] = {}
+PRECONDITIONS: dict[Any, Callable[..., None]] = {}
 POINTWISE, IN_PLACE = "pointwise", "in place"
 """Keys for whole families of operators."""
 
@@ -33,7 +34,7 @@ def _registrar(table: dict[Any, Any]) -> Callable[..., Callable[[Any], Any]]:
     return register
 
 
-rule, composite = _registrar(RULES), _registrar(COMPOSITES)
+rule, composite, precondition = _registrar(RULES), _registrar(COMPOSITES), _registrar(PRECONDITIONS)
 
 
 def _lookup(table: dict[Any, Any], op: Any) -> Any:
@@ -56,6 +57,8 @@ def _torch_decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def decompose(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if check := _lookup(PRECONDITIONS, op):
+        check(*args, **kwargs)
     if own := _lookup(COMPOSITES, op):
         return own(*args, **kwargs)
     if _lookup(RULES, op) or _family(op) == POINTWISE:
