@@ -9,7 +9,6 @@ from torch import fx
 
 from jagfuse.ir.calls import call_of
 from jagfuse.ir.modes import KNOWN_SWITCHES
-from jagfuse.ir.modes import is_check as is_check
 from jagfuse.ir.replay import tensors_in, unwrapped
 from jagfuse.ir.symbols import fake
 

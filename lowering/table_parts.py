@@ -9,7 +9,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from jagfuse.ir.effects import is_check, is_stock, name_of, storages, written
+from jagfuse.ir.effects import is_stock, name_of, storages, written
+from jagfuse.ir.modes import is_check
 from jagfuse.ir.symbols import SYMBOLIC, expression, fake
 
 CompileRest = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]

@@ -13,6 +13,7 @@ from support import assert_compiles_for_gpus, assert_same, observe, ragged, thre
 from torch.utils._pytree import tree_map_only
 
 import jagfuse
+from jagfuse.capture import records
 from jagfuse.kernels import watch
 
 CASES = {name[5:]: case for module in (core, idioms) for name, case in vars(module).items() if name.startswith("case_")}
@@ -41,12 +42,11 @@ def test_case_runs_on_generated_kernels(name, target, device):
     plain = [each if cut is None else each.values() for each, cut in zip(args, offsets)]
     compiled = torch.compile(function, backend="jagfuse", options={"target": target, "strict": True})
     grad = name not in ("trap_padding_overwritten_in_input", "rows_mask_in_place")  # eager cannot differentiate these
-    with watch.launches() as kernels:
+    with watch.launches() as kernels, records.compilations() as journals:
         actual = observe(on_plain_tensors(compiled), (plain, offsets), grad)
-        report = jagfuse.explain(compiled, *args) if not grad else None
     assert_same(actual, observe(on_plain_tensors(function), (plain, offsets), grad))
     assert {kernel.target for kernel in kernels} == {target}
-    assert report is None or report.rewrites
+    assert any(journal.rewrites for journal in journals)
     assert_compiles_for_gpus(kernels)
 
 

@@ -118,6 +118,8 @@ class Dataflow:
             )
 
         value = expression(value) if isinstance(value, SYMBOLIC) else value
+        if isinstance(value, functions.ToFloat):
+            return through(None, value.args, 1)
         if isinstance(value, sympy.Basic) and not value.is_Symbol:
             return type(value) in _SCALAR_FOLDS and through(_SCALAR_FOLDS[type(value)], value.args, len(value.args))
         step = self._makers.get(id(value) if isinstance(value, Tensor) else value)

@@ -87,9 +87,16 @@ def result_like(batch: Batch, step: Step, view: View, sources: Sequence[Any] = (
     return None if kind is bool else number
 
 
+def _view_in(batch: Batch, scope: Level, value: Any) -> View:
+    """A number is computed when it is first needed. Its checks hold only for the rows that came into `scope`."""
+    with batch.inside(scope):
+        return batch.as_view(value)
+
+
 @rule(row_loop.either)
 def _either(batch: Batch, step: Step, first: Any, chosen: Any, second: Any, other: Any) -> Any:
-    arms, views = (level_of(batch, first), level_of(batch, second)), [batch.as_view(chosen), batch.as_view(other)]
+    arms = level_of(batch, first), level_of(batch, second)
+    views = [_view_in(batch, arms[0], chosen), _view_in(batch, arms[1], other)]
     if views[0].rank != views[1].rank:  # An accumulator that began as a number.
         views = [batch.expand(view, batch.common_shape(views)) for view in views]
     dtype = step.result.dtype if isinstance(step.result, Tensor) else torch.promote_types(*(v.dtype for v in views))
@@ -130,7 +137,8 @@ def stacked(batch: Batch, item: View, level: Level) -> View:
 
 @rule(row_loop.collect)
 def _collect(batch: Batch, step: Step, item: Any, scope: Any, count: Any) -> View:
-    view, level = batch.as_view(item), level_of(batch, scope)
+    level = level_of(batch, scope)
+    view = _view_in(batch, level, item)
     if not any(map(batch.varies, view.shape)):
         return stacked(batch, view, level)
     # It is ragged only from one outer row to the next, so the loop's own level comes first in its frame.

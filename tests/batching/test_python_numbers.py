@@ -108,3 +108,28 @@ def test_ties_of_a_running_extreme_share_the_gradient_as_in_eager(combine):
     assert_batched(function, (values, lengths))
     assert_batched(function, (torch.ones_like(values), lengths), grad=False)
     assert_falls_back(function, (torch.ones_like(values), lengths), "tie")
+
+
+@pytest.mark.parametrize(
+    "number",
+    ["1 / len(row)", "12 // len(row)", "len(row) ** -0.5", "math.sqrt(len(row) - 1)", "int(row.mean().item())"],
+)
+def test_a_number_is_checked_only_in_the_arm_that_computes_it(number):
+    assert_batched(over_rows(f"row.sum(0) * ({number} if len(row) else 0)"), ragged([2, 0, 3])[:2])
+
+
+def test_a_number_is_checked_only_in_the_rows_that_collect_it():
+    def function(values, lengths):
+        return torch.tensor([1 / len(row) for row in values.split(lengths.tolist()) if len(row)])
+
+    assert_batched(function, ragged([2, 0, 3])[:2])
+
+
+def test_a_sum_of_floats_may_start_from_an_integer():
+    def function(values, lengths):
+        total = 0
+        for row in values.split(lengths.tolist()):
+            total += row.sum().item()
+        return values * total
+
+    assert_batched(function, ragged([2, 0, 3])[:2])
