@@ -138,6 +138,9 @@ def _rewrite(node: fx.Node, unwrapped: dict[fx.Node, _Unwrapped]) -> None:
     dummy, *extremes = (insert(node, "call_function", query, (first.model,), {}, None) for query in _QUERIES)
     arguments = (values, first.offsets, dummy, None, 1, *extremes)
     result = insert(node, "call_function", aten._nested_view_from_jagged.default, arguments, {}, fake(node))
+    if fake(node).dim() == 2:
+        # AOTAutograd views a result that is a view once more, which torch cannot do to a nested tensor of two dims.
+        result = insert(node, "call_method", "clone", (result,), {}, fake(node))
     node.replace_all_uses_with(result)
     node.graph.erase_node(node)
     unwrapped[result] = _Unwrapped(values, first.offsets, first.model)
@@ -153,7 +156,10 @@ def _unwrap(nested: fx.Node, place: fx.Node) -> _Unwrapped:
     return _Unwrapped(values, offsets, nested)
 
 
-def _erase_if_unused(view: fx.Node) -> None:
-    queries = [node for node in view.all_input_nodes if node.target in _QUERIES]
-    for node in [view, *queries] if not view.users else ():
+def _erase_if_unused(node: fx.Node) -> None:
+    """Takes with it the view that it copies, and the queries that made that view."""
+    if not node.users:
+        sources = [each for each in node.all_input_nodes if node.target == "clone" or each.target in _QUERIES]
         node.graph.erase_node(node)
+        for source in sources:
+            _erase_if_unused(source)

@@ -163,7 +163,8 @@ def _redo(work: Work, trim: fx.Node) -> None:
         trimmed[node].stack_trace = node.stack_trace
     trim.replace_all_uses_with(trimmed[call["self"]])
     for node in [trim, *sorted(work, reverse=True)]:
-        node.graph.erase_node(node)
+        if not node.users:  # The check of a lookup reads all its ids.
+            node.graph.erase_node(node)
 
 
 def _trim_like(trim: Call, operand: fx.Node) -> tuple[Any, tuple[Any, ...]]:
