@@ -5,14 +5,20 @@ TORCH := $(shell grep '^torch==' requirements-dev.txt)
 # Their own requirements would bring in the CUDA build of FBGEMM.
 PEERS := fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 
-.PHONY: demo test test-versions test-sanitized lint bench gpu-check
+.PHONY: demo test test-all test-exhaustive test-versions test-sanitized lint bench gpu-check
 
 demo: $(VENV)/.package-installed
 	$(BIN)/python examples/demo.py
 
 # Threads that spin while they wait would starve the other worker.
 test: $(VENV)/.tools-installed
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 -m "not slow"
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 -m "not slow and not exhaustive"
+
+test-all: $(VENV)/.tools-installed
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 -m "slow and not exhaustive"
+
+test-exhaustive: $(VENV)/.tools-installed
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 -m exhaustive
 
 test-versions:
 	scripts/test-versions

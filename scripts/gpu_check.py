@@ -68,7 +68,7 @@ def _pytest(paths: list[str], options: argparse.Namespace) -> list[str]:
             "pytest",
             *(options.tests or paths),
             "-m",
-            "gpu and not slow",
+            "gpu and not exhaustive",
             "-k",
             options.only,
         ),

@@ -24,6 +24,16 @@ def fresh_compiler():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def nothing_falls_back(request):
+    """Code that gives up and runs as written equals eager, and so would pass most tests."""
+    from jagfuse.capture import records
+
+    with records.retries() as retries:
+        yield
+    assert not retries or request.node.get_closest_marker("falls_back"), [cause for _, cause in retries]
+
+
 @pytest.fixture(params=["cpp", pytest.param("triton", marks=pytest.mark.gpu)])
 def target(request):
     return request.param

@@ -22,6 +22,7 @@ def pooled(values, lengths):
     return torch.stack([row.sum(0) for row in values.split(lengths.tolist())])
 
 
+@pytest.mark.falls_back
 def test_a_kernel_that_fails_is_not_timed(contest, monkeypatch):
     calls = contest.forward(contest.Workload(pooled, ragged([2, 1, 3])[:2], {}))
     assert contest.OURS in contest.hold(calls, 0).milliseconds

@@ -68,6 +68,7 @@ def scale(values, lengths):
         (scale, lambda values, lengths: lengths[9].fill_(-4), RuntimeError, "non-negative"),
     ],
 )
+@pytest.mark.falls_back
 def test_bad_input_raises_as_eager_does_on_two_threads(function, spoil, error, message):
     values, lengths, offsets = ragged([8] * 4096, 16)
     args = (values, torch.randint(len(values), (len(values),)), offsets) if function is pool else (values, lengths)
@@ -92,6 +93,7 @@ def test_precisions_with_int32_offsets_and_strided_inputs(dtype, target, device)
     assert kernels
 
 
+@pytest.mark.falls_back
 def test_target_aten_batches_without_kernels():
     args = ragged([2, 1, 3])[:2]
     compiled = torch.compile(scale, backend="jagfuse", options={"target": "aten"})

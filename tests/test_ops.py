@@ -100,6 +100,7 @@ def test_unpad_is_a_view_of_the_real_rows():
         (ops.unbatch, (torch.ones(4), torch.ones(2, 2).long(), [1, 2]), "add up to 3, but the batch has 2"),
     ],
 )
+@pytest.mark.falls_back
 def test_bad_input_gives_both_numbers(function, args, message, compiled):
     with pytest.raises(ValueError, match=message):
         (torch.compile(function, backend="jagfuse") if compiled else function)(*args)

@@ -1,7 +1,7 @@
 """Random loops against eager: results, arguments, aliases, gradients, random state and exceptions.
 
-The long mode is `JAGFUSE_PROGRAMS=5000 pytest tests/test_random_loops.py -m slow -s`. `JAGFUSE_FIRST` is the number of
-the first program, and one in `JAGFUSE_KERNEL_SHARE` runs on generated kernels.
+The long mode is `JAGFUSE_PROGRAMS=5000 pytest tests/test_random_loops.py -m exhaustive -s`. `JAGFUSE_FIRST` is the
+number of the first program, and one in `JAGFUSE_KERNEL_SHARE` runs on generated kernels.
 """
 
 import collections
@@ -120,7 +120,7 @@ def test_a_few_random_loops_equal_eager():
     assert tally["on kernels"] + tally["batched"] > tally["left"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_random_loops_equal_eager():
     tally = run(range(FIRST, FIRST + PROGRAMS), KERNEL_SHARE)
     assert tally["on kernels"] > PROGRAMS / KERNEL_SHARE / 3

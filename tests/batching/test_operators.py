@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from jagfuse.ir import body_ops, row_loop
@@ -24,6 +23,8 @@ from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.errors import CheckFailed
 from jagfuse.passes.batching import batch_loop
 from jagfuse.passes.emit import faking
+
+op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 
 SAMPLES = int(os.environ.get("JAGFUSE_SAMPLES", 2))
 """For each operator and dtype."""
@@ -33,7 +34,7 @@ DTYPES = (torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
 UNDEFINED = ("empty", "new_empty", "resize", "linalg.", "svd", "pca_", "lu", "cholesky", "ormqr", "_segment", "sparse")
 UNDEFINED += ("nn.functional.max_unpool", "nn.functional.ctc", "_upsample", "searchsorted", "bucketize", "histogram")
 OPERATORS = {each.formatted_name: each for each in op_db if not each.name.startswith(UNDEFINED)}
-# These must be batched along a ragged dimension. `make test` sweeps them, and `make test-all` the rest.
+# These must be batched along a ragged dimension. `make test` sweeps them, and `make test-exhaustive` the rest.
 COMMON = ("add", "amax", "argmax", "cat", "cumsum", "gather", "log_softmax", "masked_fill", "mean", "softmax", "var")
 # Torch breaks these up before jagfuse sees them, into parts that treat an empty batch otherwise than its kernels do.
 DIFFER_WHEN_EMPTY = ("nn_functional_multilabel_margin_loss", "nn_functional_scaled_dot_product_attention")
@@ -221,13 +222,13 @@ def test_a_common_operator_is_batched_and_equals_eager(name):
     assert sweep(name)["equal", True]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [name for name in OPERATORS if name not in (*COMMON, *DIFFER_WHEN_EMPTY)])
 def test_an_operator_equals_eager_or_is_left(name):
     sweep(name)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.xfail(raises=AssertionError, reason="differs from eager on a row that is an empty batch")
 @pytest.mark.parametrize("name", DIFFER_WHEN_EMPTY)
 def test_an_operator_that_torch_breaks_up_equals_eager(name):

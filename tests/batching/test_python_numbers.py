@@ -31,6 +31,7 @@ def test_a_number_passes_no_gradient(expression):
         ("row.sum(0) * 10.0 ** (400.0 * (1 - len(row)))", OverflowError),
     ],
 )
+@pytest.mark.falls_back
 def test_pythons_errors_are_raised(expression, error):
     function = over_rows(expression)
     assert_batched(function, ragged([1, 1, 1])[:2])
@@ -39,6 +40,7 @@ def test_pythons_errors_are_raised(expression, error):
             call(*ragged([1, 0, 1])[:2])
 
 
+@pytest.mark.falls_back
 def test_a_division_raises_though_its_row_is_then_skipped():
     def function(values, lengths):
         out = []
@@ -77,6 +79,7 @@ def running(ids):
 
 
 @pytest.mark.parametrize("function", [hashed, cubed, summed, running])
+@pytest.mark.falls_back
 def test_integers_do_not_wrap(function):
     assert_batched(function, (torch.tensor([70_000, -3, 12]),))
     assert_falls_back(function, (torch.tensor([2**62, 2**62 + 1, 2**61]),), "64 bits")
@@ -97,6 +100,7 @@ def test_the_maximum_of_numbers_orders_nan_as_python_does():
 
 
 @pytest.mark.parametrize("combine", [torch.maximum, torch.minimum])
+@pytest.mark.falls_back
 def test_ties_of_a_running_extreme_share_the_gradient_as_in_eager(combine):
     def function(values, lengths):
         best = torch.full((4,), -9.0 if combine is torch.maximum else 9.0)

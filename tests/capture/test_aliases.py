@@ -239,10 +239,12 @@ def rows_of_a_tensor_that_is_then_transposed(x, o):
 
 
 @pytest.mark.parametrize("function", BATCHED + LEFT)
+@pytest.mark.falls_back
 def test_aliases_are_eagers(function):
     assert is_batched(function, arguments) == (function in BATCHED)
 
 
+@pytest.mark.falls_back
 def test_slices_that_overlap_stay_views():
     assert not is_batched(slices_of_a_result, lambda: arguments([0, 5, 2, 6]))
 
@@ -297,6 +299,7 @@ def test_each_returned_item_has_its_own_memory_and_history(function):
         assert not isinstance(item, torch.Tensor) or item.untyped_storage().nbytes() == item.nbytes
 
 
+@pytest.mark.falls_back
 def test_a_result_of_constants_alone_requires_no_gradient():
     def function(x, n):
         return torch.stack([row.mean(0) if len(row) > 2 else torch.zeros(2) for row in x.split(n.tolist())])
@@ -314,6 +317,7 @@ def test_a_returned_split_is_views_of_the_argument():
 
 
 @pytest.mark.parametrize("statement", ["row[:1] = 0", "row *= 2", "y[i] = row * 2"])
+@pytest.mark.falls_back
 def test_a_change_to_an_iterated_row_raises_with_gradients_as_in_eager(statement):
     source = f"def function(x):\n y = x * 1\n for i, row in enumerate(y):\n  {statement}\n return y"
     exec(source, namespace := {})

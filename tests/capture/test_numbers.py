@@ -137,6 +137,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.falls_back
 def test_numbers_are_pythons(name):
     function, make, stays_batched = CASES[name]
     assert is_batched(function, make) == stays_batched

@@ -143,6 +143,7 @@ def test_an_item_may_be_another_argument():
     assert not is_batched(lambda items, one: torch.stack([x.sum() for x in items if x not in {one}]), make)
 
 
+@pytest.mark.falls_back
 def test_a_written_argument_is_checked_against_the_items():
     def function(out, items):
         out += 1

@@ -140,12 +140,14 @@ def centre_windows(signal, bounds):
         signal[lo:hi] -= signal[lo:hi].mean(0)
 
 
+@pytest.mark.falls_back
 def test_windows_are_batched_only_when_they_do_not_overlap():
     signal = torch.randn(9, 2)
     assert_batched(centre_windows, (signal, torch.tensor([[5, 8], [0, 2], [2, 5]])), grad=False)
     assert_left(centre_windows, (signal, torch.tensor([[5, 8], [0, 3], [2, 5]])), "same place")
 
 
+@pytest.mark.falls_back
 def test_repeated_ids_across_rows_keep_the_last_write():
     def function(out, ids, x):
         for i in range(len(x)):
@@ -156,6 +158,7 @@ def test_repeated_ids_across_rows_keep_the_last_write():
     assert_left(function, (out, torch.tensor([4, 0, 4, 1]), x), "same place")
 
 
+@pytest.mark.falls_back
 def test_arguments_that_come_to_share_memory():
     def function(target, source):
         for i in range(len(target)):
@@ -168,6 +171,7 @@ def test_arguments_that_come_to_share_memory():
     assert both[:, 0].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.falls_back
 def test_an_error_leaves_the_writes_that_eager_leaves():
     def function(out, table, ids):
         out += 1
@@ -180,6 +184,7 @@ def test_an_error_leaves_the_writes_that_eager_leaves():
     assert out.tolist() == [7, 1, 1]
 
 
+@pytest.mark.falls_back
 def test_a_length_of_one_still_broadcasts():
     def function(left, right, lengths, others):
         pairs = zip(left.split(lengths.tolist()), right.split(others.tolist()))
@@ -222,6 +227,7 @@ def function(x, shifts):
         ("row[:2].index_copy_(0, torch.arange(2), row[k : k + 2])", (2, 2, 3)),
     ],
 )
+@pytest.mark.falls_back
 def test_an_operand_that_overlaps_its_target_raises_as_in_eager(statement, harmless):
     function, x = shifted_by(statement), torch.randn(3, 6, 2)
     assert_batched(function, (x, torch.tensor(harmless)), grad=False)

@@ -41,6 +41,7 @@ noise.register_fake(torch.empty_like)
         lambda values: torch.rand(9, 3, generator=GENERATOR),
     ],
 )
+@pytest.mark.falls_back
 def test_a_call_that_runs_again_draws_once(draw):
     def make():
         random.seed(0)

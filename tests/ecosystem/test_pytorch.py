@@ -98,6 +98,7 @@ def test_activation_checkpointing(place):
     assert_batched(compiled, *arguments)
 
 
+@pytest.mark.falls_back
 def test_batch_norm_is_updated_once_when_a_call_falls_back():
     def program(norm, rows, places):
         out = norm(rows).detach().clone()
@@ -118,6 +119,7 @@ def test_batch_norm_is_updated_once_when_a_call_falls_back():
 
 
 @pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.falls_back
 def test_a_check_whose_result_nothing_reads_still_raises(grad):
     def guarded(rows, lengths):
         for i in range(len(rows)):

@@ -128,6 +128,7 @@ def test_an_error_that_eager_lets_the_caller_catch_is_no_device_assert(function,
 @pytest.mark.gpu
 @pytest.mark.parametrize(("function", "make", "error"), CATCHABLE)
 @pytest.mark.parametrize("target", ["triton"])
+@pytest.mark.falls_back
 def test_a_call_after_a_caught_error_works(function, make, error, target, device):
     good, bad = ([each.to(device) for each in make()] for _ in range(2))
     bad[1][1] = 0

@@ -315,6 +315,7 @@ def test_tables_with_sparse_gradients_are_verified(comparisons):
     assert comparisons() == 1
 
 
+@pytest.mark.falls_back
 def test_bad_data_raises_as_in_eager(passes_only):
     def pick(values, places):
         return torch.stack([values[place] * 2 for place in places.tolist()])
@@ -338,7 +339,7 @@ def test_the_core_patterns_raise_no_alarm(name, comparisons, passes_only):
     assert comparisons()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [name for name in vars(idioms) if name in CASES])
 def test_no_idiom_raises_an_alarm(name, comparisons, passes_only):
     assert_no_alarm(name, comparisons)

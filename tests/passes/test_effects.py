@@ -88,6 +88,7 @@ def test_work_stays_on_its_side_of_a_write(place, name, write):
 
 
 @pytest.mark.parametrize("write", WRITES)
+@pytest.mark.falls_back
 def test_a_write_happens_once_when_the_call_runs_again_as_written(write):
     def function(values, offsets, steps):
         WRITES[write](steps)

@@ -134,6 +134,7 @@ def test_work_moves_to_the_values_only_where_that_is_proved(name):
         assert_as_eager((ON_VALUES | LEFT)[name], nested_arguments(), "nested", rewrites=name in ON_VALUES)
 
 
+@pytest.mark.falls_back
 def test_offsets_that_do_not_cover_the_values_are_valid():
     offsets = (1, 2, 2, 7)
 

@@ -168,7 +168,7 @@ def test_some_operators(operators, place):
     sweep(random.Random(place).sample(operators, 4), place, 1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize("place", PLACES)

@@ -87,6 +87,7 @@ def test_padding_that_another_operator_needs_stays():
     assert_left(function, ragged([2, 0, 5])[:2], "also used by flip")
 
 
+@pytest.mark.falls_back
 def test_mask_of_other_lengths_is_checked():
     def function(values, lengths, limits):
         grid, _ = padded(values, lengths)
@@ -99,6 +100,7 @@ def test_mask_of_other_lengths_is_checked():
 
 
 @pytest.mark.parametrize("reduce", [lambda grid: grid.amax(1), lambda grid: grid.min(1).values])
+@pytest.mark.falls_back
 def test_extreme_of_only_empty_rows_raises(reduce):
     def function(values, lengths):
         return reduce(pad_sequence(values.split(lengths.tolist()), batch_first=True))
@@ -223,6 +225,7 @@ def test_padding_is_removed_only_where_that_is_proved(name):
     assert_as_eager((NEVER_MADE | MADE)[name], rows_of(2, 0, 5), "padding", rewrites=name in NEVER_MADE)
 
 
+@pytest.mark.falls_back
 def test_a_mask_of_reordered_lengths_is_checked():
     def function(values, lengths):
         grid, _ = padded(values, lengths)
@@ -231,6 +234,7 @@ def test_a_mask_of_reordered_lengths_is_checked():
     assert_left(function, ragged([2, 0, 5])[:2], "a mask does not mark")
 
 
+@pytest.mark.falls_back
 def test_the_users_check_of_the_longest_row_is_kept():
     def function(values, lengths, w):
         longest = lengths.max().item()

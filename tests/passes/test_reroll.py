@@ -183,6 +183,7 @@ def test_a_loop_is_rerolled_only_where_that_is_proved(name):
 
 
 @pytest.mark.parametrize("checked", [[0], [2], [0, 1, 2]])
+@pytest.mark.falls_back
 def test_the_users_check_in_any_iteration_is_kept(checked):
     def function(values, ends):
         rows = []

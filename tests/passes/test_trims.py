@@ -87,6 +87,7 @@ def test_a_trim_moves_only_where_that_is_proved(name):
 
 
 @pytest.mark.parametrize("bad", [6, -1])
+@pytest.mark.falls_back
 def test_a_bad_id_in_the_padding_raises(bad):
     def function(x, w, ids, count):
         return F.linear(F.embedding(ids, x), w)[: count.item()]
@@ -100,6 +101,7 @@ def test_a_bad_id_in_the_padding_raises(bad):
             compiled(x, w, ids, ids[2:3].sum())
 
 
+@pytest.mark.falls_back
 def test_a_division_by_zero_in_the_padding_raises():
     _, w, ids = arguments()
     with without_inductor(), pytest.raises(RuntimeError, match="ZeroDivisionError"):

@@ -94,6 +94,7 @@ def test_a_trim_stays_behind_work_that_mixes_rows():
     assert_as_eager(function, lambda: (learning(8, 4), learning(2, 4)), "unpad", rewrites=False)
 
 
+@pytest.mark.falls_back
 def test_splitting_without_a_trim_says_that_it_looks_padded():
     def function(padded, lengths):
         return pooled(padded.split(lengths.sum(1).tolist()), lengths)
@@ -102,6 +103,7 @@ def test_splitting_without_a_trim_says_that_it_looks_padded():
         torch.compile(function, backend="jagfuse")(*reply())
 
 
+@pytest.mark.falls_back
 def test_a_short_reply_gives_both_numbers():
     padded, lengths = reply()
     total = int(lengths.sum())
@@ -124,6 +126,7 @@ def test_a_trim_made_under_no_grad_stays_out_of_the_loop():
 
 
 @pytest.mark.parametrize("unrelated", [False, True])
+@pytest.mark.falls_back
 def test_the_users_check_of_a_size_is_kept(unrelated):
     def function(padded, lengths):
         total = lengths.sum().item()

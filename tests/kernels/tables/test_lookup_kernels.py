@@ -205,7 +205,7 @@ def test_narrower_vectors_give_the_same_results(flags, monkeypatch):
     assert_matches_eager(plan, operands_for(plan, 9, "cpu"), "cpp")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_last_row_of_a_table_with_more_than_two_billion_elements(target, device):
     rows = 2**31 // 16 + 5
     table = torch.empty(rows, 16, dtype=torch.bfloat16, device=device)
