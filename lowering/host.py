@@ -43,10 +43,10 @@ def ask_on_host(graph: fx.Graph) -> None:
         return on_host[node]
 
     for node in list(graph.nodes):
-        if not known.issuperset(filter(_is_on_device, node.all_input_nodes)):
+        if not known.issuperset(each for each in node.all_input_nodes if _is_on_device(each)):
             continue
         if is_catchable(node) or node.target in (ops.total.default, torch.ops.aten._local_scalar_dense.default):
-            node.args = fx.map_arg(node.args, copy)  # type: ignore[assignment]
+            node.args = fx.map_arg(node.args, copy)
         elif _is_on_device(node) and _is_repeatable(node):
             known.add(node)
 

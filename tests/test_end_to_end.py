@@ -16,6 +16,8 @@ import jagfuse
 from jagfuse.capture import records
 from jagfuse.kernels import watch
 
+pytestmark = pytest.mark.slow
+
 CASES = {name[5:]: case for module in (core, idioms) for name, case in vars(module).items() if name.startswith("case_")}
 ROW_CASES = [name for name in CASES if "table" not in name and name != "trap_overlapping_windows"]
 

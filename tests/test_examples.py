@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 TESTS = Path(__file__).parent
 OTHER_TESTS = "".join(path.read_text() for path in TESTS.rglob("test_*.py") if path != Path(__file__))
 EXAMPLES = [

@@ -5,6 +5,8 @@ from support import assert_batched, assert_compiles_for_gpus, assert_same, obser
 from jagfuse import ops
 from jagfuse.kernels import watch
 
+pytestmark = pytest.mark.slow
+
 FEATURES = 3
 
 

@@ -9,6 +9,8 @@ from support import assert_same, observe, ragged
 
 import jagfuse
 
+pytestmark = pytest.mark.slow
+
 CASES = {}
 TOKEN_POOLING = "sentence_transformers.multi_vector_encoder.modules.token_pooling"
 

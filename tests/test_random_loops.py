@@ -21,7 +21,7 @@ from jagfuse.kernels import watch
 FIRST, PROGRAMS = int(os.environ.get("JAGFUSE_FIRST", 1000)), int(os.environ.get("JAGFUSE_PROGRAMS", 60))
 KERNEL_SHARE = int(os.environ.get("JAGFUSE_KERNEL_SHARE", 2))
 
-pytestmark = pytest.mark.falls_back
+pytestmark = [pytest.mark.slow, pytest.mark.falls_back]
 
 
 def outcome(call, program, learns):
@@ -65,6 +65,18 @@ def assert_same_gradients(actual, expected, may_skip_dead_work):
         assert may_skip_dead_work or not ours[~is_finite].isfinite().any(), "a gradient is finite in ours alone"
 
 
+def differs_as_stock_does(actual, expected, program, learns):
+    """Stock raises on a `uint8` mask, and forgets that views made under `no_grad` require a gradient."""
+
+    def summary(result):
+        return type(result) if isinstance(result, Exception) else result[0]["requires grad"]
+
+    if summary(actual) == summary(expected):
+        return False
+    torch._dynamo.reset()
+    return summary(actual) == summary(outcome(torch.compile(program.function(), backend="aot_eager"), program, learns))
+
+
 def compare(program, on_kernels, target="auto"):
     """Returns "on kernels", "batched", "left" or "raised"."""
     function, learns = program.function(), program.learns
@@ -82,6 +94,8 @@ def compare(program, on_kernels, target="auto"):
     ):
         actual = outcome(compiled, program, learns)
     was_batched = any(journal.rewrites for journal in journals) and not any(journal.declined for journal in journals)
+    if not any(journal.rewrites for journal in journals) and differs_as_stock_does(actual, expected, program, learns):
+        return "left"
     if isinstance(expected, Exception):
         assert isinstance(actual, type(expected) if was_batched else Exception), f"{expected!r}, but got {actual!r}"
         return "raised"

@@ -21,6 +21,8 @@ from jagfuse import training
 from jagfuse.distributed import ProtocolError, shard
 from jagfuse.kernels import watch
 
+pytestmark = pytest.mark.slow
+
 # The last table leaves the third of three ranks an empty shard.
 TABLES = [(31, 8, "sum", 4), (17, 3, "mean", 0), (11, 5, "max", 7), (2, 8, "mean", None)]
 READS = [0, 1, 2, 3, 1]

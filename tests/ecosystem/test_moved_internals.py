@@ -1,6 +1,8 @@
 import pytest
 from inspection.programs import finish, start_python
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import warnings
 import torch

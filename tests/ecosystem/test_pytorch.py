@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader
 
 import jagfuse
 
+pytestmark = pytest.mark.slow
+
 
 def assert_batched(compiled, *arguments):
     report = jagfuse.explain(compiled, *arguments)

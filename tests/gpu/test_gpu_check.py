@@ -17,7 +17,7 @@ import time
 import pytest
 import torch
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 is_lost = False
 
 

@@ -13,7 +13,7 @@ from jagfuse.ir.tables import Feature, Plan, Result, Table
 from jagfuse.kernels import triton_loader, tuning
 from jagfuse.kernels.tables.bucket import Bucketer
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("target", ["triton"])]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.parametrize("target", ["triton"])]
 
 
 @pytest.fixture

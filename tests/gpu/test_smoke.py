@@ -14,7 +14,7 @@ from jagfuse import training
 from jagfuse.kernels import watch
 
 ROOT = Path(__file__).parent.parent.parent
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("target", ["triton"])]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.parametrize("target", ["triton"])]
 
 
 def test_the_readmes_loop(target, device):

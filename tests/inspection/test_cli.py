@@ -5,6 +5,8 @@ from inspection.programs import finish, start_python
 
 from jagfuse._cli import main
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """\
 import sys
 import torch

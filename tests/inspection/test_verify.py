@@ -20,6 +20,8 @@ from jagfuse.capture.verify.verifier import CALLS
 from jagfuse.passes import pipeline
 from jagfuse.passes.batching.rules.table import RULES
 
+pytestmark = pytest.mark.slow
+
 CASES = {name: case for file in (core, idioms) for name, case in vars(file).items() if name.startswith("case_")}
 
 

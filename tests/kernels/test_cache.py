@@ -18,6 +18,8 @@ import jagfuse
 from jagfuse.ir.diagnostics import warn_once
 from jagfuse.kernels import cache, cpp, launches
 
+pytestmark = pytest.mark.slow
+
 SOURCE = 'extern "C" int answer() { return 42; }'
 
 

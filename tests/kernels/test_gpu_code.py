@@ -25,6 +25,8 @@ from jagfuse.kernels.tables.step import triton_step_kernels
 from jagfuse.lowering import inductor
 from jagfuse.lowering.fuse import fuse_rows
 
+pytestmark = pytest.mark.slow
+
 VECTOR_LOAD = re.compile(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)")
 
 

@@ -12,6 +12,8 @@ from support import assert_compiles_for_gpus, assert_same, observe
 from jagfuse.ir.jagged import ops
 from jagfuse.kernels import cpp, triton_loader, watch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_kernels_equal_the_reference_ops(graph, target, device):

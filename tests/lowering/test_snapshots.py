@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import assert_batched, assert_same, ragged
 
+pytestmark = pytest.mark.slow
+
 
 def cap(rows):
     for i in range(len(rows)):

@@ -53,6 +53,7 @@ MOVED = {
     "one result in two slots": lambda x, w, ids: F.linear(hidden := F.linear(x, w), hidden)[:4],
     "squared": lambda x, w, ids: ((hidden := F.linear(x, w)) * hidden)[:4],
     "table first": lambda x, w, ids: torch.embedding(w, ids)[:4],
+    "computed ids": lambda x, w, ids: torch.embedding(w, ids.clamp(0, 4))[:4],
     "operator": lambda x, w, ids: torch.ops.aten.embedding(w, ids, 3)[:4],
     "norms": lambda x, w, ids: F.rms_norm(torch.layer_norm(x, [6], w[0]), [6])[0:4, ...],
     "narrowed from the end": lambda x, w, ids: torch.narrow(F.linear(x, w), dim=-2, start=0, length=4),

@@ -13,6 +13,8 @@ from jagfuse.kernels.tables.bucket import Bucketer
 from jagfuse.kernels.tables.lookup import GroupedLookup, launcher_for
 from jagfuse.kernels.tables.operands import describe, describe_in_python
 
+pytestmark = pytest.mark.slow
+
 ROWS = 23
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

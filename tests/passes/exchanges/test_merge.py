@@ -14,6 +14,8 @@ from torch import nn
 
 from jagfuse.ir.exchange import ProtocolError
 
+pytestmark = pytest.mark.slow
+
 ROWS = 20
 WIDTHS, MODES = (8, 3, 8, 5, 16), ("mean", "sum", "mean", "mean", "sum")
 

@@ -14,6 +14,8 @@ from jagfuse.ir.tables import Plan, lookup_tables
 from jagfuse.kernels import watch
 from jagfuse.passes.pipeline import run_passes
 
+pytestmark = pytest.mark.slow
+
 ROWS, WIDTH = 30, 8
 
 
