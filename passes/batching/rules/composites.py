@@ -37,7 +37,10 @@ def _moments(tensor: Tensor, dims: Any, correction: Any, keepdim: bool) -> tuple
     wide = _wide(tensor)
     deviation = wide - _mean(wide, dims, True)
     freedom = torch.sym_max(_count(tensor, dims) - (1 if correction is None else correction), 0)
-    return (deviation * deviation).sum(dims, keepdim) / freedom, _mean(wide, dims, keepdim)
+    variance, mean = (deviation * deviation).sum(dims, keepdim) / freedom, _mean(wide, dims, keepdim)
+    if isinstance(correction, int | float) and correction < 0:
+        variance = torch.where(mean.isnan(), torch.nan, variance)  # An empty row has none, whatever is divided by.
+    return variance, mean
 
 
 def _root(square: Tensor) -> Tensor:
