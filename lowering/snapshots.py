@@ -20,17 +20,25 @@ class CannotSnapshot(Exception):
     """The graph addresses the memory around an argument, which a copy would lack."""
 
 
-@torch.library.custom_op("jagfuse::snapshot", mutates_args=())
 def _snapshot(tensor: Tensor) -> Tensor:
     """Inductor would remove a `clone`, and backward would be handed the argument itself."""
-    copy, once = _allocate(tensor), tuple(slice(None if stride else 1) for stride in tensor.stride())
+    copy = _allocate(tensor)
+    if all(tensor.stride()):
+        return copy.copy_(tensor)
+    once = tuple(slice(None if stride else 1) for stride in tensor.stride())
     copy[once] = tensor[once]
     return copy
 
 
-@_snapshot.register_fake
 def _allocate(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+# The wrappers of `custom_op` would cost several times what the copy of some offsets does.
+_library = torch.library.Library("jagfuse", "FRAGMENT")
+_library.define("snapshot(Tensor tensor) -> Tensor")
+_library.impl("snapshot", _snapshot, "CompositeExplicitAutograd")
+torch.library.register_fake("jagfuse::snapshot", _allocate, lib=_library)
 
 
 def snapshot_changing(graph: fx.Graph) -> None:
