@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent.parent
 
 PLANTED = """
@@ -17,7 +19,7 @@ import time
 import pytest
 import torch
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+pytestmark = pytest.mark.gpu
 is_lost = False
 
 
