@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch._dynamo import exc
 from torch._dynamo.variables.base import AsPythonConstantNotImplementedError
 from torch._subclasses import fake_tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
 
 from jagfuse.ir.diagnostics import Declined, Journal, Location
 from jagfuse.ir.errors import report_bug
@@ -23,6 +23,7 @@ _REFUSALS = (
     getattr(exc, "StepUnsupported", exc.Unsupported),
     AsPythonConstantNotImplementedError,
     GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
 )

@@ -64,3 +64,11 @@ def test_a_mistake_of_the_users_is_no_bug():
 
     with pytest.raises((IndexError, RuntimeError), match="Dimension out of range"):
         torch.compile(function, backend="jagfuse")(*ragged([2, 3])[:2])
+
+
+def test_an_operator_whose_size_torch_loses_track_of_is_no_bug():
+    def function(x):
+        return torch.combinations(x * 2)[:2]
+
+    x = torch.randn(4)
+    assert torch.equal(torch.compile(function, backend="jagfuse")(x), function(x))
