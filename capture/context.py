@@ -81,10 +81,7 @@ class Context(Control):
             items = [plain(item) for item in value.items]
             are_rows = all(values.is_tensor(item) and not values.is_parameter(item) for item in items)
             if are_rows or all(map(values.is_number, items)):
-                joined: Any = rows.from_items(items, [self.site()])
-                if example(joined.tensor).requires_grad:
-                    self.ledger.reach.note_joined(self.site(), example(joined.tensor))
-                return joined
+                return rows.from_items(items, [self.site()])
         return None
 
     def require(self, condition: Value, error: str, message: str) -> None:

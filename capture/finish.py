@@ -15,8 +15,11 @@ from jagfuse.capture.generators import generators_of
 from jagfuse.capture.session import Session
 from jagfuse.capture.sites import Site
 from jagfuse.capture.tracer import Tracer
+from jagfuse.capture.unreached import dropping_unreached
 from jagfuse.ir.diagnostics import Declined, Location, log
+from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.row_loop import LoopDeclined
+from jagfuse.ir.symbols import fake
 
 
 def audit(tracer: Tracer, module: fx.GraphModule) -> None:
@@ -43,6 +46,10 @@ def audit(tracer: Tracer, module: fx.GraphModule) -> None:
     is_unchecked = bool(retry.written_inputs(module)) and not retry.may_retry(module, True)
     if session.packed_sites and (is_unchecked or packing.changes_a_container(tracer.output, session.packing)):
         _leave(tracer, session.packed_sites, Declined("the function may change a list argument by another name"))
+    if cause := book.reach.flag(module):
+        reason = "only some rows are kept, and it is not known whether they use each tensor that needs a gradient"
+        sites = [site for each in tensors_in(fake(cause)) for site in book.copies.sites(each)]
+        _leave(tracer, sites, Declined(reason, "`torch.stack` the results, and pick from that"))
 
 
 def _leave(tracer: Tracer, sites: Iterable[Site], declined: Declined) -> NoReturn:
@@ -65,9 +72,9 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
     _raise_if_strict(session)
 
     reads_data = _reads_data(module, session, output)
-    can_retry = retry.may_retry(
-        module, bool(changed and (tracer.finished or session.packed_sites)) or (reads_data and bool(journal.rewrites))
-    )
+    flags = tracer.ledger.reach.flags
+    has_checks = (changed and (tracer.finished or session.packed_sites)) or (reads_data and journal.rewrites) or flags
+    can_retry = retry.may_retry(module, bool(has_checks))
     drawn = generators_of(module) if can_retry else []
     session.allow_data_dependence(output, bool(journal.rewrites or tracer.finished))
     try:
@@ -85,6 +92,7 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
         _rewrite_less(tracer, module, error, "compiling the rewritten code")
     session.is_compiled = True
     session.may_retry, session.draws_in_python = can_retry, bool(output.random_calls)
+    compiled = dropping_unreached(compiled, flags, can_retry) if flags else compiled
     return retry.giving_up(compiled, changed, drawn, session.client.options.strict) if can_retry else compiled
 
 

@@ -20,6 +20,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from jagfuse.capture.unreached import drop_gradients
+
 Layout = tuple[Any, ...]
 OTHER: Layout = ("other",)
 
@@ -138,9 +140,5 @@ def _join(items: tuple[Tensor, ...], before: Layout) -> tuple[Tensor, int | None
 def _marks_of_reach(joined: Tensor, count: int) -> Tensor:
     """An item whose mark the graph clears gets None for a gradient, as in eager, and not zeros."""
     marks = torch.ones(count, dtype=torch.bool, device="cpu")
-
-    def drop_unreached(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
-        return tuple(each if is_reached else None for each, is_reached in zip(gradients, marks.tolist(), strict=True))
-
-    joined.grad_fn.register_hook(drop_unreached)  # type: ignore[union-attr]
+    drop_gradients(joined.grad_fn, lambda: (~marks).tolist())
     return marks

@@ -98,7 +98,7 @@ class Held(Rows):
         if values.is_tensor(item):
             book.modes.note_move(example(item), [whole])
             if self.apart:
-                book.reach.note_pick(example(item))
+                book.reach.note_pick(example(item), whole)
             elif self.has_history and index is not None:
                 book.modes.note_row(node_of(item), whole, self.first_version)
         return item

@@ -13,6 +13,7 @@ from torch._dynamo.variables import GetAttrVariable, TensorVariable, misc
 
 from jagfuse.capture import calls, instructions, values
 from jagfuse.capture.as_written import is_tracing_a_region
+from jagfuse.capture.audit.trace import note_who_learns
 from jagfuse.capture.bytecode import RETURNS, flow_of
 from jagfuse.capture.context import Context
 from jagfuse.capture.instructions import NotOverRows
@@ -30,6 +31,7 @@ class Tracer(Context):
     """What the last handler was given."""
 
     def step(self, tx: Any, dynamos_step: Callable[[Any], bool]) -> bool:
+        note_who_learns(tx.output.graph)
         try:
             return tx.instruction_pointer is not None and (self._handle(tx) or dynamos_step(tx))
         except NotOverRows as signal:

@@ -25,7 +25,7 @@ _SPELLINGS: dict[Any, str] = {
 _ORIGINALS = {body_ops.assign: operator.setitem, body_ops.narrow: torch.narrow, body_ops.logsumexp: torch.logsumexp}
 _KEPT = (row_loop.either, row_loop.carry_out, row_loop.last)
 """Each gives one of the body's own values, of which a loop returns a copy."""
-_RESULTS = (*_KEPT, row_loop.collect, row_loop.concatenate)
+_RESULTS = (*_KEPT, row_loop.collect, row_loop.concatenate, row_loop.ran)
 
 
 def joined(items: list[Tensor], dim: int, empty: Tensor) -> Tensor:
@@ -101,6 +101,10 @@ class Listing:
             return []
         if node.target is row_loop.last:
             scopes[args[0]].statements.append(f"{name} = {self._text(args[1])}")
+            return []
+        if node.target is row_loop.ran:
+            scopes[args[0]].before.append(f"{name} = torch.tensor(False, device={str(args[1])!r})")
+            scopes[args[0]].statements.append(f"{name} = {name} | {' | '.join(map(_name, args[2:])) or True}")
             return []
         if node.target is row_loop.carry_out:
             scopes[args[0]].statements.append(f"next_{args[1].name} = {self._text(args[2])}")

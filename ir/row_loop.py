@@ -127,6 +127,12 @@ def close(scope: torch.SymInt) -> None:
 
 
 @marker
+def ran(scope: torch.SymInt, device: torch.device, *flags: Tensor) -> Tensor:
+    """Whether the closed `scope` ran at all, or if there are `flags`, with one of them true."""
+    return torch.empty((), dtype=torch.bool, device=device)
+
+
+@marker
 def assume(condition: Tensor | Scalar, expected: bool, error: str, message: str) -> None:
     """The batched code raises `error` if, in any row that gets here, the truth of `condition` is not `expected`."""
 

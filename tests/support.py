@@ -54,7 +54,8 @@ def observe(call, args, grad=True, weights=()):
     with torch.set_grad_enabled(grad):
         result = call(*args)
     # Seeded by place: a constant among a batched list's items requires a gradient if the others do.
-    floats = enumerate(filter(_is_float, tree_leaves((result, args))))
+    written = [each for each in tree_leaves(args) if _is_float(each) and each._version]
+    floats = enumerate(filter(_is_float, tree_leaves((result, written))))
     by_place = {place: value for place, value in floats if value.requires_grad}
     if not (grad and (outputs := list(by_place.values()))):
         return result, args, ()
@@ -97,7 +98,11 @@ def only_our_kernels():
     def as_it_is(module, inputs, **settings):
         return make_boxed_func(module.forward)
 
-    with mock.patch.object(direct, "compile_fx_inner", as_it_is), functorch_config.patch(enable_autograd_cache=False):
+    with (
+        mock.patch.object(direct, "compile_fx_inner", as_it_is),
+        mock.patch.object(inductor, "compile_fx", functools.partial(inductor.compile_fx, inner_compile=as_it_is)),
+        functorch_config.patch(enable_autograd_cache=False),
+    ):
         yield
 
 
@@ -106,10 +111,15 @@ def assert_batched(function, *calls, weights=(), passes=("batch",), grad=True, *
     compiled = torch.compile(function, backend="jagfuse", **settings)
     for args in calls:
         assert_same(observe(compiled, args, grad, weights), observe(function, args, grad, weights))
-        reports = []
-        observe(lambda *copies: reports.append(jagfuse.explain(compiled, *copies)), args, grad)  # noqa: B023
-        assert not reports[0].declined, reports[0]
-        assert set(passes) <= {finding.pass_name for finding in reports[0].rewrites}, reports[0]
+        report = _report(compiled, args, grad)
+        assert not report.declined, report
+        assert set(passes) <= {finding.pass_name for finding in report.rewrites}, report
+    return report
+
+
+def _report(compiled, args, grad):
+    reports = []
+    observe(lambda *copies: reports.append(jagfuse.explain(compiled, *copies)), args, grad)
     return reports[0]
 
 
@@ -126,7 +136,6 @@ def assert_left(function, args, reason, grad=False, **settings):
     """`function` equals eager, and the report says why a part of it was left as written."""
     compiled = torch.compile(function, backend="jagfuse", **settings)
     assert_same(observe(compiled, args, grad), observe(function, args, grad))
-    with torch.set_grad_enabled(grad):
-        report = jagfuse.explain(compiled, *args)
+    report = _report(compiled, args, grad)
     assert any(reason in finding.reason for finding in report.declined), report
     return report

@@ -65,16 +65,17 @@ def assert_same_gradients(actual, expected, may_skip_dead_work):
         assert may_skip_dead_work or not ours[~is_finite].isfinite().any(), "a gradient is finite in ours alone"
 
 
-def differs_as_stock_does(actual, expected, program, learns):
+def stocks_if_closer(actual, expected, program, learns):
     """Stock raises on a `uint8` mask, and forgets that views made under `no_grad` require a gradient."""
 
     def summary(result):
         return type(result) if isinstance(result, Exception) else result[0]["requires grad"]
 
     if summary(actual) == summary(expected):
-        return False
+        return expected
     torch._dynamo.reset()
-    return summary(actual) == summary(outcome(torch.compile(program.function(), backend="aot_eager"), program, learns))
+    stock = outcome(torch.compile(program.function(), backend="aot_eager"), program, learns)
+    return stock if summary(actual) == summary(stock) else expected
 
 
 def compare(program, on_kernels, target="auto"):
@@ -94,8 +95,8 @@ def compare(program, on_kernels, target="auto"):
     ):
         actual = outcome(compiled, program, learns)
     was_batched = any(journal.rewrites for journal in journals) and not any(journal.declined for journal in journals)
-    if not any(journal.rewrites for journal in journals) and differs_as_stock_does(actual, expected, program, learns):
-        return "left"
+    if not any(finding.pass_name == "batch" for journal in journals for finding in journal.rewrites):
+        expected = stocks_if_closer(actual, expected, program, learns)
     if isinstance(expected, Exception):
         assert isinstance(actual, type(expected) if was_batched else Exception), f"{expected!r}, but got {actual!r}"
         return "raised"

@@ -10,7 +10,7 @@ from torch._dynamo.variables.base import ValueMutationNew
 
 from jagfuse.capture import rows, values
 from jagfuse.capture.audit.doubts import UNKNOWN
-from jagfuse.capture.audit.trace import is_write
+from jagfuse.capture.audit.trace import write_targets
 from jagfuse.capture.calls.numbers import as_number, read_item
 from jagfuse.capture.calls.table import Handler, handles
 from jagfuse.capture.context import MAX_STEP, Context
@@ -232,7 +232,7 @@ def drained(context: Context, iterable: Value, may_stop: bool = False) -> Value:
     values.variable(list).call_function(values.translator(), [iterable], {})
     nodes = [node for node in graph.nodes if node not in earlier]
     nodes += [inner for node in nodes if "body" in node.meta for inner in node.meta["body"].graph.nodes]
-    if may_stop and isinstance(result, RowsVariable) and any(map(is_write, nodes)):
+    if may_stop and isinstance(result, RowsVariable) and any(map(write_targets, nodes)):
         raise Refusal(result, "`any` or `all` may stop before a later row changes a tensor")
     return result
 

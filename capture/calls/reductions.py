@@ -93,7 +93,7 @@ def _extreme(is_max: bool, context: Context, content: Stacked) -> Value:
     context.ledger.note_alias(result, tensor)
     context.ledger.copies.watch([context.site()], example(result), is_list=False)
     if content.apart:
-        context.ledger.reach.note_pick(example(result))
+        context.ledger.reach.note_pick(example(result), example(tensor))
     return result
 
 

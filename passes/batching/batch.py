@@ -85,12 +85,12 @@ class Batch(Memory):
         return self.name(frame.scope, self.read(view.without(range(view.rank)), frame).detach())
 
     def full(self, shape: Shape, value: Any, dtype: torch.dtype) -> View:
-        expr, device = self.expr(value), self.root.device
+        expr = self.expr(value)
         if self.varies(expr):
             return self.map(lambda data: data.to(dtype), self.expand(self.scalar(expr), shape))
         frame = self.frame(shape, self.scope(shape))
         value = self.number(expr) if isinstance(value, SYMBOLIC) else value
-        return self.wrap(torch.full(self.dense_shape(frame), value, dtype=dtype, device=device), frame)
+        return self.wrap(torch.full(self.dense_shape(frame), value, dtype=dtype, device=self.root.device), frame)
 
     def arange(self, count: sympy.Expr) -> View:
         frame = self.frame((count,), self.scope([count]))

@@ -14,7 +14,7 @@ from jagfuse.ir.jagged import accumulator, identity
 from jagfuse.passes.batching import control
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.carries import Carry, Dataflow
-from jagfuse.passes.batching.dropped import Gates, find_droppable
+from jagfuse.passes.batching.dropped import Gates, find_droppable, find_unread
 from jagfuse.passes.batching.levels import Level
 from jagfuse.passes.batching.overlap import require_apart
 from jagfuse.passes.batching.rules import rule_for
@@ -29,6 +29,7 @@ class Batcher:
         """`used` are the results and operands that the code after the loop takes whole."""
         self._batch, self._steps = batch, steps
         self._dataflow, self._gates = Dataflow(steps), Gates(batch, self._view)
+        find_unread(steps, used)
         if batch.learning:
             find_droppable(steps, used, self._dataflow.is_fold)
         self._views: dict[int, View] = {}

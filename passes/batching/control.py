@@ -61,6 +61,14 @@ def _close(batch: Batch, step: Step, scope: Any) -> None:
     batch.meanings = {traced: meaning for traced, meaning in batch.meanings.items() if traced.is_Symbol}
 
 
+@rule(row_loop.ran)
+def _ran(batch: Batch, step: Step, scope: Any, device: torch.device, *flags: View) -> View:
+    level, here = level_of(batch, scope), batch.level
+    counts = [level.reduce(batch.read(flag, Frame(level, (), {})).long(), here, "sum") for flag in flags]
+    first, *others = counts or [level.lengths]
+    return batch.wrap(sum(others, first) > 0, Frame(here, (), {}))
+
+
 @rule(row_loop.assume)
 def _assume(batch: Batch, step: Step, condition: Any, expected: bool, error: str, message: str) -> None:
     if isinstance(condition, View) or batch.expr(condition) != sympy.sympify(expected):

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jagfuse.ir import body_ops, gates, row_loop
+from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import memory
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.levels import Level, deepest
@@ -36,6 +37,13 @@ _HAND_OVER = (
 _ONLY_MOVE_OR_ADD = {
     *(row_loop.piece, body_ops.narrowed, indexing.lookup, aten.cat, aten.clone, aten._to_copy, aten._unsafe_view),
     *(aten.add, aten.sub, aten.neg, aten.where, aten.sum, aten.cumsum),
+}
+
+# They may leave elements of their first operand unread.
+_READ_A_PART = {
+    *(row_loop.piece, body_ops.narrowed, indexing.lookup, aten.slice, aten.select, aten.diagonal, aten.unbind),
+    *(aten.split, aten.split_with_sizes, aten.new_empty, aten.new_full, aten.new_ones, aten.new_zeros),
+    *(aten.empty_like, aten.full_like, aten.ones_like, aten.zeros_like),
 }
 
 Scope = tuple[Step, ...]
@@ -62,8 +70,26 @@ def find_droppable(steps: Sequence[Step], used: Collection[Tensor], is_fold: Cal
         step.is_droppable = bool(results) and not is_kept
         keeps_last_row_only = step.op is row_loop.last or (step.op is row_loop.carry_out and not is_fold(step))
         if is_kept and not keeps_last_row_only:
-            for operand, closed in _operands(step):
+            for operand, closed in _operands(step, _floats):
                 needed_in[memory(operand)].add(inside.get(id(closed), own))
+
+
+def find_unread(steps: Sequence[Step], used: Collection[Tensor]) -> None:
+    """Clears `is_read_whole` where some elements of a step's result may reach neither `used` nor a write or a test."""
+    around, inside = _scopes(steps)
+    read_in: defaultdict[int, set[Scope]] = defaultdict(set, {id(tensor): {()} for tensor in used})
+    for step in reversed(steps):
+        own, results = around[step], tensors_in(step.result)
+        is_read = any(scope == own[: len(scope)] for result in results for scope in read_in[id(result)])
+        step.is_read_whole = is_read or step.writes or not results
+        if step.is_read_whole and step.op is not row_loop.last:
+            for operand, closed in _operands(step, tensors_in):
+                if _packet(step) not in _READ_A_PART or operand is not step.args[0]:
+                    read_in[id(operand)].add(inside.get(id(closed), own))
+
+
+def _packet(step: Step) -> Any:
+    return getattr(step.op, "overloadpacket", step.op)
 
 
 def _scopes(steps: Sequence[Step]) -> tuple[dict[Step, Scope], dict[int, Scope]]:
@@ -78,7 +104,7 @@ def _scopes(steps: Sequence[Step]) -> tuple[dict[Step, Scope], dict[int, Scope]]
     return around, inside
 
 
-def _operands(step: Step) -> Iterator[tuple[Tensor, Any]]:
+def _operands(step: Step, select: Callable[[Any], list[Tensor]]) -> Iterator[tuple[Tensor, Any]]:
     """Each with the closed scope that it is read in, if there is one."""
     if step.op is row_loop.either:
         pairs = [(step.args[1], step.args[0]), (step.args[3], step.args[2])]
@@ -86,7 +112,7 @@ def _operands(step: Step) -> Iterator[tuple[Tensor, Any]]:
         pairs = [(step.args[0], step.args[1])]
     else:
         pairs = [((step.args, step.kwargs), step.args[0] if step.op is row_loop.carry_out else None)]
-    return ((tensor, scope) for values, scope in pairs for tensor in _floats(values))
+    return ((tensor, scope) for values, scope in pairs for tensor in select(values))
 
 
 def _floats(values: Any) -> list[Tensor]:
@@ -108,9 +134,7 @@ class Gates:
             return (self._view(step.args[0]), *self.marked(step.args[1:])), self.marked(step.kwargs)
         operands = _floats((step.args, step.kwargs))
         tokens = {token: level for each in operands for token, level in self._tokens.get(id(each), {}).items()}
-        is_harmless = (
-            getattr(step.op, "is_view", False) or getattr(step.op, "overloadpacket", step.op) in _ONLY_MOVE_OR_ADD
-        )
+        is_harmless = getattr(step.op, "is_view", False) or _packet(step) in _ONLY_MOVE_OR_ADD
         gated = self._gated(step, operands, tokens) if step.is_droppable and not is_harmless else {}
         self._tokens |= {id(result): tokens for result in _floats(step.result) if self._batch.learns(result)}
         return tree_map_only(Tensor, lambda each: gated.get(id(each)) or self._view(each), (step.args, step.kwargs))

@@ -38,6 +38,8 @@ class Step:
     where: Location
     is_droppable: bool = False
     """Whether a row may compute this and then never use it."""
+    is_read_whole: bool = True
+    """Whether every element of the result is sure to be computed. Data moves only when something reads it."""
 
     @property
     def writes(self) -> bool:

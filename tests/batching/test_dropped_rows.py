@@ -136,3 +136,23 @@ def test_a_loop_that_drops_nothing_has_no_gates():
 def test_gates_on_kernels(target, device):
     report = assert_batched(other_arm, arguments(device), options={"target": target})
     assert report.kernels
+
+
+@pytest.mark.falls_back
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda found, table: table[0] * len(found),
+        lambda found, table: found[1:].sum(0),
+        lambda found, table: found.sum(0) if len(found) > 3 else found.new_zeros(4),
+    ],
+    ids=["its length", "a slice", "one arm"],
+)
+def test_a_bad_id_raises_though_its_row_is_never_read(use):
+    def function(table, ids, lengths):
+        return torch.stack([use(F.embedding(row, table), table) for row in ids.split(lengths.tolist())])
+
+    table, lengths = torch.randn(5, 4), torch.tensor([2, 4])
+    assert_batched(function, (table, torch.tensor([0, 1, 2, 3, 4, 0]), lengths), grad=False)
+    with pytest.raises(IndexError), torch.no_grad():
+        torch.compile(function, backend="jagfuse")(table, torch.tensor([5, 1, 2, 3, 4, 0]), lengths)

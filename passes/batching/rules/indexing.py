@@ -44,7 +44,7 @@ def _indexed(batch: Batch, step: Step, view: View, indices: Sequence[View | None
         # The copy is also what keeps a lookup inside the branch that makes it valid.
         with batch.pinned():
             index = batch.map(lambda at, n: torch.where(at < 0, at + n, at) if wraps else at.long(), index, size)
-        if was_uploaded or not view.is_whole_axis(dim):
+        if was_uploaded or not (view.is_whole_axis(dim) and step.is_read_whole):
             inside = batch.map(lambda at, n: (at >= 0) & (at < n), index, size)
             batch.require_all(
                 inside, "IndexError" if was_uploaded else "BadLookup", "index out of range in a batched loop"
