@@ -1,7 +1,7 @@
 """Gives None for a gradient to the inputs that no result of a call came from. This runs on every call."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,17 +9,24 @@ from torch.autograd.graph import get_gradient_edge
 
 from jagfuse.ir.errors import AssumptionFailed
 
-Flags = dict[tuple[int, ...], list[int]]
-"""The places of some flags among a graph's results, and of the inputs that are used only if one of those is true."""
+
+class Flags(NamedTuple):
+    """Each tuple has the places, among a graph's results, of flags of which one must be true."""
+
+    inputs: dict[tuple[int, ...], list[int]]
+    """For the inputs at these places to be used."""
+    results: set[tuple[int, ...]]
+    """For some result to require a gradient, as it was traced to."""
 
 
 def dropping_unreached(graph: Callable[..., Any], flags: Flags, may_retry: bool) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
         results = graph(*args)
-        unreached = [
-            args[at] for places, inputs in flags.items() if not any(results[k] for k in places) for at in inputs
-        ]
+        is_false = {places: not any(results[at] for at in places) for places in (*flags.inputs, *flags.results)}
+        unreached = [args[at] for places, inputs in flags.inputs.items() if is_false[places] for at in inputs]
+        if may_retry and any(is_false[places] for places in flags.results):
+            raise AssumptionFailed("no row gives a result its gradient")
         if any(each._backward_hooks for each in unreached):  # Autograd would call the hook, and with None.
             if may_retry:
                 raise AssumptionFailed("no row uses a tensor that has a gradient hook")

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -52,6 +52,12 @@ def fake(value: Any) -> Any:
     if isinstance(value, fx.Node):
         return value.meta.get("example_value", value.meta.get("val"))
     return value
+
+
+def fake_mode_of(nodes: Iterable[fx.Node]) -> Any:
+    values: list[Any] = [*map(fake, nodes)]
+    values += [value._values for value in values if getattr(value, "layout", None) == torch.jagged]
+    return next(value.fake_mode for value in values if hasattr(value, "fake_mode"))
 
 
 def memory(value: Any) -> int | None:

@@ -19,7 +19,7 @@ from jagfuse.ir import gates
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.effects import name_of
 from jagfuse.ir.jagged import ops
-from jagfuse.ir.symbols import SYMBOLIC, Sizes, expression, fake, is_one
+from jagfuse.ir.symbols import SYMBOLIC, Sizes, expression, fake, fake_mode_of, is_one
 
 aten = torch.ops.aten
 
@@ -36,9 +36,7 @@ def is_query(op: Any) -> bool:
 @contextlib.contextmanager
 def faking(graph: fx.Graph) -> Iterator[Any]:
     """Runs torch on the fake values of `graph`, with no gradients and no trace left in the shape environment."""
-    values: list[Any] = [fake(node) for node in graph.nodes]
-    values += [value._values for value in values if getattr(value, "layout", None) == torch.jagged]
-    mode = next(value.fake_mode for value in values if hasattr(value, "fake_mode"))
+    mode = fake_mode_of(graph.nodes)
     with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher(), mode:
         pending = mode.shape_env.pending_fresh_unbacked_symbols
         before = list(pending)

@@ -66,10 +66,13 @@ def assert_same_gradients(actual, expected, may_skip_dead_work):
 
 
 def stocks_if_closer(actual, expected, program, learns):
-    """Stock raises on a `uint8` mask, and forgets that views made under `no_grad` require a gradient."""
+    """Stock raises on a `uint8` mask, forgets that views made under `no_grad` require a gradient, and gives the losers
+    of Python's `max` a gradient of zeros."""
 
     def summary(result):
-        return type(result) if isinstance(result, Exception) else result[0]["requires grad"]
+        if isinstance(result, Exception):
+            return type(result)
+        return result[0]["requires grad"], [each is None for each in result[1]]
 
     if summary(actual) == summary(expected):
         return expected

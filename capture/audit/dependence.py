@@ -50,13 +50,7 @@ Sources = dict[fx.Node, Condition]
 ALWAYS: Condition = frozenset([True])
 
 
-def conditions(trace: Trace, inputs: Iterable[fx.Node], picks: Mapping[int, Tensor]) -> Sources:
-    """For those of `inputs` that the results only sometimes come from. `picks` has the list behind each item."""
-    found = _Dependence(trace, inputs, picks).of_results()
-    return {source: condition for source, condition in found.items() if condition != ALWAYS}
-
-
-def _merged(parts: Iterable[Sources]) -> Sources:
+def merged(parts: Iterable[Sources]) -> Sources:
     def either(first: Sources, second: Sources) -> Sources:
         both = {key: first[key] | second[key] for key in first.keys() & second.keys() if first[key] is not second[key]}
         return first | second | {key: ALWAYS if True in terms else terms for key, terms in both.items()}
@@ -64,8 +58,10 @@ def _merged(parts: Iterable[Sources]) -> Sources:
     return functools.reduce(either, filter(None, parts), {})
 
 
-class _Dependence:
-    def __init__(self, trace: Trace, inputs: Iterable[fx.Node], picks: Mapping[int, Tensor]) -> None:
+class Dependence:
+    def __init__(self, trace: Trace, picks: Mapping[int, Tensor]) -> None:
+        """`picks` has, by its `id`, the list behind each tensor that is an item of one."""
+        inputs = [node for node in trace.graph.find_nodes(op="placeholder") if learns(node)]
         self._trace, self._picks = trace, picks
         self._values: dict[fx.Node, Sources] = {node: {node: ALWAYS} for node in inputs}
         self._writes: dict[int | None, list[tuple[Sources, Scopes]]] = {}
@@ -76,15 +72,19 @@ class _Dependence:
             if node.op != "placeholder":
                 self._values[node] = self._compute(node)
 
-    def of_results(self) -> Sources:
+    def of_each_result(self) -> list[Sources]:
+        """An input that is written counts as a result."""
         trace = self._trace
         written = [node for node in trace.graph.find_nodes(op="placeholder") if memory(fake(node)) in self._writes]
-        found = _merged(self._read(node, ()) for node in (*trace.tensor_inputs(trace.output), *written))
+        return [self._resolved(self._read(node, ())) for node in (*trace.tensor_inputs(trace.output), *written)]
+
+    def _resolved(self, found: Sources) -> Sources:
+        """Puts inputs in place of carried variables."""
         resolved: set[fx.Node] = set()
         while pending := (found.keys() & self._left_by_rows.keys()) - resolved:
             resolved |= pending
             earlier = (dict.fromkeys(self._left_by_rows[start], frozenset([Unknown(start)])) for start in pending)
-            found = _merged([found, *earlier])
+            found = merged([found, *earlier])
         return {source: found[source] for source in sorted(found.keys() - resolved)}
 
     def _compute(self, node: Any) -> Sources:
@@ -99,7 +99,7 @@ class _Dependence:
             return self._carry_out(node, *node.args[:3])
         if node.target is row_loop.last:
             return self._last(node, node.args[0], self._read_in(*node.args[:2]))
-        sources = _merged(self._read(each, scopes) for each in self._trace.tensor_inputs(node))
+        sources = merged(self._read(each, scopes) for each in self._trace.tensor_inputs(node))
         for target in write_targets(node):
             self._writes.setdefault(memory(fake(self._trace.source(target))), []).append((sources, scopes))
         if id(fake(node)) in self._picks:
@@ -120,7 +120,7 @@ class _Dependence:
             for scope in (each for each in reversed(inner) if each not in scopes):
                 sources = self._leave(scope, sources)
             parts.append(sources)
-        return _merged(parts)
+        return merged(parts)
 
     def _read_in(self, scope: fx.Node, value: Any) -> Sources:
         return self._read(value, self._trace.scopes[scope])
@@ -157,7 +157,7 @@ class _Dependence:
             self._leave(arm, {key: rest for key, terms in sources.items() if (rest := terms - common.get(key, set()))})
             for arm, sources in arms.items()
         ]
-        return _merged([{key: terms for key, terms in common.items() if terms}, *own])
+        return merged([{key: terms for key, terms in common.items() if terms}, *own])
 
     def _collect(self, node: fx.Node, item: Any, scope: fx.Node) -> Sources:
         sources = self._read_in(scope, item)
@@ -189,7 +189,7 @@ class _Dependence:
         if self._trace.is_replaced(start):
             return self._last(node, loop, sources)
         added = self._leave(loop, {key: terms for key, terms in sources.items() if key is not start})
-        return _merged([self._read_in(loop, start.args[1]), added])
+        return merged([self._read_in(loop, start.args[1]), added])
 
     def _last(self, node: fx.Node, loop: fx.Node, sources: Sources) -> Sources:
         return dict.fromkeys(sources, frozenset([Unknown(node)])) | self._in_every_run(loop, sources)

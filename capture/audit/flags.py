@@ -1,29 +1,39 @@
 """Makes a graph compute the conditions of `dependence.py`, and return them beside its results."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from jagfuse.capture.audit.dependence import ALWAYS, Ran, Sources
+from jagfuse.capture.audit.dependence import ALWAYS, Condition, Ran, Sources
 from jagfuse.capture.audit.trace import Trace
 from jagfuse.capture.unreached import Flags
 from jagfuse.ir import row_loop
 from jagfuse.ir.jagged import ops
-from jagfuse.ir.symbols import fake
+from jagfuse.ir.symbols import fake, fake_mode_of
 
 
-def return_flags(trace: Trace, conditions: Sources) -> Flags:
+def return_flags(trace: Trace, conditions: Sources, results: Sequence[Sources]) -> Flags | None:
+    """`conditions` are those of the inputs that are not always used, and `results` has the sources of each result."""
     inputs, writer = trace.graph.find_nodes(op="placeholder"), _Writer(trace)
-    results = list(trace.output.args[0])  # type: ignore[arg-type]
-    flags: Flags = {}
-    for source, condition in conditions.items():
+    outputs = list(trace.output.args[0])  # type: ignore[arg-type]
+    flags = Flags({}, set())
+
+    def places(condition: Condition, source: fx.Node) -> tuple[int, ...]:
         nodes = writer.flags(condition, fake(source).device)
-        results += [node for node in nodes if node not in results]
-        flags.setdefault(tuple(map(results.index, nodes)), []).append(inputs.index(source))
-    trace.output.args = (tuple(results),)
-    return flags
+        outputs.extend(node for node in nodes if node not in outputs)
+        return tuple(map(outputs.index, nodes))
+
+    for source, condition in conditions.items():
+        flags.inputs.setdefault(places(condition, source), []).append(inputs.index(source))
+    for sources in results:
+        known = frozenset(term for terms in sources.values() for term in terms if isinstance(term, Ran))
+        if known and ALWAYS not in sources.values():
+            flags.results.add(places(known, next(iter(sources))))
+    trace.output.args = (tuple(outputs),)
+    return flags if any(flags) else None
 
 
 def require_flags(trace: Trace, conditions: Sources) -> None:
@@ -39,7 +49,6 @@ def require_flags(trace: Trace, conditions: Sources) -> None:
 class _Writer:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._mode = next(value.fake_mode for value in map(fake, trace.nodes) if hasattr(value, "fake_mode"))
         self._made: dict[Ran, fx.Node] = {}
 
     def flags(self, condition: Any, device: torch.device) -> tuple[fx.Node, ...]:
@@ -62,7 +71,7 @@ class _Writer:
         place = next(user for user in scope.users if user.target is row_loop.close).next
         while place.target is row_loop.ran:
             place = place.next
-        with body.inserting_before(place), self._mode:
+        with body.inserting_before(place), fake_mode_of(self._trace.nodes):
             flag = body.call_function(row_loop.ran, (scope, device, *operands))
             flag.meta["example_value"] = row_loop.ran(None, device)
         loop.meta["body"].recompile()

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from jagfuse.capture.audit import dependence, flags
+from jagfuse.capture.audit import flags
+from jagfuse.capture.audit.dependence import ALWAYS, Dependence, Unknown, merged
 from jagfuse.capture.audit.trace import Scopes, Trace, write_targets
 from jagfuse.capture.sites import Site
 from jagfuse.capture.unreached import Flags
@@ -46,7 +47,7 @@ class Reach:
         self._packed: list[_Packed] = []
         self._picks: dict[int, Tensor] = {}
         self._alive: list[Tensor] = []
-        self.flags: Flags = {}
+        self.flags: Flags | None = None
         """The results that the graph has gained, which say whether its inputs are reached."""
 
     def note_packed(self, site: Site, tensor: Tensor, marks: fx.Node) -> None:
@@ -79,17 +80,19 @@ class Reach:
             if not isinstance(part, fx.GraphModule) or not any("body" in node.meta for node in part.graph.nodes):
                 continue
             trace, packed = Trace(part), {id(each.tensor) for each in self._packed}
-            inputs = [node for node in part.graph.find_nodes(op="placeholder") if id(fake(node)) not in packed]
-            conditions = dependence.conditions(trace, filter(_may_learn, inputs), self._picks)
-            terms = (term for condition in conditions.values() for term in condition)
-            if causes := [term.cause for term in terms if isinstance(term, dependence.Unknown)]:
+            results = Dependence(trace, self._picks).of_each_result()
+            inputs = {
+                node: terms
+                for node, terms in merged(results).items()
+                if terms != ALWAYS and id(fake(node)) not in packed
+            }
+            if causes := [term.cause for terms in inputs.values() for term in terms if isinstance(term, Unknown)]:
                 return min(causes, key=trace.nodes.index)
-            if conditions:
-                if part is module:
-                    self.flags = flags.return_flags(trace, conditions)
-                else:
-                    flags.require_flags(trace, conditions)
-                part.recompile()
+            if part is module:
+                self.flags = flags.return_flags(trace, inputs, results)
+            else:
+                flags.require_flags(trace, inputs)
+            part.recompile()
         return None
 
 

@@ -135,7 +135,10 @@ def _winner(context: Context, is_max: bool, first: Value, second: Value) -> Valu
         if is_fold:
             result = call(torch.maximum if is_max else torch.minimum, left, right)
         else:
-            result = call(torch.where, call(beats, right, left), right, left)
+            choose = (
+                _by_branches if any(each.requires_grad for each in tensors) else functools.partial(call, torch.where)
+            )
+            result = choose(call(beats, right, left), right, left)
         context.ledger.note_alias(result, first, second)
         result = result if tensors else call(body_ops.item, result)
     else:
@@ -143,6 +146,15 @@ def _winner(context: Context, is_max: bool, first: Value, second: Value) -> Valu
     rivals = [each if start is None else start for each, start in zip((first, second), starts, strict=True)]
     note_choice(result, first, second, lambda *flags: _chosen(beats, rivals, *flags))
     return result
+
+
+def _by_branches(condition: Value, chosen: Value, other: Value) -> Value:
+    """As `torch.where`, but what is not chosen gets no gradient, and not one of zeros."""
+    arms = []
+    for expected in (True, False):
+        arms.append(call(row_loop.when, condition, expected))
+        call(row_loop.close, arms[-1])
+    return call(row_loop.either, arms[0], chosen, arms[1], other)
 
 
 def _forbid_ties(context: Context, is_max: bool, best: Value, rival: Value) -> bool:

@@ -77,6 +77,10 @@ def one_loop_into_a_branch_of_another(values, lengths, weight):
     return torch.stack([row.sum(0) + mean if len(row) > 1 else row.sum(0) for row in rows(values, lengths)])
 
 
+def loser_of_max(values, lengths, weight):
+    return torch.stack([max(row.sum() * 0 + len(row), weight[0] * 0 + 0.5) for row in rows(values, lengths)])
+
+
 def best_of_the_long_rows(values, lengths, weight):
     return max([row.sum(0) @ weight for row in rows(values, lengths) if len(row)])
 
@@ -91,6 +95,7 @@ def best_of_the_long_rows(values, lengths, weight):
         written,
         inner_loop,
         second_loop,
+        loser_of_max,
         one_loop_into_a_branch_of_another,
     ],
 )
@@ -172,6 +177,22 @@ def test_in_a_checkpointed_region():
         with records.retries() as retries:
             assert_same(observe(compiled, args), observe(function, args))
         assert len(retries) == count
+
+
+@pytest.mark.falls_back
+def test_a_result_that_no_row_writes_requires_no_gradient():
+    def function(values, lengths):
+        out = values.new_ones(len(lengths), 4)
+        for i, row in enumerate(rows(values, lengths)):
+            if len(row) > 1:
+                out[i] *= row.sum(0)
+        return out
+
+    compiled = torch.compile(function, backend="jagfuse")
+    for lengths, learns in (([1, 3], True), ([1, 1], False)):
+        with records.retries() as retries:
+            assert observe(compiled, arguments(lengths)[:2])[0].requires_grad == learns
+        assert bool(retries) != learns
 
 
 def test_verify_runs_the_flags():
