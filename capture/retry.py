@@ -83,7 +83,7 @@ def giving_up(
     """Makes any failure of `graph` a `Retry`. It writes the inputs at `changed`, and may draw from `drawn`."""
 
     def run(*args: Any) -> Any:
-        saved = [args[place].detach().clone() for place in changed]
+        saved = [(args[place], args[place].clone(), args[place].grad_fn) for place in changed]
         restore_generators = generators.saving(drawn, args) if drawn else None
         try:
             if changed:
@@ -92,8 +92,8 @@ def giving_up(
         except _NOT_A_FAILURE:
             raise
         except Exception as error:
-            for place, contents in zip(changed, saved, strict=True):
-                args[place].data.copy_(contents)
+            for each in saved:
+                _restore(*each)
             if restore_generators:
                 restore_generators()
             if strict and isinstance(error, AssumptionFailed):
@@ -101,6 +101,14 @@ def giving_up(
             raise Retry(error, strict) from None
 
     return run
+
+
+def _restore(tensor: torch.Tensor, copy: torch.Tensor, history: Any) -> None:
+    """A write that autograd has recorded is undone there too, or its gradient would count twice."""
+    if tensor.grad_fn is history:
+        tensor.data.copy_(copy.detach())
+    else:
+        (tensor.detach_() if tensor._base is None else tensor).copy_(copy)
 
 
 def _require_no_aliases(args: Sequence[Any], changed: Sequence[int]) -> None:

@@ -78,7 +78,11 @@ def stocks_if_closer(actual, expected, program, learns):
         return expected
     torch._dynamo.reset()
     stock = outcome(torch.compile(program.function(), backend="aot_eager"), program, learns)
-    return stock if summary(actual) == summary(stock) else expected
+    if summary(actual) != summary(stock):
+        return expected
+    if isinstance(stock, Exception) or isinstance(expected, Exception):
+        return stock
+    return expected[0] | {"requires grad": stock[0]["requires grad"]}, stock[1]
 
 
 def compare(program, on_kernels, target="auto"):

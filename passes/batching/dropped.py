@@ -39,11 +39,14 @@ _ONLY_MOVE_OR_ADD = {
     *(aten.add, aten.sub, aten.neg, aten.where, aten.sum, aten.cumsum),
 }
 
-# They may leave elements of their first operand unread.
-_READ_A_PART = {
-    *(row_loop.piece, body_ops.narrowed, indexing.lookup, aten.slice, aten.select, aten.diagonal, aten.unbind),
-    *(aten.split, aten.split_with_sizes, aten.new_empty, aten.new_full, aten.new_ones, aten.new_zeros),
+_READ_NOTHING = {
+    *(aten.new_empty, aten.new_full, aten.new_ones, aten.new_zeros),
     *(aten.empty_like, aten.full_like, aten.ones_like, aten.zeros_like),
+}
+# They may leave elements of their first operand unread.
+_READ_A_PART = _READ_NOTHING | {
+    *(row_loop.piece, body_ops.narrowed, indexing.lookup, aten.slice, aten.select, aten.diagonal, aten.unbind),
+    *(aten.split, aten.split_with_sizes),
 }
 
 Scope = tuple[Step, ...]
@@ -55,7 +58,8 @@ def learning_memory(steps: Sequence[Step], learning: Collection[Tensor]) -> set[
     found = set(map(memory, learning))
     for step in steps if found else ():
         is_made_from_them = not found.isdisjoint(map(memory, _floats((step.args, step.kwargs))))
-        if step.op is row_loop.carried or (is_made_from_them and step.op is not aten.detach.default):
+        is_constant = step.op is aten.detach.default or _packet(step) in _READ_NOTHING
+        if step.op is row_loop.carried or (is_made_from_them and not is_constant):
             found.update(map(memory, _floats(step.result)))
     return found
 

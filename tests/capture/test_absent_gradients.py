@@ -109,6 +109,18 @@ def test_a_pick_from_items_that_all_use_the_weight():
     assert_batched(best_of_the_long_rows, arguments(SOME_EMPTY))
 
 
+def test_a_weight_that_only_lends_its_type():
+    def function(values, lengths, weight):
+        out = []
+        for row in rows(values, lengths):
+            value = row.sum(0) * weight.new_ones(4)
+            if len(row):
+                out.append(value)
+        return torch.stack(out)
+
+    assert_batched(function, arguments(SOME_EMPTY))
+
+
 def test_a_gradient_that_is_zero_is_not_absent():
     def function(values, lengths, weight):
         return default(values, lengths, weight * 0)

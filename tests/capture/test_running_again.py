@@ -11,7 +11,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import jagfuse
-from jagfuse.capture import generators
+from jagfuse.capture import generators, records
 
 
 def centred(values, offsets):
@@ -155,3 +155,22 @@ def test_a_float_that_the_compiler_specialises_goes_into_the_body(monkeypatch):
 
     args = torch.randint(9, (7,)), torch.tensor([0, 2, 2, 6, 7])
     assert_batched(function, args, grad=False, dynamic=True, options={"target": "aten"})
+
+
+@pytest.mark.parametrize("is_a_view", [False, True])
+def test_a_write_before_a_failed_check_counts_once_in_the_gradient(is_a_view):
+    def function(values, lengths):
+        values.mul_(2)
+        out = values.new_zeros(2, 4)
+        for row in values.split(lengths.tolist()):
+            out[len(row) % 2] = row.sum(0)
+        return out
+
+    def gradient(call):
+        leaf = torch.ones(6, 4, requires_grad=True)
+        values = leaf.clone()
+        return torch.autograd.grad(call(values[:] if is_a_view else values, torch.tensor([1, 2, 3])).sum(), leaf)
+
+    with records.retries() as retries:
+        assert_same(gradient(torch.compile(function, backend="jagfuse")), gradient(function))
+    assert retries
