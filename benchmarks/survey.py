@@ -22,7 +22,7 @@ from typing import NamedTuple
 import torch
 from torch._decomp import core_aten_decompositions
 
-from jagfuse.capture.calls import HANDLERS
+from jagfuse.capture.tracing.calls import HANDLERS
 from jagfuse.passes.batching.rules.table import COMPOSITES, RULES
 
 PACKAGES = ("transformers", "sentence_transformers", "torch_geometric", "torchrec")

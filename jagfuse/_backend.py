@@ -1,4 +1,4 @@
-"""The `torch.compile` backend."""
+"""The `torch.compile` backend. Importing this hooks into Dynamo, so it is imported only to compile."""
 
 import contextlib
 import functools
@@ -10,6 +10,10 @@ import torch._inductor.config
 from torch import fx
 
 from jagfuse import capture
+from jagfuse._verify import Verifier
+from jagfuse.capture.client import Client
+from jagfuse.capture.unhooked import compile_unhooked
+from jagfuse.ir.diagnostics import warn_once
 from jagfuse.ir.options import Options
 from jagfuse.lowering.compile import compile_graph
 from jagfuse.passes.pipeline import chosen_passes, run_passes
@@ -30,16 +34,28 @@ def backend(
         with torch._inductor.config.patch(fallback_random=True) if parsed.verify else contextlib.nullcontext():
             return compile_graph(module, example_inputs, parsed, mode)
 
-    if capture.has_run_passes():
+    if capture.is_hooked():
         return compile_it()
-    return capture.without_hook(module, parsed, functools.partial(run_passes, options=parsed), compile_it)
+    if parsed.lift and (problem := capture.lifting_problem()):
+        warn_once(f"loops cannot be lifted on torch {torch.__version__} ({problem}), so only unrolled ones are batched")
+    return compile_unhooked(module, _client(parsed), compile_it)
 
 
-def options_of(compiler: Any) -> Options | None:
-    """The options, if `compiler` is this backend or what `torch.compile` wraps it in."""
+def _client_of(compiler: Any) -> Client | None:
+    """None unless `compiler` is this backend, or what `torch.compile` wraps it in."""
     if compiler is backend:
-        return Options()
-    return _parse(compiler.kwargs.get("options")) if getattr(compiler, "compiler_fn", None) is backend else None
+        return _client(Options())
+    return (
+        _client(_parse(compiler.kwargs.get("options"))) if getattr(compiler, "compiler_fn", None) is backend else None
+    )
+
+
+def _client(options: Options) -> Client:
+    return Client(
+        options,
+        functools.partial(run_passes, options=options),
+        lambda module, journal: Verifier(module, journal, options) if options.verify else None,
+    )
 
 
 def _parse(given: Mapping[str, Any] | Options | None) -> Options:
@@ -47,9 +63,4 @@ def _parse(given: Mapping[str, Any] | Options | None) -> Options:
     return options
 
 
-capture.install(options_of, run_passes)
-# Where the Dynamo internals that it needs have moved, there is no hook either, and that is warned of.
-with contextlib.suppress(AttributeError, ImportError):
-    from jagfuse.capture import exchange_guard
-
-    exchange_guard.install()
+capture.install(_client_of)

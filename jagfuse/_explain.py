@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from jagfuse._backend import backend
+import jagfuse
 from jagfuse._report.report import Report
 from jagfuse._report.state import restored
 from jagfuse.capture import records
@@ -23,7 +23,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     """Runs `function` once, compiled, and undoes what that changed. If it is already compiled, its options apply."""
     if not callable(function):
         raise TypeError(f"explain takes a function or a module, and then its arguments, not {function!r}")
-    compiled = function if _is_compiled(function) else torch.compile(function, backend=backend)
+    compiled = function if _is_compiled(function) else torch.compile(function, backend=jagfuse.backend)
     args, kwargs = _with_own_history((args, kwargs))
     with (
         restored(function, args, kwargs),

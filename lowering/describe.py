@@ -5,7 +5,7 @@ import torch
 from jagfuse.ir.symbols import expression, fake
 from jagfuse.kernels.row_kernel import Result, RowKernel, Schedule, Size
 from jagfuse.lowering.cpp import CppRenderer
-from jagfuse.lowering.inline import is_aligned
+from jagfuse.lowering.fusing.inline import is_aligned
 from jagfuse.lowering.program import Buffer, Expr, Output, Program
 from jagfuse.lowering.triton import TritonRenderer
 from jagfuse.lowering.triton_schedules import other_schedules

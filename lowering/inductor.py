@@ -17,8 +17,8 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import fake
 from jagfuse.kernels import cache, cpp, triton_loader
 from jagfuse.lowering.direct import DirectCompiler
-from jagfuse.lowering.fuse import fuse_rows
-from jagfuse.lowering.snapshots import CannotSnapshot, snapshot_changing
+from jagfuse.lowering.fusing import fuse_rows
+from jagfuse.lowering.fusing.snapshots import CannotSnapshot, snapshot_changing
 
 
 class _FuseRows(CustomGraphPass):

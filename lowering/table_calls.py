@@ -58,10 +58,10 @@ def _bind(node: fx.Node, options: Options) -> tuple[Callable[..., Any], tuple[An
         return GroupedLookup(Plan.of(first), options, device).run, node.args[1:]
     # Imported late: a model that is not distributed loads no code that uses torch.distributed.
     if node.target is lookup_shards:
-        from jagfuse.lowering.table_shards import ShardedLookup
+        from jagfuse.kernels.distributed.lookup import ShardedLookup
 
         return ShardedLookup(Plan.of(first), node.args[1], options, device).run, node.args[2:]  # type: ignore[arg-type]
-    from jagfuse.lowering.table_exchange import MergedExchange
+    from jagfuse.kernels.distributed.exchange import MergedExchange
 
     return MergedExchange(first).run, node.args[1:]
 

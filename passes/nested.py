@@ -22,9 +22,9 @@ from jagfuse.ir.errors import AssumptionFailed
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import fake, is_one, same
-from jagfuse.passes.emit import Emitter, faking
-from jagfuse.passes.forms import is_pointwise
-from jagfuse.passes.nodes import insert, is_plain
+from jagfuse.passes.shared.emit import Emitter, faking
+from jagfuse.passes.shared.forms import is_pointwise
+from jagfuse.passes.shared.nodes import insert, is_plain
 
 aten = torch.ops.aten
 

@@ -7,14 +7,14 @@ from torch import fx
 
 from jagfuse.ir.diagnostics import Journal
 from jagfuse.ir.options import Options
-from jagfuse.passes import regions
 from jagfuse.passes.batching import batch_loops
 from jagfuse.passes.exchanges.merge import merge_exchanges
 from jagfuse.passes.nested import broadcast_nested
 from jagfuse.passes.padding import remove_padding
 from jagfuse.passes.reroll import reroll
 from jagfuse.passes.scalars import read_sizes_together
-from jagfuse.passes.stages import Census, stage_of
+from jagfuse.passes.shared import regions
+from jagfuse.passes.shared.stages import Census, stage_of
 from jagfuse.passes.tables.group import group_lookups
 from jagfuse.passes.unpad import read_padding_in_place
 

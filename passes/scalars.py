@@ -18,8 +18,8 @@ from jagfuse.ir.diagnostics import Journal, Location
 from jagfuse.ir.effects import has_changed
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import fake
-from jagfuse.passes.forms import CUTS, ITEM, SPLITS
-from jagfuse.passes.nodes import insert, is_plain, is_scalar, is_view
+from jagfuse.passes.shared.forms import CUTS, ITEM, SPLITS
+from jagfuse.passes.shared.nodes import insert, is_plain, is_scalar, is_view
 
 aten = torch.ops.aten
 

@@ -23,7 +23,7 @@ from jagfuse.ir.symbols import fake
 from jagfuse.kernels import launches
 from jagfuse.kernels.row_kernel import RowKernel
 from jagfuse.lowering import compile as lowering
-from jagfuse.lowering.fuse import fuse_rows
+from jagfuse.lowering.fusing import fuse_rows
 
 _READS = ("_local_scalar_dense",)
 _COPIES = ("_to_copy", "device_put", "copy", "copy_", "index")

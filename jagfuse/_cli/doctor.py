@@ -61,6 +61,7 @@ def _try_loop(device: str, target: str) -> Report:
 
 
 def _lifting() -> str:
+    importlib.import_module("jagfuse._backend")
     if problem := capture.lifting_problem():
         raise RuntimeError(problem)
     if not any(finding.pass_name == "batch" for finding in _try_loop("cpu", "auto").rewrites):

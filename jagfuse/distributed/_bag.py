@@ -5,15 +5,20 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from jagfuse.capture.exchange_guard import is_traced_for_jagfuse
+from jagfuse import capture
 from jagfuse.ir.exchange import Sharding, sharded_bag
 from jagfuse.ir.options import Options
-from jagfuse.ir.table_shards import first_row, local_part
 from jagfuse.ir.tables import Feature, Plan, Result, Table
-from jagfuse.lowering.table_shards import ShardedLookup
-from jagfuse.lowering.table_wire import group_named
+from jagfuse.kernels.distributed.lookup import ShardedLookup
+from jagfuse.kernels.distributed.wire import group_named
+from jagfuse.kernels.tables.shards import first_row, local_part
 
 torch.compiler.allow_in_graph(sharded_bag)
+
+
+@torch.compiler.assume_constant_result
+def _is_traced_for_jagfuse() -> bool:
+    return capture.is_hooked()
 
 
 class ShardedEmbeddingBag(nn.EmbeddingBag):
@@ -28,7 +33,7 @@ class ShardedEmbeddingBag(nn.EmbeddingBag):
             raise ValueError(f"table {self._table_name!r} takes 1-D ids with offsets, or 2-D ids without")
         if per_sample_weights is not None and self.mode != "sum":
             raise NotImplementedError(f"table {self._table_name!r} has mode {self.mode!r}; sample weights need 'sum'")
-        if torch.compiler.is_dynamo_compiling() and is_traced_for_jagfuse():
+        if torch.compiler.is_dynamo_compiling() and _is_traced_for_jagfuse():
             pooling = self.mode, self.include_last_offset, self.padding_idx
             sharing = self._table_name, self._group_name, self._average_gradients
             return sharded_bag(self.weight, input, offsets, per_sample_weights, *pooling, *sharing)

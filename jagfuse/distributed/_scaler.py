@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from jagfuse.ir.table_shards import shard_groups
+from jagfuse.kernels.tables.shards import shard_groups
 
 
 @functools.cache

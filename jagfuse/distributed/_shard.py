@@ -13,9 +13,9 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from jagfuse.distributed._bag import ShardedEmbeddingBag
 from jagfuse.distributed._scaler import share_overflows
-from jagfuse.ir.table_claims import is_claimed
-from jagfuse.ir.table_hooks import copy_gradient_hooks, has_gradient_hooks
-from jagfuse.ir.table_shards import block_rows, local_part
+from jagfuse.ir.compat.hooks import copy_gradient_hooks, has_gradient_hooks
+from jagfuse.kernels.tables.claims import is_claimed
+from jagfuse.kernels.tables.shards import block_rows, local_part
 
 Model = TypeVar("Model", bound=nn.Module)
 

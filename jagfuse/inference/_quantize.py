@@ -11,10 +11,10 @@ from torch.ao.nn import quantized as torch_quantized
 from torch.nn.utils.parametrize import is_parametrized
 
 from jagfuse.inference._modules import QuantizedEmbedding, QuantizedEmbeddingBag
-from jagfuse.ir.table_hooks import copy_gradient_hooks, has_gradient_hooks, has_hooks
+from jagfuse.ir.compat.hooks import copy_gradient_hooks, has_gradient_hooks, has_hooks
 from jagfuse.ir.table_rows import row_bytes, torch_rows
-from jagfuse.ir.table_shards import is_sharded
 from jagfuse.kernels.memory import prefer_huge_pages
+from jagfuse.kernels.tables.shards import is_sharded
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from jagfuse.ir.options import Options, Target
-from jagfuse.ir.table_claims import claim
-from jagfuse.ir.table_shards import first_row, is_sharded, local_part
 from jagfuse.kernels import targets
+from jagfuse.kernels.tables.claims import claim
 from jagfuse.kernels.tables.coalesced import is_coalesced
 from jagfuse.kernels.tables.records import Rule
+from jagfuse.kernels.tables.shards import first_row, is_sharded, local_part
 from jagfuse.kernels.tables.step import Settings, TableStep, apply_step, state_type
 
 FORMAT_VERSION = 1

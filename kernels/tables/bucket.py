@@ -20,14 +20,14 @@ import torch
 from torch import Tensor
 
 from jagfuse.ir.diagnostics import Kernel
-from jagfuse.ir.table_faults import find_fault
-from jagfuse.ir.table_shards import block_rows
 from jagfuse.ir.tables import Plan
+from jagfuse.kernels.tables.faults import find_fault
 from jagfuse.kernels.tables.layout import Batch, Layout
 from jagfuse.kernels.tables.on_aten import Items
 from jagfuse.kernels.tables.on_triton import USUAL
 from jagfuse.kernels.tables.operands import address, upload
 from jagfuse.kernels.tables.records import FORMATS, Place
+from jagfuse.kernels.tables.shards import block_rows
 from jagfuse.kernels.tables.sources import cpp_function, cpp_source, launch_triton, triton_kernel, triton_source
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jagfuse.ir.table_faults import find_fault
 from jagfuse.ir.tables import Plan, TableInputError
 from jagfuse.kernels.memory import empty
 from jagfuse.kernels.tables.coalesced import remember
+from jagfuse.kernels.tables.faults import find_fault
 from jagfuse.kernels.tables.layout import Batch, Layout
 from jagfuse.kernels.tables.operands import has_whole_rows
 from jagfuse.kernels.tables.records import Feature, Operand, Place, Sink
@@ -20,7 +20,7 @@ from jagfuse.kernels.tables.scratch import Scratch
 Wanted = Literal["none", "dense", "sparse"]
 
 
-class Rows(NamedTuple):
+class SparseRows(NamedTuple):
     """A sparse gradient: `[1, touched]` strictly rising row numbers, and `[touched, width]` values."""
 
     numbers: Tensor
@@ -41,7 +41,7 @@ class Launcher(abc.ABC):
         gradients: Sequence[Tensor | None],
         winners: Tensor | None,
         wanted: Sequence[Wanted],
-    ) -> list[Tensor | Rows | None]:
+    ) -> list[Tensor | SparseRows | None]:
         """Reads the tables' shapes, but not their values."""
 
     @abc.abstractmethod
@@ -90,10 +90,10 @@ class KernelLauncher(Launcher):
         gradients: Sequence[Tensor | None],
         winners: Tensor | None,
         wanted: Sequence[Wanted],
-    ) -> list[Tensor | Rows | None]:
+    ) -> list[Tensor | SparseRows | None]:
         batch, device, tables = self.layout.batch(operands), operands[0].device, self.plan.tables
         blocks = self._readable(batch, gradients)
-        found: list[Tensor | Rows | None] = [None] * len(tables)
+        found: list[Tensor | SparseRows | None] = [None] * len(tables)
         sinks = self._sinks.copy()
         for t, kind in enumerate(wanted):
             if kind == "dense":
@@ -117,7 +117,7 @@ class KernelLauncher(Launcher):
         with torch._C._AutoDispatchBelowADInplaceOrView():  # Untracked, a view takes 1.0 us and not 1.4.
             for t, count, numbers_at, values_at in zip(sparse.tolist(), counts, *starts.tolist(), strict=True):
                 width, dtype = tables[t].width, tables[t].dtype
-                found[t] = Rows(
+                found[t] = SparseRows(
                     typed[torch.int64].as_strided((1, count), (count, 1), numbers_at // 8),
                     typed[dtype].as_strided((count, width), (width, 1), values_at // dtype.itemsize),
                 )

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from jagfuse.ir.options import Options
-from jagfuse.ir.table_claims import is_claimed, notice_ddp
 from jagfuse.ir.tables import Plan, lookup_tables
 from jagfuse.kernels import targets
 from jagfuse.kernels.tables.backward import Gradients, Snapshot, first_order
-from jagfuse.kernels.tables.launcher import Launcher, Rows, Wanted
+from jagfuse.kernels.tables.claims import is_claimed, notice_ddp
+from jagfuse.kernels.tables.launcher import Launcher, SparseRows, Wanted
 from jagfuse.kernels.tables.on_aten import AtenLauncher
 from jagfuse.kernels.tables.on_cpp import CppLauncher
 from jagfuse.kernels.tables.on_triton import TritonLauncher
@@ -26,7 +26,7 @@ def launcher_for(plan: Plan, target: str, check: bool) -> Launcher:
     return CppLauncher(plan) if target == "cpp" else AtenLauncher(plan)
 
 
-def sparse_gradient(rows: Rows, shape: torch.Size) -> Tensor:
+def sparse_gradient(rows: SparseRows, shape: torch.Size) -> Tensor:
     return torch.sparse_coo_tensor(*rows, shape, device=rows.values.device, check_invariants=False, is_coalesced=True)
 
 
@@ -93,7 +93,7 @@ class GroupedLookup:
         ]
         if wanted.count("none") < len(wanted):
             for t, gradient in enumerate(self.launcher.table_gradients(operands, gradients, winners, wanted)):
-                found[t] = sparse_gradient(gradient, tables[t].shape) if isinstance(gradient, Rows) else gradient
+                found[t] = sparse_gradient(gradient, tables[t].shape) if isinstance(gradient, SparseRows) else gradient
 
         scales = {n: k for n, k in enumerate(self.scales, len(tables)) if needs[n] and n in reached}
         if scales:

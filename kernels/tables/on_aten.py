@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jagfuse.ir.table_faults import check_call
 from jagfuse.ir.table_rows import dequantize
 from jagfuse.ir.tables import Call, Plan
-from jagfuse.kernels.tables.launcher import Launcher, Rows, Wanted
+from jagfuse.kernels.tables.faults import check_call
+from jagfuse.kernels.tables.launcher import Launcher, SparseRows, Wanted
 from jagfuse.kernels.tables.layout import check_operands, sum_type
 
 
@@ -70,7 +70,7 @@ class AtenLauncher(Launcher):
         gradients: Sequence[Tensor | None],
         winners: Tensor | None,
         wanted: Sequence[Wanted],
-    ) -> list[Tensor | Rows | None]:
+    ) -> list[Tensor | SparseRows | None]:
         shares: dict[int, list[tuple[Tensor, Tensor]]] = {t: [] for t, kind in enumerate(wanted) if kind != "none"}
         for call, gradient in self._by_feature(operands, gradients):
             if call.feature.mode == "max" and winners is not None:
@@ -87,14 +87,16 @@ class AtenLauncher(Launcher):
                 values, touched = values.where(wins, 0), wins.any(1)
             shares[call.feature.table].append((items.ids[touched], values[touched]))
 
-        found: list[Tensor | Rows | None] = [None] * len(wanted)
+        found: list[Tensor | SparseRows | None] = [None] * len(wanted)
         for t, parts in shares.items():
             ids, values = map(torch.cat, zip(*parts, strict=True))
             numbers, slots = ids.unique(return_inverse=True)
             sums = values.new_zeros(len(numbers), values.shape[1]).index_add_(0, slots, values).to(operands[t].dtype)
             sparse = wanted[t] == "sparse"
             found[t] = (
-                Rows(numbers[None], sums) if sparse else sums.new_zeros(operands[t].shape).index_copy_(0, numbers, sums)
+                SparseRows(numbers[None], sums)
+                if sparse
+                else sums.new_zeros(operands[t].shape).index_copy_(0, numbers, sums)
             )
         return found
 

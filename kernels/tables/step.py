@@ -10,7 +10,7 @@ from torch import Tensor
 
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.ir.tables import Feature, Plan, Result, Table, TableInputError
-from jagfuse.kernels.tables.launcher import Rows
+from jagfuse.kernels.tables.launcher import SparseRows
 from jagfuse.kernels.tables.lookup import launcher_for
 from jagfuse.kernels.tables.on_triton import tile_for
 from jagfuse.kernels.tables.operands import address, describe, upload
@@ -50,7 +50,9 @@ def state_type(table: Tensor) -> torch.dtype:
     return torch.promote_types(table.dtype, torch.float32)
 
 
-def coalesce(names: Sequence[str], rows: Sequence[int], gradients: Sequence[Rows], target: str) -> list[Rows]:
+def coalesce(
+    names: Sequence[str], rows: Sequence[int], gradients: Sequence[SparseRows], target: str
+) -> list[SparseRows]:
     """Sums the values of repeated rows. That is the backward of looking the rows up, so it takes the same kernel."""
     values = [gradient.values for gradient in gradients]
     plan = Plan(
@@ -61,7 +63,7 @@ def coalesce(names: Sequence[str], rows: Sequence[int], gradients: Sequence[Rows
     shapes = [part.new_empty(part.shape[1]).expand(count, -1) for count, part in zip(rows, values, strict=True)]
     operands = [*shapes, *(gradient.numbers[0] for gradient in gradients)]
     found = launcher_for(plan, target, False).table_gradients(operands, values, None, ["sparse"] * len(values))
-    return [gradient for gradient in found if isinstance(gradient, Rows)]
+    return [gradient for gradient in found if isinstance(gradient, SparseRows)]
 
 
 def apply_step(rule: Rule, steps: Sequence[TableStep], target: str) -> None:
@@ -76,7 +78,7 @@ def apply_step(rule: Rule, steps: Sequence[TableStep], target: str) -> None:
 def _sorted(steps: Sequence[TableStep], chosen: Iterable[int], target: str) -> list[TableStep]:
     """`steps`, with the sparse gradients among the `chosen` ones coalesced."""
     steps = list(steps)
-    if sparse := {k: Rows(numbers, steps[k].values) for k in chosen if (numbers := steps[k].numbers) is not None}:
+    if sparse := {k: SparseRows(numbers, steps[k].values) for k in chosen if (numbers := steps[k].numbers) is not None}:
         names, stops = [steps[k].name for k in sparse], [steps[k].first_row + len(steps[k].table) for k in sparse]
         for k, rows in zip(sparse, coalesce(names, stops, list(sparse.values()), target), strict=True):
             steps[k] = steps[k]._replace(numbers=rows.numbers, values=rows.values)

@@ -17,7 +17,7 @@ from jagfuse.ir.transfers import moved
 from jagfuse.passes.batching.levels import Level, deepest
 from jagfuse.passes.batching.memory import Memory
 from jagfuse.passes.batching.views import ONE, Frame, Shape, View
-from jagfuse.passes.emit import Emitter
+from jagfuse.passes.shared.emit import Emitter
 
 
 class Batch(Memory):

@@ -23,8 +23,8 @@ from jagfuse.passes.batching.devices import device_of
 from jagfuse.passes.batching.dropped import learning_memory
 from jagfuse.passes.batching.rules import decompose
 from jagfuse.passes.batching.views import Term, View
-from jagfuse.passes.emit import Emitter, autocast_at, faking
-from jagfuse.passes.nodes import loop_operands
+from jagfuse.passes.shared.emit import Emitter, autocast_at, faking
+from jagfuse.passes.shared.nodes import loop_operands
 
 PADDING = "jagfuse_padding"
 _JOINS, _BEFORE_JOINS = ("clone", "sum"), ("movedim", "flatten", "reshape", "cat")

@@ -19,7 +19,7 @@ from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
 from jagfuse.ir.symbols import SYMBOLIC, expression, margins, operator_of
 from jagfuse.ir.transfers import moved
 from jagfuse.passes.batching.levels import Level, deepest
-from jagfuse.passes.emit import Emitter
+from jagfuse.passes.shared.emit import Emitter
 
 _ON_TENSORS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     torch.sym_max: torch.maximum,

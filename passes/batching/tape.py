@@ -19,7 +19,7 @@ from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined, Location
 from jagfuse.ir.jagged import PLAIN_DTYPES
 from jagfuse.ir.symbols import SYMBOLIC, memory
-from jagfuse.passes.emit import is_query
+from jagfuse.passes.shared.emit import is_query
 
 aten = torch.ops.aten
 

@@ -14,7 +14,7 @@ from jagfuse.ir.diagnostics import Journal, Location
 from jagfuse.ir.effects import storages
 from jagfuse.ir.symbols import fake
 from jagfuse.passes.exchanges.recognize import Exchange
-from jagfuse.passes.forms import reads_only_shape
+from jagfuse.passes.shared.forms import reads_only_shape
 
 _REASON = "this writes to lengths or offsets that a later lookup or exchange reads"
 _HINT = "build a divisor in a new tensor, as with lengths.clamp(min=1)"

@@ -28,8 +28,8 @@ from jagfuse.ir.symbols import fake
 from jagfuse.passes.exchanges.lengths import warn_of_overwritten_lengths
 from jagfuse.passes.exchanges.recognize import Exchange, collective, recognize
 from jagfuse.passes.exchanges.wrappers import drop_spare_results
+from jagfuse.passes.shared.independence import candidates, gather
 from jagfuse.passes.tables.editing import emit, emit_items, erase, same_sizes, sizes_from, stand_in
-from jagfuse.passes.tables.schedule import candidates, gather
 
 PASS = "exchanges"
 

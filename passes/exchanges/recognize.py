@@ -10,7 +10,7 @@ from jagfuse.ir.calls import Call, Forms, call_of, match
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.modes import is_check
 from jagfuse.ir.symbols import fake
-from jagfuse.passes.nodes import is_plain, is_scalar
+from jagfuse.passes.shared.nodes import is_plain, is_scalar
 from jagfuse.passes.tables.editing import same_sizes
 
 aten = torch.ops.aten

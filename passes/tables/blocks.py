@@ -14,8 +14,8 @@ from jagfuse.ir.calls import call_of, match
 from jagfuse.ir.effects import storages
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import fake
-from jagfuse.passes.forms import JOINS, STACK, copied, reshaped
-from jagfuse.passes.layouts import is_row_major
+from jagfuse.passes.shared.forms import JOINS, STACK, copied, reshaped
+from jagfuse.passes.shared.layouts import is_row_major
 from jagfuse.passes.tables.editing import only_user
 from jagfuse.passes.tables.recognize import Lookup
 

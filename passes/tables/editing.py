@@ -10,8 +10,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from jagfuse.ir.calls import match
 from jagfuse.ir.symbols import Sizes, expression, fake
-from jagfuse.passes.forms import ITEM, reads_only_shape
-from jagfuse.passes.nodes import value_key
+from jagfuse.passes.shared.forms import ITEM, reads_only_shape
+from jagfuse.passes.shared.nodes import value_key
 
 _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack")
 

@@ -18,11 +18,11 @@ from jagfuse.ir.diagnostics import Journal, Location
 from jagfuse.ir.effects import storages, written
 from jagfuse.ir.exchange import sharded_bag
 from jagfuse.ir.symbols import fake
+from jagfuse.passes.shared.independence import candidates, gather
 from jagfuse.passes.tables.blocks import blocks_of
 from jagfuse.passes.tables.pooling import absorb_pooling
 from jagfuse.passes.tables.recognize import Lookup, recognize
 from jagfuse.passes.tables.rewrite import replace_group
-from jagfuse.passes.tables.schedule import candidates, gather
 
 PASS = "tables"
 

@@ -21,8 +21,8 @@ from jagfuse.ir.effects import storages
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import fake, is_one
 from jagfuse.ir.tables import Mode, Weighting
-from jagfuse.passes.forms import copied
-from jagfuse.passes.nodes import is_plain
+from jagfuse.passes.shared.forms import copied
+from jagfuse.passes.shared.nodes import is_plain
 from jagfuse.passes.tables.editing import emit, only_user, same_sizes
 from jagfuse.passes.tables.recognize import Lookup
 

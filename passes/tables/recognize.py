@@ -14,7 +14,7 @@ from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.exchange import Sharding, sharded_bag
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Feature, Mode, Table
-from jagfuse.passes.nodes import is_plain, written_name
+from jagfuse.passes.shared.nodes import is_plain, written_name
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from jagfuse.ir.calls import match
 from jagfuse.ir.exchange import lookup_shards
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Plan, Result, Table, lookup_tables
-from jagfuse.passes.forms import STACK, reads_only_shape
+from jagfuse.passes.shared.forms import STACK, reads_only_shape
 from jagfuse.passes.tables.blocks import Block, axis_of, bag_count, operands_of
 from jagfuse.passes.tables.editing import emit, emit_items, erase, same_sizes, sizes_from, stand_in
 from jagfuse.passes.tables.pooling import factors_like_ids

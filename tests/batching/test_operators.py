@@ -22,7 +22,7 @@ from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.errors import CheckFailed
 from jagfuse.passes.batching import batch_loop
-from jagfuse.passes.emit import faking
+from jagfuse.passes.shared.emit import faking
 
 op_db = pytest.importorskip("torch.testing._internal.common_methods_invocations").op_db
 

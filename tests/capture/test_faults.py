@@ -5,7 +5,7 @@ import torch
 from support import assert_same, ragged
 
 import jagfuse
-from jagfuse.capture import calls
+from jagfuse.capture.tracing import calls
 from jagfuse.ir.errors import BugWarning
 from jagfuse.ir.jagged import is_ours
 from jagfuse.lowering import inductor

@@ -11,7 +11,8 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import jagfuse
-from jagfuse.capture import generators, records
+from jagfuse.capture import records
+from jagfuse.capture.entry import generators
 
 
 def centred(values, offsets):
@@ -157,6 +158,7 @@ def test_a_float_that_the_compiler_specialises_goes_into_the_body(monkeypatch):
     assert_batched(function, args, grad=False, dynamic=True, options={"target": "aten"})
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize("is_a_view", [False, True])
 def test_a_write_before_a_failed_check_counts_once_in_the_gradient(is_a_view):
     def function(values, lengths):

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize, prune
 from jagfuse import training
 from jagfuse.distributed import _shard, shard
 from jagfuse.kernels import watch
-from jagfuse.lowering import table_shards
+from jagfuse.kernels.distributed import lookup
 
 ROWS = 20
 
@@ -59,9 +59,9 @@ def test_a_sharded_step_matches_the_unsharded_model_and_waits_little(group, targ
 def test_a_sharded_forward_waits_twice_and_names_a_bad_id(group, target, device):
     call = torch.compile(shard(Bags().to(device)), backend="jagfuse", options={"target": target})
     ids, offsets = bags_of(ROWS, 6, device=device)
-    waits, run = Waits(), table_shards.ShardedLookup.run
+    waits, run = Waits(), lookup.ShardedLookup.run
     # Entered under Dynamo, the mode would be traced.
-    with mock.patch.object(table_shards.ShardedLookup, "run", lambda *args: _within(waits, run, *args)):
+    with mock.patch.object(lookup.ShardedLookup, "run", lambda *args: _within(waits, run, *args)):
         call(ids, offsets)
     assert waits.calls == ["tolist in exchange_headers", "tolist in read"]
     ids[1] = ROWS

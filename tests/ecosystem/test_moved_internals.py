@@ -13,6 +13,7 @@ owner, name = {owner}, {name!r}
 kept = vars(owner)[name]
 delattr(owner, name)
 import jagfuse
+jagfuse.backend
 setattr(owner, name, kept)
 from inspection.programs import batch, pool
 
@@ -37,3 +38,23 @@ def test_with_a_private_name_missing_it_warns_once_and_rerolls(owner, name, tmp_
     assert output.count("loops cannot be lifted") == 1
     assert name in output
     assert "passes: reroll" in output
+
+
+UNTOUCHED = """
+import torch
+from torch._dynamo import convert_frame
+
+stock = convert_frame._compile
+import jagfuse, jagfuse.distributed, jagfuse.inference, jagfuse.training
+
+jagfuse.ops.segment_sum(torch.ones(3), torch.tensor([1, 2]))
+torch.compile(lambda x: x + 1, backend="eager")(torch.ones(3))
+assert convert_frame._compile is stock
+torch.compile(lambda x: x + 1, backend="jagfuse")
+assert convert_frame._compile.__wrapped__ is stock
+print("wrapped once")
+"""
+
+
+def test_dynamo_is_untouched_until_the_backend_is_asked_for(tmp_path):
+    assert "wrapped once" in finish(start_python("-c", UNTOUCHED, cwd=tmp_path))[0]

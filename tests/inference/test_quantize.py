@@ -284,5 +284,5 @@ def test_training_and_inference_are_separate_targets(own, other, setup, finish):
     script = RUN.format(target=own, setup=setup, finish=finish)
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert {f"jagfuse.{own}", "jagfuse.kernels.tables.on_cpp"} <= set(loaded)
-    banned = (f"jagfuse.{other}", "jagfuse.distributed", "jagfuse.lowering.table_wire")
+    banned = (f"jagfuse.{other}", "jagfuse.distributed", "jagfuse.kernels.distributed.wire")
     assert not [name for name in loaded if name.startswith(banned)]

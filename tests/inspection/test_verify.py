@@ -12,11 +12,11 @@ from torch.utils.checkpoint import checkpoint
 
 import jagfuse
 from jagfuse import _backend, training
-from jagfuse.capture.audit import copies
-from jagfuse.capture.verify import trial, verifier
-from jagfuse.capture.verify.compare import Precision, Reference
-from jagfuse.capture.verify.reproduce import replay
-from jagfuse.capture.verify.verifier import CALLS
+from jagfuse._verify import trial, verifier
+from jagfuse._verify.compare import Precision, Reference
+from jagfuse._verify.reproduce import replay
+from jagfuse._verify.verifier import CALLS
+from jagfuse.capture.tracing.audit import copies
 from jagfuse.passes import pipeline
 from jagfuse.passes.batching.rules.table import RULES
 

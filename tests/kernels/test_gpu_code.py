@@ -23,7 +23,7 @@ from jagfuse.kernels.tables.on_triton import SCHEDULES, TritonLauncher
 from jagfuse.kernels.tables.records import Format, Rule
 from jagfuse.kernels.tables.step import triton_step_kernels
 from jagfuse.lowering import inductor
-from jagfuse.lowering.fuse import fuse_rows
+from jagfuse.lowering.fusing import fuse_rows
 
 pytestmark = pytest.mark.slow
 

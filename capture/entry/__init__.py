@@ -1,0 +1,1 @@
+"""What runs around a compiled frame on every call: packing lists, and running the original if a check fails."""

@@ -1,0 +1,1 @@
+"""Takes over the instructions and calls that concern rows, while Dynamo traces a frame."""

@@ -1,0 +1,198 @@
+"""Works out when a graph's results are computed from each input that needs a gradient.
+
+    for row in rows:                                      values:  always
+        out.append(row.sum(0) if len(row) else default)   default: if, in some row, the second arm ran
+
+Eager gives no gradient to an input that no result came from, and an optimizer then skips it. Batched code computes
+both arms, and would give zeros.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, fx
+
+from jagfuse.capture.tracing.audit.trace import Scopes, Trace, learns, write_targets
+from jagfuse.ir import row_loop
+from jagfuse.ir.replay import tensors_in
+from jagfuse.ir.symbols import fake, memory
+
+
+@dataclass(frozen=True)
+class Ran:
+    """The loop or branch `scope` ran at least once with `condition` true."""
+
+    scope: fx.Node
+    condition: "Condition"
+
+
+@dataclass(frozen=True)
+class InSomeRow:
+    """It is not known in which rows of `loop` this holds, but it does in one if `condition` is true."""
+
+    loop: fx.Node
+    condition: "Condition"
+    cause: fx.Node
+
+
+@dataclass(frozen=True)
+class Unknown:
+    cause: fx.Node
+
+
+Condition = frozenset[Ran | InSomeRow | Unknown | bool]
+"""It holds if one of its terms does."""
+Sources = dict[fx.Node, Condition]
+"""When a value is computed from each input. A `carried` marker stands for what earlier rows left in its variable."""
+
+ALWAYS: Condition = frozenset([True])
+
+
+def merged(parts: Iterable[Sources]) -> Sources:
+    def either(first: Sources, second: Sources) -> Sources:
+        both = {key: first[key] | second[key] for key in first.keys() & second.keys() if first[key] is not second[key]}
+        return first | second | {key: ALWAYS if True in terms else terms for key, terms in both.items()}
+
+    return functools.reduce(either, filter(None, parts), {})
+
+
+def _unknown(sources: Sources, cause: fx.Node) -> Sources:
+    return dict.fromkeys(sources, frozenset([Unknown(cause)]))
+
+
+class Dependence:
+    def __init__(self, trace: Trace, picks: Mapping[int, Tensor]) -> None:
+        """`picks` has, by its `id`, the list behind each tensor that is an item of one."""
+        inputs = [node for node in trace.graph.find_nodes(op="placeholder") if learns(node)]
+        self._trace, self._picks = trace, picks
+        self._values: dict[fx.Node, Sources] = {node: {node: ALWAYS} for node in inputs}
+        self._writes: dict[int | None, list[tuple[Sources, Scopes]]] = {}
+        self._every_item: dict[int, Sources] = {}
+        """For the tensor that holds a list, what each one of its items comes from."""
+        self._left_by_rows: dict[fx.Node, Sources] = {}
+        for node in trace.nodes:
+            if node.op != "placeholder":
+                self._values[node] = self._compute(node)
+
+    def of_each_result(self) -> list[Sources]:
+        """An input that is written counts as a result."""
+        trace = self._trace
+        written = [node for node in trace.graph.find_nodes(op="placeholder") if memory(fake(node)) in self._writes]
+        return [self._resolved(self._read(node, ())) for node in (*trace.tensor_inputs(trace.output), *written)]
+
+    def _resolved(self, found: Sources) -> Sources:
+        """Puts inputs in place of carried variables."""
+        resolved: set[fx.Node] = set()
+        while pending := (found.keys() & self._left_by_rows.keys()) - resolved:
+            resolved |= pending
+            found = merged([found, *(_unknown(self._left_by_rows[start], start) for start in pending)])
+        return {source: found[source] for source in sorted(found.keys() - resolved)}
+
+    def _compute(self, node: Any) -> Sources:
+        scopes = self._trace.scopes[node]
+        if node.target is row_loop.either:
+            return self._either(*node.args)
+        if node.target in (row_loop.collect, row_loop.concatenate):
+            return self._collect(node, *node.args[:2])
+        if node.target is row_loop.carried:
+            return self._carried(node, *node.args[:2])
+        if node.target is row_loop.carry_out:
+            return self._carry_out(node, *node.args[:3])
+        if node.target is row_loop.last:
+            return self._last(node, node.args[0], self._read_in(*node.args[:2]))
+        sources = merged(self._read(each, scopes) for each in self._trace.tensor_inputs(node))
+        for target in write_targets(node):
+            self._writes.setdefault(memory(fake(self._trace.source(target))), []).append((sources, scopes))
+        if id(fake(node)) in self._picks:
+            return self._pick(node, sources)
+        if learns(node):
+            return sources
+        # A carried tensor is traced as it began, and may have gained a history since.
+        is_float = any(each.is_floating_point() for each in tensors_in(fake(node))) and node.target != "detach"
+        return {key: terms for key, terms in sources.items() if is_float and key.target is row_loop.carried}
+
+    def _read(self, value: Any, scopes: Scopes) -> Sources:
+        """What `value` comes from, as seen from within `scopes`."""
+        if not isinstance(value, fx.Node):
+            return {}
+        node, parts = self._trace.source(value), []
+        own = self._values.get(node, {}), self._trace.scopes.get(node, ())
+        for sources, inner in (own, *self._writes.get(memory(fake(node)), ())):
+            for scope in (each for each in reversed(inner) if each not in scopes):
+                sources = self._leave(scope, sources)
+            parts.append(sources)
+        return merged(parts)
+
+    def _read_in(self, scope: fx.Node, value: Any) -> Sources:
+        return self._read(value, self._trace.scopes[scope])
+
+    def _leave(self, scope: fx.Node, sources: Sources) -> Sources:
+        """What holds after `scope`, of values that it made from `sources`."""
+
+        @functools.cache
+        def after(condition: Condition) -> Condition:
+            terms: set[Any] = set()
+            for term in condition:
+                if isinstance(term, InSomeRow):
+                    terms |= term.condition if term.loop is scope else {Unknown(term.cause)}
+                elif isinstance(term, Unknown) or (self._trace.always_runs(scope) and not self._varies(term, scope)):
+                    terms.add(term)
+                else:
+                    terms.add(Ran(scope, frozenset([term])))
+            return ALWAYS if True in terms else frozenset(terms)
+
+        return {key: after(condition) for key, condition in sources.items()}
+
+    def _varies(self, term: Any, scope: fx.Node) -> bool:
+        """Whether `term` may hold in one run of `scope` and not in another."""
+        inner = term.scope if isinstance(term, Ran) else term.loop if isinstance(term, InSomeRow) else None
+        return inner is not None and scope in self._trace.scopes[inner]
+
+    def _in_every_run(self, scope: fx.Node, sources: Sources) -> Sources:
+        return {key: terms for key, terms in sources.items() if not any(self._varies(each, scope) for each in terms)}
+
+    def _either(self, first: fx.Node, chosen: Any, second: fx.Node, other: Any) -> Sources:
+        arms = {first: self._read_in(first, chosen), second: self._read_in(second, other)}
+        common = {key: terms & arms[second].get(key, frozenset()) for key, terms in arms[first].items()}
+        own = [
+            self._leave(arm, {key: rest for key, terms in sources.items() if (rest := terms - common.get(key, set()))})
+            for arm, sources in arms.items()
+        ]
+        return merged([{key: terms for key, terms in common.items() if terms}, *own])
+
+    def _collect(self, node: fx.Node, item: Any, scope: fx.Node) -> Sources:
+        sources = self._read_in(scope, item)
+        items = self._every_item.get(id(fake(item)), sources)
+        self._every_item[id(fake(node))] = self._in_every_run(scope, items)
+        return self._leave(scope, sources)
+
+    def _pick(self, node: fx.Node, whole: Sources) -> Sources:
+        every = self._every_item.get(id(self._picks[id(fake(node))]), {})
+        if whole.keys() <= every.keys():
+            self._every_item[id(fake(node))] = every
+            return every
+        loop = self._trace.loop_over_all(node)[0]
+        return {
+            key: every.get(key) or frozenset([Unknown(node) if loop is None else InSomeRow(loop, terms, node)])
+            for key, terms in whole.items()
+        }
+
+    def _carried(self, node: fx.Node, loop: fx.Node, initial: Any) -> Sources:
+        if not isinstance(fake(node), Tensor):
+            return {}
+        first = self._read_in(loop, initial)
+        if self._trace.is_replaced(node):
+            first = {key: frozenset([InSomeRow(loop, terms, node)]) for key, terms in first.items()}
+        return first | {node: ALWAYS}
+
+    def _carry_out(self, node: fx.Node, loop: fx.Node, start: fx.Node, end: Any) -> Sources:
+        sources = self._left_by_rows[start] = self._read_in(loop, end)
+        if self._trace.is_replaced(start):
+            return self._last(node, loop, sources)
+        added = self._leave(loop, {key: terms for key, terms in sources.items() if key is not start})
+        return merged([self._read_in(loop, start.args[1]), added])
+
+    def _last(self, node: fx.Node, loop: fx.Node, sources: Sources) -> Sources:
+        return _unknown(sources, node) | self._in_every_run(loop, sources)

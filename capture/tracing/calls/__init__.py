@@ -1,0 +1,11 @@
+"""The calls that make rows, pass them on, or consume them; and those that need help inside a loop body.
+
+A handler returns the call's result, or `NotImplemented` to leave the call to Dynamo.
+"""
+
+from jagfuse.capture.tracing.calls import consumers, numbers, reductions
+from jagfuse.capture.tracing.calls.in_body import TAKE_SIZES, with_integers
+from jagfuse.capture.tracing.calls.producers import drained
+from jagfuse.capture.tracing.calls.table import HANDLERS
+
+__all__ = ["HANDLERS", "TAKE_SIZES", "consumers", "drained", "numbers", "reductions", "with_integers"]

@@ -1,0 +1,82 @@
+"""Calls that need help inside a loop body, where numbers and sizes depend on the row."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._dynamo.variables import ListVariable, TupleVariable
+
+from jagfuse.capture.tracing import values
+from jagfuse.capture.tracing.calls.table import Handler, handles
+from jagfuse.capture.tracing.context import Context
+from jagfuse.capture.tracing.values import Value, call, example, method, plain
+from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.symbols import same
+
+
+def _in_body(stand_in: Callable[..., Any]) -> Handler:
+    return lambda context, *args, **kwargs: call(stand_in, *args, **kwargs) if context.body.is_open else NotImplemented
+
+
+def _with_matching_target(loss: Callable[..., Any]) -> Handler:
+    """These compare the two shapes in Python. Broadcasting one to the other leaves that to run time."""
+
+    def handler(context: Context, input: Value, target: Value, *args: Value, **kwargs: Value) -> Any:
+        if not (context.body.is_open and values.is_tensor(input) and values.is_tensor(target)):
+            return NotImplemented
+        pairs = list(zip(example(input).shape, example(target).shape, strict=False))
+        unknown = [all(map(row_loop.is_data_dependent, pair)) and not same(*pair) for pair in pairs]
+        if example(input).dim() != example(target).dim() or not any(unknown):
+            return NotImplemented
+        shape = [values.size(input, dim) if differs else -1 for dim, differs in enumerate(unknown)]
+        return call(loss, input, method(target, "expand", shape), *args, **kwargs)
+
+    return handler
+
+
+for _name in (
+    "mse_loss",
+    "l1_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+):
+    handles(getattr(F, _name))(_with_matching_target(getattr(F, _name)))
+handles(F.scaled_dot_product_attention)(_in_body(body_ops.attention))
+handles("narrow", torch.narrow)(_in_body(body_ops.narrow))
+handles("logsumexp", torch.logsumexp, torch.special.logsumexp)(_in_body(body_ops.logsumexp))
+
+_TAKE_SIZES = (
+    "repeat",
+    "expand",
+    "view",
+    "reshape",
+    "select",
+    "topk",
+    "new_zeros",
+    "new_ones",
+    "new_empty",
+    "new_full",
+)
+
+TAKE_SIZES = {
+    *_TAKE_SIZES,
+    torch.zeros,
+    torch.ones,
+    torch.empty,
+    torch.full,
+    torch.arange,
+    torch.select,
+    torch.topk,
+    torch.reshape,
+    torch.nn.functional.pad,
+}
+"""These accept a 0-d tensor for an integer, but not while they are traced."""
+
+
+def with_integers(value: Value) -> Value:
+    if type(value) in (ListVariable, TupleVariable):
+        return type(value)([values.variable(with_integers(plain(item))) for item in value.items])
+    return call(body_ops.item, value) if values.is_tensor(value) and values.is_integer(value) else value

@@ -1,0 +1,93 @@
+"""The ways of adding to a list."""
+
+from typing import Any
+
+from torch._dynamo.variables import (
+    ListVariable,
+    SymNodeVariable,
+    TupleVariable,
+)
+from torch._dynamo.variables.base import ValueMutationNew
+
+from jagfuse.capture.tracing import calls, rows, values
+from jagfuse.capture.tracing.bytecode import flow_of
+from jagfuse.capture.tracing.context import Context
+from jagfuse.capture.tracing.instructions.table import handles, is_rows, replace, top
+from jagfuse.capture.tracing.values import Value, plain
+from jagfuse.capture.tracing.variables import RowsVariable
+
+_ADD, _MULTIPLY, _IN_PLACE_ADD = 0, 5, 13  # arguments of BINARY_OP
+
+
+def is_own_list(value: Value) -> bool:
+    """Whether the trace made the list, so that it can become rows."""
+    is_list = type(value) is ListVariable or (isinstance(value, RowsVariable) and value.kind is list)
+    return is_list and value.source is None
+
+
+def extend(context: Context, target: Value, addition: Value) -> bool:
+    """`target.extend(addition)`, unless Dynamo can do that itself."""
+    if not is_own_list(target):
+        return False
+    addition = calls.drained(context, addition)
+    if isinstance(addition, RowsVariable):
+        context.append(target, addition.take(), addition.sites)
+    elif type(addition) in (ListVariable, TupleVariable):
+        for item in addition.items:
+            context.append(target, item)
+    else:
+        return False
+    return True
+
+
+@handles("LIST_APPEND")
+def _list_append(context: Context, tx: Any, place: int) -> bool | None:
+    target = top(tx, tx.instructions[place].arg + 1)
+    if not (context.scopes or isinstance(target, RowsVariable)):
+        return None
+    context.append(target, tx.pop())
+    return True
+
+
+@handles("LIST_EXTEND")
+def _list_extend(context: Context, tx: Any, place: int) -> bool | None:
+    target = top(tx, tx.instructions[place].arg + 1)
+    return (
+        (is_rows(tx.stack[-1]) or isinstance(target, RowsVariable))
+        and extend(context, target, top(tx))
+        and replace(tx, 1)
+    )
+
+
+@handles("YIELD_VALUE")
+def _yield(context: Context, tx: Any, place: int) -> bool | None:
+    if id(tx) not in context.drained:
+        return None
+    context.append(context.drained[id(tx)], tx.pop())
+    return replace(tx, 0, None)
+
+
+@handles("BINARY_OP")
+def _binary(context: Context, tx: Any, place: int) -> bool | None:
+    if not (context.scopes or context.has_lifted):
+        return None
+    kind, left, right = tx.instructions[place].arg, top(tx, 2), top(tx)
+    if (
+        context.scopes
+        and flow_of(tx).is_in_place_operator(place)
+        and values.is_number(left)
+        and values.is_tensor(right)
+    ):
+        context.note_update_in_place(tx, left)
+    if kind == _IN_PLACE_ADD and extend(context, left, right):
+        context.count_read(left, -2)
+        return replace(tx, 1)
+    if kind == _ADD and any(isinstance(each, RowsVariable) for each in (left, right)):
+        kinds = {each.python_type() for each in (left, right) if not isinstance(each, int | float | str | type(None))}
+        joined: Any = ListVariable([], mutation_type=ValueMutationNew())
+        if kinds in ({list}, {tuple}) and extend(context, joined, left) and extend(context, joined, right):
+            return replace(tx, 2, joined.derived(joined.rows, kinds.pop()))
+    repeats = kind == _MULTIPLY and type(left) is ListVariable and isinstance(right, SymNodeVariable)
+    if repeats and context.scopes and len(left.items) == 1 and values.is_number(left.items[0]) and context.may_lift():
+        return replace(tx, 2, context.lifted(rows.Repeated(plain(left.items[0]), values.at_least_zero(right)), list))
+    return None

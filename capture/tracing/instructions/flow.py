@@ -1,0 +1,201 @@
+"""Loops and branches."""
+
+import inspect
+import math
+import operator
+from typing import Any
+
+import torch
+from torch._dynamo.variables import (
+    ListIteratorVariable,
+    RangeVariable,
+    SymNodeVariable,
+)
+from torch._dynamo.variables.base import ValueMutationNew
+
+from jagfuse.capture.tracing import calls, values
+from jagfuse.capture.tracing.bytecode import flow_of
+from jagfuse.capture.tracing.calls import numbers
+from jagfuse.capture.tracing.context import Context
+from jagfuse.capture.tracing.instructions.table import NotOverRows, handles, is_rows, replace, top
+from jagfuse.capture.tracing.rows import Range
+from jagfuse.capture.tracing.scopes import Loop, State, Variables
+from jagfuse.capture.tracing.values import Value, call, example, variable
+from jagfuse.capture.tracing.variables import RowsVariable, wrap
+from jagfuse.ir import row_loop
+from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.symbols import expression, same
+
+SUMMARY = "the loop over rows became batched operators"
+_COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+
+
+@handles("GET_ITER")
+def _get_iter(context: Context, tx: Any, place: int) -> bool | None:
+    iterable = top(tx)
+    if isinstance(iterable, RowsVariable) and iterable.kind is iter:
+        return True
+    is_tiny = isinstance(iterable, RangeVariable) and not iterable.as_python_constant()
+    if not context.may_lift() or is_tiny or (content := context.as_rows(iterable)) is None:
+        return None
+    return replace(tx, 1, context.lifted(content, iter, [iterable]))
+
+
+@handles("FOR_ITER")
+def _for_iter(context: Context, tx: Any, place: int) -> bool | None:
+    if not is_rows(tx.stack[-1]):
+        return None
+    iterator, flow = top(tx), flow_of(tx)
+    is_over = bool(context.loops) and context.loops[-1].tx is tx and context.loops[-1].end == place
+    if is_over:
+        _close(context)
+    elif not context.may_lift() or (tx.f_code.co_flags & inspect.CO_GENERATOR and id(tx) not in context.drained):
+        iterator.refuse()
+    if is_over or values.holds(operator.le, count := iterator.rows.count(), 0):
+        replace(tx, 1, ListIteratorVariable([], mutation_type=ValueMutationNew()))
+        return None
+    content = iterator.take()
+    counts_only = isinstance(content, Range) and not row_loop.is_data_dependent(example(count))
+    target = tx.instructions[place + 1]
+    if counts_only and target.opname == "STORE_FAST" and not flow.live(place + 2, [target.argval], place):
+        raise NotOverRows(context.site(), iterator.sites)
+    loop = context.open_loop(tx, context.site(), count, not counts_only, SUMMARY)
+    loop.sources = iterator.sites
+    loop.list_reads |= {id(source): math.inf for source, _ in iterator.reads}
+    context.enter_variables(loop, flow.loop(place + 1, place, flow.target(place)), place)
+    tx.push(wrap(context.item(loop, content), iterator.sites))
+    return True
+
+
+def _close(context: Context) -> None:
+    loop = context.loops[-1]
+    if context.body.draws_random_numbers():
+        raise Declined(
+            "the loop draws random numbers, which depend on the order of the rows", "draw them before the loop"
+        )
+    if not loop.is_row_loop and not (type(loop.count) is not int and loop.picks_slices):
+        raise NotOverRows(loop.site, loop.sources)
+    context.close_loop()
+
+
+@handles("COMPARE_OP")
+def _compare(context: Context, tx: Any, place: int) -> bool | None:
+    """Python floats, and a counted `while` loop: `while i < n`, with `i` one larger each time round."""
+    if context.loops and (loop := context.loops[-1]).tx is tx and loop.end == place:
+        return _end_while(context, tx, loop)
+    if (
+        context.scopes
+        and all(map(values.is_number, pair := (top(tx, 2), top(tx))))
+        and any(map(numbers.may_be_nan, pair))
+    ):
+        return replace(tx, 2, numbers.compare(_COMPARISONS[tx.instructions[place].argval], *pair))
+    if tx.instructions[place].argval != "<" or not (found := flow_of(tx).while_loop(place)) or not context.may_lift():
+        return None
+    (first, repeat, after), (start, bound) = found, (top(tx, 2), top(tx))
+    shape, variables = flow_of(tx).loop(first, repeat, after), Variables(tx)
+    names = [
+        name for name in shape.carried if (value := variables.get(name)) and value.unwrap() is tx.stack[-2].unwrap()
+    ]
+    if len(names) != 1 or not all(values.is_integer(each) and values.is_number(each) for each in (start, bound)):
+        return None
+    if values.holds(operator.le, count := values.subtract(bound, start), 0):
+        return None
+    context.has_lifted = True
+    loop = context.open_loop(tx, context.site(), values.at_least_zero(count), False, SUMMARY)
+    loop.counter = (names[0], values.add(start, loop.handle), bound, after)
+    context.enter_variables(loop, shape, repeat)
+    loop.final_count = start
+    replace(tx, 2)
+    tx.instruction_pointer = first
+    return True
+
+
+def _end_while(context: Context, tx: Any, loop: Loop) -> bool:
+    assert loop.counter is not None
+    name, counter, bound, after = loop.counter
+    steps = values.is_number(top(tx, 2)) and expression(example(top(tx, 2))) - expression(example(counter)) == 1
+    if not (steps and values.is_number(top(tx)) and same(example(top(tx)), example(bound))):
+        raise Declined(
+            "the `while` loop does not count up by one to a fixed bound", "write it as `for ... in range(...)`"
+        )
+    replace(tx, 2)
+    _close(context)
+    Variables(tx).set(name, variable(values.add(loop.final_count, loop.count)))
+    tx.instruction_pointer = after
+    return True
+
+
+def _condition(context: Context, value: Value) -> Value:
+    """What to branch on, if the rows of a lifted loop may disagree about the truth of `value`."""
+    if isinstance(value, RowsVariable) and value.kind in (list, tuple, range):
+        value = value.rows.count()
+    if values.is_tensor(value):
+        return value
+    if not isinstance(value, SymNodeVariable) or not row_loop.is_data_dependent(example(value)):
+        return None
+    value = numbers.truth(value)
+    # What a finished branch has taught the tracer need not hold for every row.
+    decided = values.holds(lambda known: known, value) or values.holds(torch.sym_not, value)
+    return None if decided and not context.has_closed_a_branch else value
+
+
+_JUMPS = {
+    f"{prefix}_IF_{truth}{suffix}": (truth == "TRUE", bool(suffix))
+    for prefix, suffix in (("POP_JUMP", ""), ("POP_JUMP_FORWARD", ""), ("POP_JUMP_BACKWARD", ""), ("JUMP", "_OR_POP"))
+    for truth in ("TRUE", "FALSE")
+}
+
+
+@handles(*_JUMPS)
+def _branch(context: Context, tx: Any, place: int) -> bool | None:
+    jumps_if, keeps = _JUMPS[tx.instructions[place].opname]
+    if not context.scopes or (condition := _condition(context, top(tx))) is None:
+        if is_rows(tx.stack[-1]) and not keeps:
+            replace(tx, 1, call(operator.gt, calls.HANDLERS[len](context, top(tx)), 0))
+        return None
+    flow, variables = flow_of(tx), Variables(tx).snapshot()
+    states = {
+        jumps_if: State(flow.target(place), tx.stack[: None if keeps else -1], variables, list(tx.block_stack)),
+        not jumps_if: State(place + 1, tx.stack[:-1], variables, list(tx.block_stack)),
+    }
+    for truth, state in states.items():
+        if flow.always_raises(states[not truth].place):
+            call(row_loop.assume, condition, truth, _error_kind(tx), "the loop raises an exception for some row")
+            tx.instruction_pointer, tx.stack[:] = state.place, state.stack
+            return True
+    context.fork(tx, condition, flow.join(place), states[True], states[False])
+    return True
+
+
+def _error_kind(tx: Any) -> str:
+    """If the exception might be caught, the original code must run even on a GPU."""
+    while tx is not None and tx.current_instruction.exn_tab_entry is None:
+        tx = tx.parent
+    return "AssertionError" if tx is None else "AssumptionFailed"
+
+
+@handles("UNARY_NOT")
+def _not(context: Context, tx: Any, place: int) -> bool | None:
+    if is_rows(tx.stack[-1]):
+        return replace(tx, 1, call(operator.eq, calls.HANDLERS[len](context, top(tx)), 0))
+    if context.scopes and (values.is_tensor(top(tx)) or isinstance(top(tx), SymNodeVariable)):
+        return replace(tx, 1, call(torch.sym_not, numbers.truth(numbers.as_number(context, top(tx)))))
+    return None
+
+
+@handles("STORE_DEREF")
+def _store_cell(context: Context, tx: Any, place: int) -> bool | None:
+    """A cell of the loop's own frame is a variable like any other."""
+    name = tx.instructions[place].argval
+    is_own = name in tx.f_code.co_cellvars or any(loop.tx is tx for loop in context.loops)
+    if not (is_own and any(scope.tx is tx for scope in context.scopes)):
+        return None
+    Variables(tx).set(name, tx.pop())
+    return True

@@ -1,0 +1,228 @@
+"""Watches Dynamo trace a frame, one instruction at a time, and lifts the row loops that it meets.
+
+A lifted loop's body is traced once, on a symbolic index. If anything goes wrong in it, the trace starts
+again with that loop left as written.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from torch._dynamo import exc
+from torch._dynamo.variables import GetAttrVariable, TensorVariable, misc
+
+from jagfuse.capture.as_written import is_tracing_a_region
+from jagfuse.capture.tracing import calls, instructions, values
+from jagfuse.capture.tracing.audit.trace import note_who_learns
+from jagfuse.capture.tracing.bytecode import RETURNS, flow_of
+from jagfuse.capture.tracing.context import Context
+from jagfuse.capture.tracing.instructions import NotOverRows
+from jagfuse.capture.tracing.scopes import Branch, Loop
+from jagfuse.capture.tracing.values import example, plain, variable
+from jagfuse.capture.tracing.variables import STALE, Opaque, Refusal, RowsVariable
+from jagfuse.ir.diagnostics import Declined, Location, UnbatchedLoopError, is_inside_torch, log
+
+# A bound method has a variable of its own on newer versions of torch.
+_METHODS: Any = (GetAttrVariable, getattr(misc, "CallMethodVariable", GetAttrVariable))
+
+
+class Tracer(Context):
+    _operands: Sequence[Any] = ()
+    """What the last handler was given."""
+
+    def step(self, tx: Any, dynamos_step: Callable[[Any], bool]) -> bool:
+        note_who_learns(tx.output.graph)
+        try:
+            return tx.instruction_pointer is not None and (self._handle(tx) or dynamos_step(tx))
+        except NotOverRows as signal:
+            self.restart([signal.args[0], *signal.args[1]])
+        except Refusal as refusal:
+            self.refuse(refusal)
+        except (exc.RestartAnalysis, exc.BackendCompilerFailed, UnbatchedLoopError):
+            self.abandon()
+            raise
+        except Exception as error:
+            # An exception in the user's code may yet be caught there, inside the loop.
+            if isinstance(error, exc.ObservedException) and not any(scope.tx is tx for scope in self.scopes):
+                raise
+            self._recover(error)
+            raise
+
+    def _recover(self, error: Exception) -> None:
+        """Starts the trace again with less lifted, unless `error` is for Dynamo to handle."""
+        loop = self.closing or (self.loops[-1] if self.loops else None)
+        is_stock = isinstance(error, exc.Unsupported | exc.UserError | exc.ObservedException | exc.SkipFrame)
+        if is_stock and not (loop or self.body.is_open):
+            return
+        site = loop.site if loop else self.site()
+        if self.session.note_fault(error, "tracing a loop", [site.where]):
+            self.restart([site])
+        if loop:
+            self._leave_loop(_as_declined(error))
+        if isinstance(error, Declined) or self.body.is_open or self.has_lifted or self.session.reads_scalars:
+            self._leave_rows(_as_declined(error))
+
+    def _handle(self, tx: Any) -> bool:
+        if self.scopes and is_tracing_a_region():
+            self.restart([loop.site for loop in self.loops])
+        self._follow_scopes(tx)
+        place = tx.instruction_pointer
+        instruction = tx.instructions[place]
+        if self.scopes and tx.stack and tx.stack[-1].is_realized() and instructions.is_own_list(tx.stack[-1].realize()):
+            self.count_read(tx.stack[-1].realize(), 1)
+        if (handler := instructions.HANDLERS.get(instruction.opname)) is None:
+            return False
+        tx.current_instruction, tx.instruction_pointer = instruction, place + 1
+        if instruction.starts_line:
+            tx.starts_line(instruction.starts_line)
+        self._operands = tx.stack[-3:]
+        if handler(self, tx, place):
+            return True
+        tx.instruction_pointer = place
+        return False
+
+    def _follow_scopes(self, tx: Any) -> None:
+        """Ends the branches that meet here, and makes sure that the loop has not been left."""
+        flow = flow_of(tx) if self.scopes and self.scopes[-1].tx is tx else None
+        while flow and isinstance(arm := self.scopes[-1], Branch) and arm.tx is tx:
+            place, instruction = tx.instruction_pointer, tx.instructions[tx.instruction_pointer]
+            returns = arm.fork.join == flow.end and instruction.opname in RETURNS
+            if place != arm.fork.join and not returns:
+                break
+            self._check_inside_loop(tx)
+            if returns and instruction.opname == "RETURN_CONST":
+                tx.push(variable(instruction.argval))
+            self.join(lambda names: frozenset() if returns else flow.live(place, names))  # noqa: B023
+            if returns and not (isinstance(self.scopes[-1], Branch) and self.scopes[-1].fork is arm.fork):
+                tx.instruction_pointer = flow.plain_return()
+        if flow:
+            self._check_inside_loop(tx)
+
+    def _check_inside_loop(self, tx: Any) -> None:
+        loop = next((each for each in reversed(self.loops) if each.tx is tx and each.shape), None)
+        if loop is not None and tx.instruction_pointer not in loop.shape.body:  # type: ignore[union-attr]
+            raise Declined("the loop can stop early, so later rows depend on earlier ones", "use `continue`, or a mask")
+
+    def call(self, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of a call that concerns rows, or None. It may also rewrite the arguments."""
+        key, operands = _callee(function.realize(), args)
+        if key in ("append", "extend") and not isinstance(operands[0], TensorVariable):
+            return self._add_to_list(key, *map(plain, operands))
+        if self.has_lifted:
+            instructions.queries.check_call(self, key, operands)
+        if self.scopes and key in calls.TAKE_SIZES and not isinstance(key, type(None)):
+            first = not isinstance(key, str) and key.__name__ in ("select", "topk", "reshape", "pad")
+            args[first:] = [variable(calls.with_integers(plain(arg))) for arg in args[first:]]
+            kwargs.update({name: variable(calls.with_integers(plain(value))) for name, value in kwargs.items()})
+        if (handler := calls.HANDLERS.get(key)) is None or (
+            isinstance(key, str) and not isinstance(operands[0], TensorVariable)
+        ):
+            return None
+        try:
+            inspect.signature(handler).bind(self, *operands, **kwargs)
+        except TypeError:
+            return None
+        self._operands = operands
+        result = handler(self, *map(plain, operands), **{name: plain(value) for name, value in kwargs.items()})
+        return None if result is NotImplemented else variable(result)
+
+    def reads_a_float(self, function: Any) -> bool:
+        """Outside a loop, only integers are worth keeping in the graph."""
+        is_item = isinstance(function, _METHODS) and _callee(function, [])[0] == "item" and not self.body.is_open
+        return is_item and values.is_tensor(function.obj) and example(function.obj).is_floating_point()
+
+    def _add_to_list(self, name: str, target: Any, *args: Any) -> Any:
+        involves_rows = any(isinstance(each, RowsVariable) for each in (target, *args))
+        if (
+            len(args) != 1
+            or not (self.scopes or involves_rows or name == "extend")
+            or not instructions.is_own_list(target)
+        ):
+            return None
+        if name == "append":
+            self.append(target, variable(args[0]))
+        elif not instructions.extend(self, target, args[0]):
+            return None
+        self.count_read(target, -1)
+        return variable(None)
+
+    def refuse(self, refusal: Refusal) -> NoReturn:
+        sites = refusal.variable.sites
+        is_from_a_loop = sites & {*self.finished, *(loop.site for loop in self.loops)}
+        if (self.loops or self.closing) and (is_from_a_loop or not isinstance(refusal.variable, RowsVariable)):
+            self._leave_loop(Declined(refusal.reason))
+        if refusal.reason is STALE:
+            self.finished |= sites  # The loop is refused before it begins, and is reported all the same.
+        self._leave_sites(sites, Declined(refusal.reason))
+
+    def _leave_rows(self, declined: Declined) -> NoReturn:
+        operands = [each.realize() for each in self._operands if each.is_realized()]
+        self._leave_sites(
+            {self.site(), *(site for each in operands if isinstance(each, Opaque) for site in each.sites)}, declined
+        )
+
+    def _leave_sites(self, sites: Any, declined: Declined) -> NoReturn:
+        declined.where = declined.where or self.site().where
+        for site in sites & self.finished:
+            self.session.leave_loop(site, declined)
+        self.restart(sites)
+
+    def _leave_loop(self, declined: Declined) -> NoReturn:
+        loops: list[Loop] = list(dict.fromkeys([*self.loops, *filter(None, [self.closing])]))
+        loop = loops[-1]
+        if loop.shape is None:  # the user did not write this one
+            self._leave_rows(declined)
+        declined.where = declined.where or _users_line()
+        if loop.is_row_loop or flow_of(loop.tx).subscripts_by_target(loop.end):
+            self.session.leave_loop(loop.site, declined, loops[-2].site if len(loops) > 1 else None)
+        self.restart([loop.site])
+
+    def restart(self, sites: Any) -> NoReturn:
+        log.debug("tracing again, with less lifted at %s", [str(site.where) for site in sites], exc_info=True)
+        self.abandon()
+        self.session.disabled.update(sites)
+        if not self.session.has_news():
+            self.session.lifts = self.session.reads_scalars = False
+        self.session.restart(self.output)
+
+
+def _callee(function: Any, args: list[Any]) -> tuple[Any, list[Any]]:
+    """The key of a call in the tables, and its arguments with `self`."""
+    if isinstance(function, _METHODS):
+        return (function.name if isinstance(function, GetAttrVariable) else function.method_name), [
+            function.obj.realize(),
+            *args,
+        ]
+    for attribute in ("fn", "value", "_fn"):
+        if callable(key := inspect.getattr_static(function, attribute, None)) and isinstance(
+            key, type | type(len) | type(_callee)
+        ):
+            return key, args
+    return None, args
+
+
+def _users_line() -> Location | None:
+    tx = values.translator()
+    while tx is not None and is_inside_torch(tx.f_code.co_filename):
+        tx = tx.parent
+    return tx and Location(tx.f_code.co_filename, tx.lineno)
+
+
+def _as_declined(error: Exception) -> Declined:
+    if isinstance(error, Declined):
+        return error
+    log.debug("a lifted loop could not be traced", exc_info=error)
+    text = str(error).strip()
+    if "side effect" in text.lower():
+        return Declined("the loop changes a Python object that outlives it", "collect results in a local list")
+    if "print" in text.partition("Developer debug context")[2]:
+        return Declined("the loop prints, which must happen row by row", "print after the loop")
+    if "Random." in text:
+        return Declined(
+            "the loop draws random numbers, which depend on the order of the rows", "draw them before the loop"
+        )
+    if "data-dependent" in text.lower():
+        return Declined(
+            "an operation needs to know a size or a value that differs from row to row", "use a mask in its place"
+        )
+    return Declined(f"the loop cannot be traced: {' '.join(text.splitlines()[:2])[:200] or type(error).__name__}")

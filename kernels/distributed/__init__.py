@@ -1,0 +1,1 @@
+"""Runs sharded lookups and merged exchanges. Only a model that is distributed imports this."""

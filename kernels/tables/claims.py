@@ -1,0 +1,46 @@
+"""Which tables get only the touched rows of a gradient: those of a table optimizer, unless DDP replicates them.
+
+Backward asks each time it runs, so the model and the optimizer can be built and compiled in any order.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from jagfuse.kernels.tables.shards import is_sharded
+
+_claims: Counter[int] = Counter()
+_replicas: Counter[int] = Counter()
+_wrappers: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
+
+
+def claim(owner: object, tables: Sequence[Tensor]) -> None:
+    """Until `owner` is collected, compiled lookups give `tables` sparse gradients."""
+    _hold(_claims, owner, tables)
+
+
+def notice_ddp() -> None:
+    """For a lookup's forward. DDP has laid out dense buckets for all but the tables that say `sparse=True`."""
+    wrapper = DistributedDataParallel._active_ddp_module
+    if wrapper is not None and wrapper not in _wrappers:
+        _wrappers.add(wrapper)
+        _hold(_replicas, wrapper, [each for each in wrapper._module_parameters if not is_sharded(each)])
+
+
+def is_claimed(table: Tensor) -> bool:
+    return id(table) in _claims and id(table) not in _replicas
+
+
+def _hold(counts: Counter[int], owner: object, tables: Sequence[Tensor]) -> None:
+    counts.update(map(id, tables))
+    weakref.finalize(owner, _release, counts, tuple(tables))
+
+
+def _release(counts: Counter[int], tables: Sequence[Tensor]) -> None:
+    for key in map(id, tables):
+        counts[key] -= 1
+        if not counts[key]:
+            del counts[key]

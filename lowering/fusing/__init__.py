@@ -1,0 +1,277 @@
+"""Replaces the jagged ops of an ATen graph, and the work around them, by launches of row kernels.
+
+This runs on the joint graph, before it is cut into forward and backward. So a backward kernel can compute
+items again instead of having them saved, and a forward kernel stores only the per-row results it will need.
+"""
+
+import operator
+import sys
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch._inductor.pattern_matcher import stable_topological_sort
+
+from jagfuse.ir.diagnostics import Location, log
+from jagfuse.ir.jagged import is_ours, ops
+from jagfuse.ir.options import Options
+from jagfuse.ir.symbols import Sizes, expression, fake
+from jagfuse.kernels import launches, targets
+from jagfuse.lowering.describe import describe
+from jagfuse.lowering.fusing.gates import remove_gates
+from jagfuse.lowering.fusing.host import ask_on_host, is_catchable
+from jagfuse.lowering.fusing.inline import RULES
+from jagfuse.lowering.fusing.regions import STATEMENTS, Region, is_backward, lengths_of
+from jagfuse.lowering.fusing.statements import ProgramBuilder
+from jagfuse.lowering.program import Program
+
+aten = torch.ops.aten
+
+
+@dataclass
+class _Needs:
+    """What one stored node reads, if it had a kernel to itself."""
+
+    program: Program
+    in_own_row: set[fx.Node]
+
+
+def fuse_rows(graph: fx.Graph, options: Options) -> None:
+    remove_gates(graph)
+    _drop_idle_asserts(graph)
+    ask_on_host(graph)
+    devices = {_device(node) for node in graph.nodes if node.target in (*STATEMENTS, *RULES) and is_ours(node.target)}
+    # Beside a GPU, the option speaks of that, and the CPU only answers questions about lengths.
+    chosen = {
+        device: targets.resolve("auto" if device.type == "cpu" and len(devices) > 1 else options.target, device)
+        for device in devices
+    }
+    if chosen and "aten" not in chosen.values():
+        _Fuser(graph, chosen, options).run()
+    for target in (ops.require.default, *launches.CHECKING):
+        for node in graph.find_nodes(op="call_function", target=target):
+            node.meta["partitioner_tag"] = "must_be_in_backward" if is_backward(node) else "must_be_in_forward"
+
+
+def _device(node: fx.Node) -> torch.device:
+    return next(value.device for value in map(fake, [node, *node.all_input_nodes]) if isinstance(value, torch.Tensor))
+
+
+def _drop_idle_asserts(graph: fx.Graph) -> None:
+    """An assert that a number of items is not negative would be the only reason to count them."""
+    totals = {expression(fake(node)) for node in graph.find_nodes(op="call_function", target=ops.total.default)}
+    for node in graph.find_nodes(op="call_function", target=aten._assert_scalar.default):
+        claim: Any = node.args[0]
+        is_about_sign = isinstance(claim, fx.Node) and claim.target is operator.ge and claim.args[1] == 0
+        if is_about_sign and expression(fake(claim.args[0])) in totals:
+            graph.erase_node(node)
+
+
+class _Fuser:
+    def __init__(self, graph: fx.Graph, chosen: dict[torch.device, Any], options: Options) -> None:
+        self._graph, self._targets, self._options = graph, chosen, options
+        self._fake_mode = detect_fake_mode([fake(node) for node in graph.nodes])
+        self._add_starts()
+        _merge_equal_integers(graph)
+        starts = graph.find_nodes(op="call_function", target=ops.starts.default)
+        self._starts = {node.all_input_nodes[0]: node for node in reversed(starts)}
+        self._telescope_starts()
+        self._reads: dict[fx.Node, set[fx.Node]] = {}
+        self._signals: list[fx.Node] = []
+        """An empty result of each kernel that holds a catchable check."""
+        self._region = Region(graph)
+        self._sizes = self._find_sizes()
+
+    def run(self) -> None:
+        for node in self._graph.find_nodes(op="call_function", target=aten.sym_size.int):
+            if node.args[0] in self._region.layouts:
+                node.replace_all_uses_with(self._size(expression(fake(node))))
+        needs = self._find_needs()
+        groups = self._group(needs)
+        group_of = {node: key for key, members in groups.items() for node in members}
+        # A node that is only read inside its own kernel is never stored.
+        stored = {
+            source
+            for node, sources in self._reads.items()
+            for source in sources
+            if source in needs and group_of[source] != group_of.get(node)
+        }
+        stored |= {node for node in needs if node.target is ops.require.default}
+        results: dict[fx.Node, fx.Node] = {}
+        waiting = self._before_checks({node: groups[key] for node, key in group_of.items()})
+        for members in sorted(groups.values(), key=lambda members: members[0] not in waiting):
+            results |= self._launch(members, [node for node in members if node in stored], members[0] in waiting)
+        for node, result in results.items():
+            node.replace_all_uses_with(result)
+        self._expand_leftovers()
+        stable_topological_sort(self._graph)
+        self._graph.eliminate_dead_code()
+
+    def _add_starts(self) -> None:
+        for lengths in dict.fromkeys(filter(None, map(lengths_of, self._graph.nodes))):
+            with self._graph.inserting_after(lengths if lengths.op != "placeholder" else self._last_input()):
+                self._call(lengths, ops.starts.default, lengths)
+
+    def _telescope_starts(self) -> None:
+        """Where lengths are the differences of offsets, their sums are those offsets again, and need no scan."""
+        for node in self._graph.find_nodes(op="call_function", target=ops.starts.default):
+            lengths = node.all_input_nodes[0]
+            if (offsets := _offsets_behind(lengths)) is not None:
+                with self._graph.inserting_before(node):
+                    first = self._call(node, aten.slice.Tensor, offsets, 0, 0, 1)
+                    starts = self._call(node, aten.sub.Tensor, lengths.args[1], first)
+                node.replace_all_uses_with(starts)
+                if self._starts[lengths] is node:
+                    self._starts[lengths] = starts
+
+    def _last_input(self) -> fx.Node:
+        return self._graph.find_nodes(op="placeholder")[-1]
+
+    def _find_sizes(self) -> Sizes:
+        """Each symbol comes from where it first appears. Gradients do not count: forward cannot see them."""
+        sizes = Sizes(self._graph, "val")
+        for node in self._graph.nodes:
+            if not node.name.startswith("tangent"):
+                sizes.learn(node, formulas=node.op == "placeholder")
+        return sizes
+
+    def _size(self, expr: Any) -> Any:
+        """The node for a size, placed as early as it can be, since any kernel may come to need it."""
+        end = self._graph.output_node()
+        last = end.prev
+        with self._graph.inserting_before(end):
+            result = self._sizes.node(expr)
+        while (node := last.next) is not end:
+            latest = max(node.all_input_nodes)
+            (latest if latest.op != "placeholder" else self._last_input()).append(node)
+            last = node if latest is last else last
+        return result
+
+    def _builder(self, node: fx.Node, members: list[fx.Node]) -> ProgramBuilder:
+        return ProgramBuilder(self._region, self._starts, self._targets[_device(node)] == "cpp", members)
+
+    def _find_needs(self) -> dict[fx.Node, _Needs]:
+        """Works back from the outputs, since what a kernel inlines is never made."""
+        needs: dict[fx.Node, _Needs] = {}
+        pending = [node for node in self._graph.nodes if node.op == "output" or node.is_impure()]
+        while pending:
+            if (node := pending.pop()) in self._reads:
+                continue
+            sources = set(node.all_input_nodes)
+            if self._region.is_stored(node):
+                builder = self._builder(node, [])
+                program = builder.build([node])
+                loads: set[Any] = {buffer.key for buffer in program.inputs}
+                sources = loads | {self._size(size.attr) for size in program.sizes}
+                needs[node] = _Needs(program, loads - builder.read_across_rows)
+            self._reads[node] = sources
+            pending += sorted(sources)
+        return needs
+
+    def _group(self, needs: dict[fx.Node, _Needs]) -> dict[Hashable, list[fx.Node]]:
+        """Nodes share a kernel when they have the same rows, and as many kernels must finish before each."""
+        stages: dict[fx.Node, int] = defaultdict(int)
+        groups: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        for node in self._graph.nodes:
+            for source in self._reads.get(node, ()):
+                if is_backward(source) or not is_backward(node):
+                    waits = source in needs and not (node in needs and source in needs[node].in_own_row)
+                    stages[node] = max(stages[node], stages[source] + waits)
+            if node in needs:
+                groups[is_backward(node), stages[node], needs[node].program.row, _device(node)].append(node)
+        return groups
+
+    def _before_checks(self, kernel_of: dict[fx.Node, list[fx.Node]]) -> set[fx.Node]:
+        """The nodes that run before every catchable check has passed.
+
+        A device assert ends the CUDA context. Until then it might be the mere consequence of an error that eager
+        lets the caller catch, so those kernels report to the host. The others are made to come after the checks.
+        """
+        found, pending = set(), list(filter(is_catchable, kernel_of))
+        while pending:
+            if (node := pending.pop()) not in found:
+                found.add(node)
+                pending += [*self._reads.get(node, ()), *kernel_of.get(node, ())]
+        return found
+
+    def _launch(self, members: list[fx.Node], stored: list[fx.Node], precedes_checks: bool) -> dict[fx.Node, fx.Node]:
+        last, device, waits = members[-1], _device(members[-1]), precedes_checks or self._options.check
+        signals = any(map(is_catchable, members)) and any(each.type != "cpu" for each in self._targets)
+        program = self._builder(last, members).build(stored, signals)
+        kernel = describe(program, self._targets[device], device, waits)
+        lines = [list(line) for line in sorted({Location.of(node) for node in members})]
+        twin = self._on_cuda(members, stored, waits) if kernel.target == "cpp" else ""
+        kernel = replace(kernel, lines=lines, on_cuda=twin)
+        tensors = [buffer.key for buffer in program.inputs]
+        if program.failures and not kernel.failures and not is_backward(last):
+            tensors += self._signals
+        sizes = [self._size(size.attr) for size in program.sizes]
+        with self._graph.inserting_before(last.next):
+            op = launches.operator_for(kernel, bool(program.requirements))
+            launch = self._call(last, op, launches.prepare(kernel), tensors, sizes)
+            outputs = [node for node in stored if node.target is not ops.require.default]
+            results = {
+                self._region.returned_as(node): self._call(node, operator.getitem, launch, place)
+                for place, node in enumerate(outputs)
+            }
+            if signals and not is_backward(last):
+                self._signals.append(self._call(last, operator.getitem, launch, len(outputs)))
+        for node in set(stored) - set(outputs):
+            self._graph.erase_node(node)
+        return results
+
+    def _on_cuda(self, members: list[fx.Node], stored: list[fx.Node], waits: bool) -> str:
+        """The same work as a Triton kernel, for a report to show where there is no GPU."""
+        try:
+            program = ProgramBuilder(self._region, self._starts, False, members).build(stored)
+            return describe(program, "triton", torch.device("cuda"), waits, tuned=False).description()
+        except Exception:  # This must never stop a compile for the CPU.
+            log.debug("a kernel could not be rendered for CUDA", exc_info=True)
+            return ""
+
+    def _expand_leftovers(self) -> None:
+        """These have no kernel of their own, and Inductor does better with them than their references do."""
+        for node in list(self._graph.nodes):
+            with self._graph.inserting_before(node):
+                if node.target is ops.rows.default:
+                    node.replace_all_uses_with(self._call(node, aten.clone.default, *node.args))
+                elif node.target is ops.starts.default:
+                    ends = self._call(node, aten.cumsum.default, *node.args, 0)
+                    node.replace_all_uses_with(self._call(node, aten.sub.Tensor, ends, *node.args))
+
+    def _call(self, origin: fx.Node, target: Any, *args: Any) -> fx.Node:
+        node = self._graph.call_function(target, args)
+        node.meta = {key: origin.meta[key] for key in ("stack_trace", "partitioner_tag") if key in origin.meta}
+        assert self._fake_mode is not None
+        with self._fake_mode:
+            node.meta["val"] = target(*fx.map_arg(args, fake))
+        return node
+
+
+def _offsets_behind(lengths: fx.Node) -> Any:
+    """`offsets`, if `lengths` is `rows(offsets[1:]) - rows(offsets[:-1])`."""
+    sides: Any = lengths.args if lengths.target is aten.sub.Tensor and not lengths.kwargs else ()
+    cuts = [side.args[0] for side in sides if getattr(side, "target", None) is ops.rows.default]
+    if len(cuts) != 2 or any(cut.target is not aten.slice.Tensor for cut in cuts):
+        return None
+    (offsets, *later), (other, *earlier) = (cut.args for cut in cuts)
+    is_shifted = later == [0, 1, sys.maxsize] and earlier == [0, 0, -1]
+    return offsets if offsets is other and is_shifted else None
+
+
+def _merge_equal_integers(graph: fx.Graph) -> None:
+    """Rows are known to match when their `lengths` are the same node."""
+    known: dict[Hashable, fx.Node] = {}
+    for node in list(graph.nodes):
+        value = fake(node)
+        if isinstance(node.target, torch._ops.OpOverload) and isinstance(value, torch.Tensor):
+            fixed = not node.is_impure() and "empty" not in node.target.__name__
+            if fixed and value.dtype in (torch.int32, torch.int64) and "unbacked_bindings" not in node.meta:
+                first = known.setdefault((node.target, repr(node.args), repr(node.kwargs), is_backward(node)), node)
+                if first is not node:
+                    node.replace_all_uses_with(first)
+                    graph.erase_node(node)

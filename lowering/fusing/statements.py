@@ -1,0 +1,139 @@
+"""Builds the program that computes a group of nodes."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from jagfuse.ir.jagged import ops
+from jagfuse.ir.symbols import fake, is_one
+from jagfuse.lowering.fusing import inline
+from jagfuse.lowering.fusing.inline import Index, Inliner
+from jagfuse.lowering.fusing.regions import Region
+from jagfuse.lowering.program import ZERO, Buffer, Expr, Failure, Output, Program, Requirement, Store, add, cast, make
+
+aten = torch.ops.aten
+
+
+class ProgramBuilder:
+    """Anchors among `members` are inlined where they are read in their own row. Other anchors are loaded."""
+
+    def __init__(
+        self, region: Region, starts: dict[fx.Node, fx.Node], has_prefix: bool, members: Collection[fx.Node] = ()
+    ) -> None:
+        self._region, self._members = region, members
+        self._inliner = Inliner(self._inlines, starts, has_prefix)
+        self._requirements: list[Requirement] = []
+        self._stores: list[Store] = []
+        self._outputs: list[Output] = []
+        self.read_across_rows: set[fx.Node] = set()
+        """Nodes that must be whole in memory before this program starts."""
+
+    def build(self, nodes: Sequence[fx.Node], signals: bool = False) -> Program:
+        """One output for each of `nodes` that is not a requirement. If it `signals`, an empty one follows them."""
+        for node in nodes:
+            (self._require if node.target is ops.require.default else self._add)(node)
+        if signals:
+            self._outputs.append(Output(Buffer("signal", torch.uint8, (ZERO,), None)))
+        name = "_".join(dict.fromkeys(node.target.__name__.split(".")[0].strip("_") for node in nodes))  # type: ignore[union-attr]
+        return Program(f"rows_{name}"[:48], self._row(nodes[0]), self._requirements, self._stores, self._outputs)
+
+    def _inlines(self, node: fx.Node, index: Index) -> bool:
+        # Only C++ has a place for work that comes before the rows.
+        waits = node.target in inline.REDUCTIONS and node in self._region.absorbed and not self._inliner.has_prefix
+        possible = self._region.can_inline(node, index) and not waits
+        if node not in self._region.anchors and possible:
+            return True
+        if possible and self._is_own_row(node, index[0]):
+            return node in self._members
+        self.read_across_rows.add(node)
+        return False
+
+    def _is_own_row(self, node: fx.Node, lead: Expr) -> bool:
+        while lengths := self._region.layouts.get(node):
+            if (parent := inline.parent_of(lead, lengths)) is None:
+                return False
+            node, lead = lengths, parent
+        return lead is self._row(node)
+
+    def _row(self, node: fx.Node) -> Expr:
+        node = self._region.driver(node)
+        while lengths := self._region.layouts.get(node):
+            node = lengths
+        return make("row", inline.size(fake(node).shape[0]))
+
+    def _lead(self, node: fx.Node) -> Expr:
+        """The index that runs over the whole first dimension of `node`."""
+        lengths = self._region.layouts.get(node)
+        return self._inliner.items(lengths, self._lead(lengths)) if lengths else self._row(node)
+
+    def _require(self, node: fx.Node) -> None:
+        condition, failure = self._region.driver(node), Failure(*node.args[1:])  # type: ignore[arg-type]
+        index = (self._lead(condition), *inline.lanes(fake(condition).shape[1:]))
+        self._requirements.append(Requirement(self._inliner.value(condition, index), _axes(index), failure))
+
+    def _add(self, node: fx.Node) -> None:
+        arguments: Any = node.args
+        views = self._region.rearrangements.get(node, [])
+        buffer, lead = _result_buffer(self._region.stored_as(node)), self._lead(self._region.driver(node))
+        initial = None
+        if node.target is ops.put.default:
+            initial = self._put(buffer, lead, *arguments)
+        elif node.target is aten.cat.default:
+            self._cat(buffer, lead, *arguments)
+        else:
+            index = (lead, *inline.lanes(fake(node).shape[1:]))
+            scans = node.target is ops.scan.default
+            value = self._inliner.value(arguments[0], index) if scans else self._inliner.compute(node, index)
+            assert value is not None, f"{node} is not defined over its own rows"
+            place = functools.reduce(inline.place_in_view, views, index)
+            self._store(buffer, place, value, index, "scan" if scans else "set")
+        returned = self._region.returned_as(node)
+        shape = None if returned is self._region.stored_as(node) else _result_buffer(returned).shape
+        self._outputs.append(Output(buffer, initial, shape))
+
+    def _put(
+        self, buffer: Buffer, lead: Expr, base: fx.Node, indices: list[fx.Node], values: fx.Node, accumulate: bool
+    ) -> Expr | Buffer:
+        index = (lead, *inline.lanes(fake(values).shape[1:]))
+        place = inline.place_of(self._inliner, base, indices, index)
+        self._store(buffer, place, self._inliner.value(values, index), index, "add" if accumulate else "set", True)
+        source: Any = base
+        while source.target in inline.VIEWS and source.all_input_nodes[:1] == [source.args[0]]:
+            source = source.args[0]
+        if source.target is aten.full.default and not isinstance(source.args[1], fx.Node):
+            return self._inliner.value(source.args[1])
+        self.read_across_rows.add(base)
+        return inline.buffer_of(base)
+
+    def _cat(self, buffer: Buffer, lead: Expr, pieces: list[fx.Node], dim: int) -> None:
+        offset = ZERO
+        for piece in pieces:
+            index = (lead, *inline.lanes(fake(piece).shape[1:]))
+            place = list(index)
+            place[dim] = add(offset, index[dim])
+            self._store(buffer, tuple(place), self._inliner.value(piece, index), index, "set")
+            offset = add(offset, inline.size(fake(piece).shape[dim]))
+
+    def _store(
+        self, buffer: Buffer, place: Index, value: Expr, index: Index, mode: str, is_scatter: bool = False
+    ) -> None:
+        if value.op == "round" and value.attr == buffer.dtype and mode == "set":
+            value = value.args[0]
+        self._stores.append(
+            Store(buffer, inline.within(buffer, place), cast(value, buffer.dtype), _axes(index), mode, is_scatter)
+        )
+
+
+def _axes(index: Index) -> tuple[Expr, ...]:
+    """The item axes from the outside in, then the lanes."""
+    items = sorted((axis for axis in index[0].axes if axis.op == "item"), key=lambda axis: len(axis.axes))
+    return (*items, *(place for place in index[1:] if place is not ZERO))
+
+
+def _result_buffer(node: fx.Node) -> Buffer:
+    tensor = fake(node)
+    wide = [dim for dim, extent in enumerate(tensor.shape) if not is_one(extent)]
+    return Buffer((node, "result"), tensor.dtype, tuple(map(inline.size, tensor.shape)), wide[-1] if wide else None)

@@ -1,0 +1,1 @@
+"""What several passes, or the pipeline around them, use."""
