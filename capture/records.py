@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch._dynamo import eval_frame
 
+from jagfuse.ir.compat.runtime import trace_artifact
 from jagfuse.ir.diagnostics import Journal, log
 
 _journals: dict[int, Journal] = {}
@@ -38,14 +38,9 @@ def announce(journal: Journal) -> None:
     if events:
         fields = ("file", "line", "pass_name", "reason", "hint")
         rows = [{"verdict": verdict} | {name: getattr(each, name) for name in fields} for verdict, each in events]
-        _trace("findings", "json", json.dumps(rows))
+        trace_artifact("jagfuse_findings", "json", json.dumps(rows))
         for code, stage in {stage.code: stage for stage in reversed(journal.stages)}.items():
-            _trace(f"graph_{stage.name}", "string", code)
-
-
-def _trace(name: str, encoding: str, payload: str) -> None:
-    about = {"name": f"jagfuse_{name}", "encoding": encoding}
-    torch._logging.trace_structured("artifact", lambda: about, payload_fn=lambda: payload, expect_trace_id=False)
+            trace_artifact(f"jagfuse_graph_{stage.name}", "string", code)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from jagfuse.ir import row_loop
+from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.symbols import expression, is_one
 
 aten = torch.ops.aten
@@ -17,7 +18,7 @@ aten = torch.ops.aten
 def item(tensor: Tensor) -> Any:
     """`tensor.item()`. Reading one place twice gives one symbol, so that sizes made from it are known to match."""
     place = (StorageWeakRef(tensor.untyped_storage()), expression(tensor.storage_offset()))
-    version = None if tensor.is_inference() else tensor._version
+    version = None if tensor.is_inference() else version_of(tensor)
     return row_loop.unify(tensor.item(), (*place, version, tensor.dtype) if version is not None else object())
 
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._pytree import tree_leaves
 
+from jagfuse.ir.compat.operators import OpOverload, OpOverloadPacket, schema_of
+from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.modes import Mode, is_check, is_switch, mode_of
 from jagfuse.ir.replay import Replay, is_traced, replay
 from jagfuse.ir.row_loop import row_loop
@@ -88,7 +88,7 @@ class Call:
 
     def edited(self, changes: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The `args` and `kwargs` with which the operator makes this call, but for the arguments in `changes`."""
-        given, declared = {**self.arguments, **changes}, self.op._schema.arguments
+        given, declared = {**self.arguments, **changes}, schema_of(self.op).arguments
         keywords = (each for each in declared if each.kwarg_only and given[each.name] != each.default_value)
         return (
             tuple(given[each.name] for each in declared if not each.kwarg_only),
@@ -118,7 +118,7 @@ def match(node: Any, forms: Forms) -> Call | None:
 
 def _defaults(op: Any) -> dict[str, Any]:
     if isinstance(op, OpOverload):
-        return {each.name: each.default_value for each in op._schema.arguments if each.has_default_value()}
+        return {each.name: each.default_value for each in schema_of(op).arguments if each.has_default_value()}
     return {name: each.default for name, each in inspect.signature(op, follow_wrapped=False).parameters.items()}
 
 
@@ -229,14 +229,14 @@ def assign(self: Tensor, keys: tuple[Any, ...], value: Any) -> None:
 
 
 def _bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    declared = op._schema.arguments
+    declared = schema_of(op).arguments
     given = dict(zip((each.name for each in declared), args, strict=False))
     return {each.name: each.default_value for each in declared} | given | dict(kwargs)
 
 
 def _changed(op: Any, arguments: Mapping[str, Any]) -> list[Any]:
     """A schema does not own up to the running statistics that a normalisation updates."""
-    names = [each.name for each in op._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
+    names = [each.name for each in schema_of(op).arguments if each.alias_info is not None and each.alias_info.is_write]
     if op.namespace == "aten" and "running_mean" in arguments:
         trains = arguments.get("training") or arguments.get("use_input_stats")
         names += ["running_mean", "running_var"] if trains or op.overloadpacket in _UPDATE_STATISTICS else []

@@ -8,13 +8,15 @@ import torch
 from torch import fx
 
 from jagfuse.ir.calls import call_of
+from jagfuse.ir.compat.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
+from jagfuse.ir.compat.targets import enter_functional_grad, get_data
+from jagfuse.ir.compat.tensors import has_storage, storage_id, version_of
 from jagfuse.ir.modes import KNOWN_SWITCHES
 from jagfuse.ir.replay import tensors_in, unwrapped
 from jagfuse.ir.symbols import fake
 
 aten = torch.ops.aten
 
-_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 _KNOWN_PACKAGES = {"torch", "_operator", "builtins", "math", "jagfuse"}
 _DTENSOR_EXCHANGES = ("prim_redistribute", "redistribute", "full_tensor")
 
@@ -43,7 +45,7 @@ def _package_of(node: fx.Node) -> str:
 
 def is_stock(node: fx.Node) -> bool:
     """Whether it calls a function or operator of torch's own, with no user code in it."""
-    if isinstance(node.target, torch._ops.HigherOrderOperator) or node.op == "call_module":
+    if isinstance(node.target, HigherOrderOperator) or node.op == "call_module":
         return False
     return _package_of(node) in (("aten", "prims") if _is_operator(node) else _KNOWN_PACKAGES)
 
@@ -55,7 +57,7 @@ def is_opaque(node: fx.Node) -> bool:
 def storages(node: fx.Node) -> set[int]:
     """Names the memory of the tensors in a node's value. Views share a name."""
     tensors = (inner for each in tensors_in(fake(node)) for inner in unwrapped(each))
-    return {each.untyped_storage()._cdata if torch._C._has_storage(each) else id(each) for each in tensors}
+    return {storage_id(each) if has_storage(each) else id(each) for each in tensors}
 
 
 def written(node: fx.Node) -> list[fx.Node]:
@@ -84,7 +86,7 @@ def expose_writes(module: fx.GraphModule) -> None:
     graphs = [module.graph, *(node.meta["body"].graph for node in module.graph.nodes if "body" in node.meta)]
     nodes = [node for graph in graphs for node in graph.nodes]
     targets = [each for node in nodes if not changes_metadata(node) for each in evident_writes(node)]
-    aliases = [node for node in nodes if node.target is _DATA]
+    aliases = [node for node in nodes if node.target is get_data]
     hidden = set[int]().union(*map(storages, [*targets, *filter(has_changed, aliases)]))
     counted = set[int]().union(*map(storages, filter(has_changed, nodes))) if aliases else set()
     stale = [node for node in nodes if hidden & storages(node)] if hidden else []
@@ -95,7 +97,7 @@ def expose_writes(module: fx.GraphModule) -> None:
 
 def has_changed(node: fx.Node) -> bool:
     """Whether a tensor in the node's value may be written, anywhere in the graph."""
-    return any(each.is_inference() or each._version for each in tensors_in(fake(node)))
+    return any(each.is_inference() or version_of(each) for each in tensors_in(fake(node)))
 
 
 def changes_metadata(node: fx.Node) -> bool:
@@ -122,13 +124,13 @@ def why_not_divisible(nodes: Iterable[fx.Node]) -> str:
     for node in nodes:
         if changes_metadata(node):
             return f"the graph changes a tensor's shape or autograd state in place, with {name_of(node)}"
-        if node.target in (torch.autograd.grad, torch._C._functorch._grad_increment_nesting):
+        if node.target in (torch.autograd.grad, enter_functional_grad):
             return "the graph takes a gradient inside itself"
     return ""
 
 
 def _is_operator(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return isinstance(node.target, OpOverload | OpOverloadPacket)
 
 
 def _may_hold(node: fx.Node, test: Callable[[fx.Node], bool]) -> bool:

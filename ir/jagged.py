@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
+from jagfuse.ir.compat.operators import OpOverload, OpOverloadPacket
 from jagfuse.ir.errors import CHECKS, BadLookup
 
 ops = torch.ops.jagfuse
@@ -29,9 +30,7 @@ _WAITS = (torch.Tag.cudagraph_unsafe,)
 
 def is_ours(target: Any) -> bool:
     """Whether a node's target is a jagfuse operator, with or without its overload."""
-    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and str(target).startswith(
-        "jagfuse."
-    )
+    return isinstance(target, OpOverload | OpOverloadPacket) and str(target).startswith("jagfuse.")
 
 
 def identity(kind: str, dtype: torch.dtype) -> float:

@@ -8,20 +8,29 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.autograd import grad_mode
-from torch.utils._pytree import tree_leaves
 
+from jagfuse.ir.compat.operators import OpOverload, OpOverloadPacket, schema_of
+from jagfuse.ir.compat.targets import (
+    CHECKS,
+    enter_autocast,
+    enter_inference_mode,
+    exit_autocast,
+    exit_inference_mode,
+    log_api_usage,
+    set_grad_enabled,
+)
+from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.symbols import fake
 
 _STAMP = "jagfuse_mode"
 _CHECKS = (
-    *(torch._assert, torch._assert_async, torch._check, torch._check_is_size, torch._check_index, torch._check_value),
+    *CHECKS,
     *(torch.sym_constrain_range, torch.sym_constrain_range_for_size),
 )
 _ARITHMETIC = ("_operator", "builtins", "math")
 KNOWN_SWITCHES = (
-    *(torch._C._set_grad_enabled, torch.amp._enter_autocast, torch.amp._exit_autocast),
-    *(grad_mode._enter_inference_mode, grad_mode._exit_inference_mode),
+    *(set_grad_enabled, enter_autocast, exit_autocast),
+    *(enter_inference_mode, exit_inference_mode),
 )
 
 
@@ -48,15 +57,15 @@ def mode_of(node: fx.Node) -> Mode:
 
 def _mode_after(node: Any) -> Mode:
     mode: Mode = vars(node)[_STAMP]
-    if node.target is torch._C._set_grad_enabled:
+    if node.target is set_grad_enabled:
         return mode._replace(grad=bool(node.args[0]))
-    if node.target is torch.amp._enter_autocast:
+    if node.target is enter_autocast:
         return mode._replace(autocast=(*mode.autocast, node.args))
-    if node.target is torch.amp._exit_autocast:
+    if node.target is exit_autocast:
         return mode._replace(autocast=mode.autocast[:-1])
-    if node.target is grad_mode._enter_inference_mode:
+    if node.target is enter_inference_mode:
         return mode._replace(grad=not node.args[0], inference=bool(node.args[0]))
-    if node.target is grad_mode._exit_inference_mode:
+    if node.target is exit_inference_mode:
         outside = mode_of(node.args[0])
         return mode._replace(grad=outside.grad, inference=outside.inference)
     return mode._replace(others=mode.others + 1) if is_switch(node) else mode
@@ -72,14 +81,14 @@ def is_switch(node: fx.Node) -> bool:
     if fake(node) is not None or is_check(node) or module in _ARITHMETIC or module.startswith("jagfuse"):
         return False
     operands = tree_leaves([fake(source) for source in node.all_input_nodes])
-    return node.target is not torch._C._log_api_usage_once and not any(isinstance(each, Tensor) for each in operands)
+    return node.target is not log_api_usage and not any(isinstance(each, Tensor) for each in operands)
 
 
 def is_check(node: fx.Node) -> bool:
     """Whether all that it may do is to raise."""
     op: Any = node.target
-    if isinstance(op, torch._ops.OpOverloadPacket):
+    if isinstance(op, OpOverloadPacket):
         op = getattr(op, op.overloads()[0])
-    if isinstance(op, torch._ops.OpOverload):
-        return op.namespace in ("aten", "jagfuse") and not op._schema.returns and not op._schema.is_mutable
+    if isinstance(op, OpOverload):
+        return op.namespace in ("aten", "jagfuse") and not schema_of(op).returns and not schema_of(op).is_mutable
     return op in _CHECKS

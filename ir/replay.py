@@ -10,12 +10,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensor
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from jagfuse.ir.compat.dispatch import (
+    FakeTensor,
+    TorchDispatchMode,
+    below_autograd,
+    enable_python_dispatcher,
+    is_traceable_wrapper_subclass,
+    without_autocast,
+    without_modes,
+    without_python_dispatch,
+)
+from jagfuse.ir.compat.operators import schema_of
+from jagfuse.ir.compat.trees import tree_leaves, tree_map_only
 from jagfuse.ir.diagnostics import log
 from jagfuse.ir.symbols import SYMBOLIC, expression, fake, memory
 
@@ -56,7 +64,7 @@ class Replay:
         step, results = self.steps[0], tensors_in(self.result)
         given = tensors_in(step.result)
         is_same = len(given) == len(results) and all(left is right for left, right in zip(given, results, strict=True))
-        return step.op._schema.is_mutable or (is_same and not any(each.requires_grad for each in results))
+        return schema_of(step.op).is_mutable or (is_same and not any(each.requires_grad for each in results))
 
 
 def is_traced(value: Any) -> bool:
@@ -80,9 +88,9 @@ def replay(node: fx.Node, computes: bool) -> Replay | None:
 def _below_autograd(mode: Any) -> Iterator[None]:
     symbols = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
     with (
-        _disable_current_modes(),
-        torch._C._DisableAutocast(),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
+        without_modes(),
+        without_autocast(),
+        below_autograd(),
         torch.no_grad(),
         enable_python_dispatcher(),
         symbols,
@@ -123,14 +131,14 @@ class _Recorder(TorchDispatchMode):
             return args[0]
         if record.steps and not self._computes:
             raise NotImplementedError("there are several operators")
-        result = op(*args, **kwargs) if self._computes else self._known if op._schema.returns else None
+        result = op(*args, **kwargs) if self._computes else self._known if schema_of(op).returns else None
         record.steps.append(Step(op, args, kwargs, result))
         return result
 
 
 def _is_creation(step: Step, tensor: Tensor) -> bool:
     """Whether `step` made `tensor` as `zeros` does. Torch detaches what such a function gives."""
-    takes_options = any(argument.name == "pin_memory" for argument in step.op._schema.arguments)
+    takes_options = any(argument.name == "pin_memory" for argument in schema_of(step.op).arguments)
     return step.result is tensor and takes_options and step.op.overloadpacket not in (aten.to, aten._to_copy)
 
 
@@ -138,7 +146,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
     """Like `tensor`, which must not see what the call does."""
     if type(tensor) is not FakeTensor or tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         return tensor.detach()
-    with torch._C._DisableTorchDispatch():  # A tenth of what `detach` costs on a fake.
+    with without_python_dispatch():  # A tenth of what `detach` costs on a fake.
         blank = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     return FakeTensor(tensor.fake_mode, blank, tensor.fake_device)
 

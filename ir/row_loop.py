@@ -19,10 +19,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
-from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+from jagfuse.ir.compat.dispatch import current_fake_mode
+from jagfuse.ir.compat.symbolic import is_integer_from_data, rename_symbol
+from jagfuse.ir.compat.targets import check_that
 from jagfuse.ir.diagnostics import Declined, Location
 from jagfuse.ir.symbols import expression, margins, same
 
@@ -63,13 +64,12 @@ def marker(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _shape_env() -> ShapeEnv:
-    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) or detect_fake_mode()
-    return mode.shape_env  # type: ignore[union-attr, return-value]
+    return current_fake_mode().shape_env
 
 
 def new_size() -> torch.SymInt:
     size = _shape_env().create_unbacked_symint()
-    torch._check(size >= 0)
+    check_that(size >= 0)
     return size
 
 
@@ -198,7 +198,7 @@ def partition(lengths: Tensor, total: int, error: str, message: str) -> None:
 @marker
 def piece(values: Tensor, dim: int, lengths: Tensor, index: int, length: int) -> Tensor:
     """`values.split(lengths.tolist(), dim)[index]`, which is `length` long, for lengths that are known to fit."""
-    torch._check(length >= 0)
+    check_that(length >= 0)
     return values.as_strided([*values.shape[:dim], length, *values.shape[dim + 1 :]], values.stride(), new_size())
 
 
@@ -208,8 +208,6 @@ def unify(size: Any, key: Hashable) -> Any:
         return size
     env = _shape_env()
     first = _equal_symbols.setdefault(env, {}).setdefault(key, symbol)
-    if all(symbol_is_type(each, SymT.UNBACKED_INT) for each in (first, symbol)) and int(first.name[1:]) < int(
-        symbol.name[1:]
-    ):
-        env._rename_unbacked_to(symbol, first)
+    if all(map(is_integer_from_data, (first, symbol))) and int(first.name[1:]) < int(symbol.name[1:]):
+        rename_symbol(env, symbol, first)
     return size

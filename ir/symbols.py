@@ -2,15 +2,16 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._sympy import functions
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from jagfuse.ir.compat.symbolic import functions
+from jagfuse.ir.compat.tensors import nested_values, storage_id
 from jagfuse.ir.diagnostics import Declined
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -55,14 +56,21 @@ def fake(value: Any) -> Any:
 
 
 def fake_mode_of(nodes: Iterable[fx.Node]) -> Any:
-    values: list[Any] = [*map(fake, nodes)]
-    values += [value._values for value in values if getattr(value, "layout", None) == torch.jagged]
+    values = (
+        nested_values(each) if getattr(each, "layout", None) == torch.jagged else each for each in map(fake, nodes)
+    )
     return next(value.fake_mode for value in values if hasattr(value, "fake_mode"))
+
+
+def fake_result(like: Any, shape: Sequence[Any], dtype: torch.dtype, requires_grad: bool) -> torch.Tensor:
+    """A contiguous fake tensor on the device of `like` that, like any result, is not a leaf."""
+    with like.fake_mode, torch.enable_grad():
+        return torch.empty(shape, dtype=dtype, device=like.device, requires_grad=requires_grad).clone()
 
 
 def memory(value: Any) -> int | None:
     """Equal for fake tensors that share a storage, while one of them is alive."""
-    return value.untyped_storage()._cdata if isinstance(value, torch.Tensor) and value.layout == torch.strided else None
+    return storage_id(value) if isinstance(value, torch.Tensor) and value.layout == torch.strided else None
 
 
 def expression(value: Any) -> sympy.Expr:
@@ -74,6 +82,11 @@ def expression(value: Any) -> sympy.Expr:
 def same(left: Any, right: Any) -> bool:
     """Whether two sizes are known to be equal, without adding a guard."""
     return expression(left) == expression(right) or statically_known_true(left == right)
+
+
+def same_sizes(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """Adds no guard: sizes that merely happen to agree in this call are not the same."""
+    return len(left) == len(right) and statically_known_true(sym_eq(tuple(left), tuple(right)))
 
 
 def is_one(size: Any) -> bool:
@@ -111,10 +124,11 @@ def _sizes(value: Any) -> Iterator[tuple[int | None, Any]]:
 
 
 class Sizes:
-    """Builds, at the graph's insertion point, the node for a symbolic expression over the nodes it was shown."""
+    """Finds or builds the node for a symbolic expression, over the nodes that it was shown."""
 
-    def __init__(self, graph: fx.Graph, key: str, on_new_node: Callable[[fx.Node], None] = lambda node: None) -> None:
-        self._graph, self._key, self._on_new_node = graph, key, on_new_node
+    def __init__(self, add: Callable[[Any, Sequence[Any], Any], fx.Node]) -> None:
+        """`add` makes a node from a function, its arguments and its value."""
+        self._add = add
         self._sources: dict[sympy.Basic, tuple[fx.Node, int | None, Any]] = {}
 
     def learn(self, node: fx.Node, formulas: bool = True) -> None:
@@ -145,17 +159,12 @@ class Sizes:
             self._sources[expr] = (node, None, fake(node))
         node, dim, size = self._sources[expr]
         if dim is not None:
-            node = self._graph.call_function(torch.ops.aten.sym_size.int, (node, dim))
-            node.meta[self._key] = size
-            self._on_new_node(node)
+            node = self._add(torch.ops.aten.sym_size.int, (node, dim), size)
             self._sources[expr] = (node, None, size)
         return node
 
     def _call(self, function: Callable[..., Any], *operands: Any) -> fx.Node:
-        node = self._graph.call_function(function, operands)
-        node.meta[self._key] = function(*map(fake, operands))
-        self._on_new_node(node)
-        return node
+        return self._add(function, operands, function(*map(fake, operands)))
 
     @staticmethod
     def _fold(expr: sympy.Basic, operand: Callable[..., Any], apply: Callable[..., Any]) -> Any:

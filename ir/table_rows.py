@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from jagfuse.ir.compat.operators import schema_of
+
 _TORCH_OPS = torch.library.Library("quantized", "IMPL")
 
 
@@ -103,7 +105,7 @@ def _describe_torch_bag(name: str, bits: int) -> None:
     operator = getattr(torch.ops.quantized, name).default
     if operator.has_kernel_for_dispatch_key("Meta"):
         return
-    names = [argument.name for argument in operator._schema.arguments]
+    names = [argument.name for argument in schema_of(operator).arguments]
 
     def describe(*args: Any, **kwargs: Any) -> Tensor:
         given = dict(zip(names, args, strict=False)) | kwargs

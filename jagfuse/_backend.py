@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch._inductor.config
 from torch import fx
 
 from jagfuse import capture
 from jagfuse._verify import Verifier
 from jagfuse.capture.client import Client
 from jagfuse.capture.unhooked import compile_unhooked
+from jagfuse.ir.compat.inductor import inductor_config
 from jagfuse.ir.diagnostics import warn_once
 from jagfuse.ir.options import Options
 from jagfuse.lowering.compile import compile_graph
@@ -31,7 +31,7 @@ def backend(
 
     def compile_it() -> Callable[..., Any]:
         # Inductor's own random numbers are not those of eager, and so could not be compared.
-        with torch._inductor.config.patch(fallback_random=True) if parsed.verify else contextlib.nullcontext():
+        with inductor_config.patch(fallback_random=True) if parsed.verify else contextlib.nullcontext():
             return compile_graph(module, example_inputs, parsed, mode)
 
     if capture.is_hooked():

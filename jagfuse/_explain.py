@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import jagfuse
 from jagfuse._report.report import Report
 from jagfuse._report.state import restored
 from jagfuse.capture import records
+from jagfuse.ir.compat.dispatch import FakeTensorMode
+from jagfuse.ir.compat.modules import is_compiled
+from jagfuse.ir.compat.trees import tree_leaves, tree_map_only
 from jagfuse.ir.diagnostics import Journal
 from jagfuse.ir.effects import expose_writes
 from jagfuse.ir.options import Options
@@ -23,7 +25,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     """Runs `function` once, compiled, and undoes what that changed. If it is already compiled, its options apply."""
     if not callable(function):
         raise TypeError(f"explain takes a function or a module, and then its arguments, not {function!r}")
-    compiled = function if _is_compiled(function) else torch.compile(function, backend=jagfuse.backend)
+    compiled = function if is_compiled(function) else torch.compile(function, backend=jagfuse.backend)
     args, kwargs = _with_own_history((args, kwargs))
     with (
         restored(function, args, kwargs),
@@ -65,7 +67,7 @@ def _merge_attributes(graph: fx.Graph) -> None:
 def _add_fake_values(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
 
     class Recorder(fx.Interpreter):
         def run_node(self, node: fx.Node) -> Any:
@@ -76,11 +78,6 @@ def _add_fake_values(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
 
     with mode:
         Recorder(module).run(*inputs)
-
-
-def _is_compiled(function: Any) -> bool:
-    marks = ("_torchdynamo_orig_callable", "_orig_mod", "_compiled_call_impl")
-    return any(getattr(function, mark, None) is not None for mark in marks)
 
 
 def _with_own_history(arguments: Any) -> Any:

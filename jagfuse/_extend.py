@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from jagfuse.ir.compat.operators import OpOverload, OpOverloadPacket, operator_behind, schema_of
+from jagfuse.ir.compat.trees import tree_leaves, tree_map_only
 from jagfuse.ir.diagnostics import Declined, log
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.rules.table import COMPOSITES, RULES
@@ -36,11 +37,11 @@ def batching_rule(op: Any) -> Callable[[UserRule], UserRule]:
     The rule takes the arguments of `op`, with `Rows` for each tensor or number that differs from row to row, and
     returns `Rows` for each result. It is traced, so it must not read values. It may return `NotImplemented`.
     """
-    op = getattr(op, "_opoverload", op)
-    if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    op = operator_behind(op)
+    if not isinstance(op, OpOverload | OpOverloadPacket):
         raise TypeError(f"batching_rule takes a torch.library.custom_op or an operator in torch.ops, not {op!r}")
-    overloads = [op] if isinstance(op, torch._ops.OpOverload) else [getattr(op, name) for name in op.overloads()]
-    if any(each._schema.is_mutable or each.is_view for each in overloads):
+    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    if any(schema_of(each).is_mutable or each.is_view for each in overloads):
         raise ValueError(f"{op} changes an argument or returns a view of one, so it cannot have a batching rule")
     if any(key in COMPOSITES for each in overloads for key in (each, each.overloadpacket)):
         raise ValueError(f"jagfuse writes {op} in terms of other operators, so a rule for it would never run")

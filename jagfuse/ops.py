@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from jagfuse.ir import jagged
+from jagfuse.ir.compat.dispatch import is_fake
 from jagfuse.ir.transfers import moved
 from jagfuse.kernels import rebatch as rebatch_kernel
 

@@ -13,8 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_dir
-
+from jagfuse.ir.compat.runtime import inductor_cache_dir
 from jagfuse.ir.diagnostics import warn_once
 
 _ROOM_BYTES = 16 << 20

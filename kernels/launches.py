@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jagfuse.ir.compat.runtime import is_watched, shorten
 from jagfuse.kernels.row_kernel import RowKernel
 from jagfuse.kernels.row_launchers import CppLauncher, Launcher, TritonLauncher
 
@@ -34,10 +35,9 @@ def prepare(kernel: RowKernel) -> str:
 def bind(op: Any, description: str) -> Callable[[list[Tensor], list[int]], list[Tensor]]:
     """`op` for one kernel. The dispatcher takes longer than a small kernel, and only tracing and profiling need it."""
     run, dispatch = launcher_for(description).__call__, _dispatchers[op.name()]
-    modes, profiler = torch._C._len_torch_dispatch_stack, torch.autograd.profiler
 
     def launch(inputs: list[Tensor], sizes: list[int]) -> list[Tensor]:
-        if inputs and type(inputs[0]) in _REAL and not modes() and not profiler._is_profiler_enabled:
+        if inputs and type(inputs[0]) in _REAL and not is_watched():
             return run(inputs, sizes)
         return dispatch(description, inputs, sizes)
 
@@ -50,8 +50,13 @@ def _define(name: str, *tags: torch.Tag) -> Any:
     _library.impl(name, lambda kernel, inputs, sizes: launcher_for(kernel)(inputs, sizes), "CompositeExplicitAutograd")
     torch.library.register_fake(f"jagfuse::{name}", lambda kernel, inputs, sizes: launcher_for(kernel).allocate(sizes))
     op = getattr(torch.ops.jagfuse, name).default
-    _dispatchers[op.name()], bound = op._op, functools.cache(functools.partial(bind, op))
-    op._op = lambda kernel, inputs, sizes: bound(kernel)(inputs, sizes)
+    bound = functools.cache(functools.partial(bind, op))
+
+    def past_the_dispatcher(dispatch: Any) -> Any:
+        _dispatchers[op.name()] = dispatch
+        return lambda kernel, inputs, sizes: bound(kernel)(inputs, sizes)
+
+    shorten(op, past_the_dispatcher)
     return op
 
 

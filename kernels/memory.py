@@ -7,16 +7,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from jagfuse.ir.compat.runtime import empty_on_cpu
+
 _HUGE_PAGE = 1 << 21
 # From this size on, glibc maps fresh pages for every allocation.
 _ALWAYS_FRESH = 1 << 25
-
-# Inductor's own shortcut past the dispatcher.
-_empty_on_cpu = getattr(
-    getattr(getattr(torch._C, "_dynamo", None), "guards", None),
-    "_empty_strided_cpu",
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu"),
-)
 
 
 class Allocator:
@@ -32,7 +27,7 @@ class Allocator:
         self._is_large = elements * dtype.itemsize >= _ALWAYS_FRESH
 
     def new(self) -> Tensor:
-        tensor = _empty_on_cpu(*self._arguments)
+        tensor = empty_on_cpu(*self._arguments)
         if self._is_large:
             prefer_huge_pages(tensor)
         return tensor

@@ -9,10 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch._aot_autograd.schemas import OutputType
-from torch._guards import TracingContext
-from torch._inductor.compile_fx import compile_fx_inner
 
+from jagfuse.ir.compat.inductor import autograd_config, boxed, compile_fx_inner, needs_no_wrappers
 from jagfuse.ir.symbols import SYMBOLIC, fake
 from jagfuse.kernels import launches
 
@@ -32,18 +30,13 @@ class DirectCompiler:
         if not (settings.get("is_inference") and _is_direct(module.graph)):
             return compile_fx_inner(module, inputs, **settings)
         function = _as_function(module.graph)
-        if len(inputs) == len(self._inputs) and _needs_no_wrappers(self._inputs):
+        if len(inputs) == len(self._inputs) and needs_no_wrappers(self._inputs):
             self.whole = function
-
-        def boxed(args: list[Any]) -> Any:
-            return function(*args)
-
-        boxed._boxed_call = True  # type: ignore[attr-defined]
-        return boxed
+        return boxed(function)
 
 
 def _is_direct(graph: fx.Graph) -> bool:
-    if torch._functorch.config.bundled_autograd_cache or any(not each.is_cpu for each in _tensors(graph)):
+    if autograd_config.bundled_autograd_cache or any(not each.is_cpu for each in _tensors(graph)):
         return False
     calls = [node for node in graph.nodes if node.op not in ("placeholder", "output") and not _is_settled(node)]
     others = [node for node in calls if node.target not in launches.OPERATORS and not _is_free(node)]
@@ -73,20 +66,6 @@ def _is_integer_op(node: fx.Node) -> bool:
         return False
     values = [value for value in map(fake, [node, *node.all_input_nodes]) if not isinstance(value, SYMBOLIC)]
     return all(isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64) for value in values)
-
-
-def _needs_no_wrappers(inputs: Sequence[Any]) -> bool:
-    """They unpack subclasses, write inputs back, rebuild views of inputs and switch the gradient mode."""
-    context = TracingContext.try_get()
-    if context is None or (facts := context.fw_metadata) is None:
-        return False
-    return (
-        not any(map(torch.utils._python_dispatch.is_traceable_wrapper_subclass, inputs))
-        and not any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
-        and all(each.output_type is OutputType.non_alias and each.raw_type is not int for each in facts.output_info)
-        and facts.grad_enabled_mutation is None
-        and not facts.tokens
-    )
 
 
 def _as_function(source: fx.Graph) -> Callable[..., Any]:

@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import list_mode_options
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from jagfuse.ir.compat.inductor import CustomGraphPass, compile_fx, inductor_config, list_mode_options
 from jagfuse.ir.diagnostics import warn_once
 from jagfuse.ir.jagged import is_ours
 from jagfuse.ir.options import Options
@@ -62,7 +60,7 @@ def compile_with_inductor(
     patches = dict(list_mode_options(mode)) if mode else {}
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     if any(is_ours(node.target) for graph in graphs for node in graph.nodes):
-        patches["joint_custom_pre_pass"] = _FuseRows(options, torch._inductor.config.joint_custom_pre_pass)
+        patches["joint_custom_pre_pass"] = _FuseRows(options, inductor_config.joint_custom_pre_pass)
         direct = DirectCompiler(example_inputs)
         try:
             compiled = compile_fx(module, example_inputs, inner_compile=direct, config_patches=patches)

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
 
+from jagfuse.ir.compat.graphs import inherit_sources
+from jagfuse.ir.compat.operators import OpOverload
+from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.effects import is_stock, name_of, storages, written
 from jagfuse.ir.modes import is_check
 from jagfuse.ir.symbols import SYMBOLIC, expression, fake
@@ -60,7 +62,7 @@ class Parts:
         nodes = [node for node in part if node not in self._remade]
         work = [node for node in nodes if not _is_free(node)]
         # One ordinary op has nothing to be fused with, and a compiled call costs more than a few views.
-        if len(work) > 1 or any(not is_stock(node) or isinstance(node.target, torch._ops.OpOverload) for node in work):
+        if len(work) > 1 or any(not is_stock(node) or isinstance(node.target, OpOverload) for node in work):
             self._compile_part(nodes)
             return
         for node in nodes:
@@ -83,7 +85,6 @@ class Parts:
             with graph.inserting_before(start):
                 inner[node] = inputs[node] = graph.placeholder(node.name)
             inner[node].meta = {key: value for key, value in node.meta.items() if key != "unbacked_bindings"}
-            inner[node]._dynamo_source = getattr(node, "_dynamo_source", None)
             return inner[node]
 
         for node in nodes:
@@ -97,8 +98,7 @@ class Parts:
         graph.erase_node(start)
         part = fx.GraphModule(self._module, graph)
         part.meta = dict(self._module.meta)
-        if hasattr(self._module, "_param_name_to_source"):
-            part._param_name_to_source = self._module._param_name_to_source
+        inherit_sources(part, self._module, {placeholder: node for node, placeholder in inputs.items()})
         compiled = self._compile(part, [self._examples.get(node, fake(node)) for node in inputs])
         call = self._outer.call_function(_named(compiled), tuple(self._outside(node) for node in inputs))
         for position, node in enumerate(outputs):

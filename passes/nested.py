@@ -13,10 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
 
 from jagfuse.ir.calls import match
+from jagfuse.ir.compat.tensors import nested_values, nested_view_from_values_offsets_lengths, ragged_dim
 from jagfuse.ir.diagnostics import Declined, Journal, Location
+from jagfuse.ir.editor import Editor, replace
 from jagfuse.ir.effects import overwritten_by, storages
 from jagfuse.ir.errors import AssumptionFailed
 from jagfuse.ir.jagged import ops
@@ -24,7 +25,7 @@ from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import fake, is_one, same
 from jagfuse.passes.shared.emit import Emitter, faking
 from jagfuse.passes.shared.forms import is_pointwise
-from jagfuse.passes.shared.nodes import insert, is_plain
+from jagfuse.passes.shared.nodes import is_plain
 
 aten = torch.ops.aten
 
@@ -92,7 +93,7 @@ def _check_operands(node: fx.Node, changed: set[int]) -> None:
     for operand in node.all_input_nodes:
         tensor = fake(operand)
         if _is_jagged(operand):
-            if tensor.lengths() is not None or tensor._ragged_idx != 1 or tensor.dim() != result.dim():
+            if tensor.lengths() is not None or ragged_dim(tensor) != 1 or tensor.dim() != result.dim():
                 raise Declined(
                     "the nested tensor has holes, or is not ragged in dimension 1", "call .contiguous() on it"
                 )
@@ -133,26 +134,25 @@ def _rewrite(node: fx.Node, unwrapped: dict[fx.Node, _Unwrapped]) -> None:
             )
     spread |= {operand: part.values for operand, part in parts.items()}
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda operand: spread.get(operand, operand))
-    values = insert(node, node.op, node.target, args, kwargs, fake(node)._values)
+    edit = Editor(node)
+    values = edit.add(node.op, node.target, args, kwargs, nested_values(fake(node)))
 
-    dummy, *extremes = (insert(node, "call_function", query, (first.model,), {}, None) for query in _QUERIES)
+    dummy, *extremes = (edit.call(query, first.model, value=None) for query in _QUERIES)
     arguments = (values, first.offsets, dummy, None, 1, *extremes)
-    result = insert(node, "call_function", aten._nested_view_from_jagged.default, arguments, {}, fake(node))
+    result = edit.call(aten._nested_view_from_jagged.default, *arguments, value=fake(node))
     if fake(node).dim() == 2:
         # AOTAutograd views a result that is a view once more, which torch cannot do to a nested tensor of two dims.
-        result = insert(node, "call_method", "clone", (result,), {}, fake(node))
-    node.replace_all_uses_with(result)
-    node.graph.erase_node(node)
+        result = edit.call("clone", result, value=fake(node))
+    replace(node, result)
     unwrapped[result] = _Unwrapped(values, first.offsets, first.model)
 
 
 def _unwrap(nested: fx.Node, place: fx.Node) -> _Unwrapped:
     if (made := match(nested, _MADE)) and mode_of(nested) == mode_of(place):
         return _Unwrapped(made["values"], made["offsets"], nested)
-    values, offsets = (
-        insert(place, "call_method", name, (nested,), {}, getattr(fake(nested), f"_{name}"))
-        for name in ("values", "offsets")
-    )
+    edit = Editor(place)
+    values = edit.call("values", nested, value=nested_values(fake(nested)))
+    offsets = edit.call("offsets", nested, value=fake(nested).offsets())
     return _Unwrapped(values, offsets, nested)
 
 

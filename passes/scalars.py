@@ -11,15 +11,16 @@ from collections import defaultdict
 
 import torch
 from torch import fx
-from torch.utils._pytree import SequenceKey
 
 from jagfuse.ir.calls import Call, call_of, match, subscript
+from jagfuse.ir.compat.trees import SequenceKey
 from jagfuse.ir.diagnostics import Journal, Location
+from jagfuse.ir.editor import Editor, erase_unused, replace
 from jagfuse.ir.effects import has_changed
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import fake
 from jagfuse.passes.shared.forms import CUTS, ITEM, SPLITS
-from jagfuse.passes.shared.nodes import insert, is_plain, is_scalar, is_view
+from jagfuse.passes.shared.nodes import is_plain, is_scalar, is_view
 
 aten = torch.ops.aten
 
@@ -55,12 +56,10 @@ def _cuts_a_tensor(number: fx.Node) -> bool:
 
 def _merge(vector: fx.Node, items: dict[fx.Node, Call]) -> None:
     places = [element["index"] for element in items.values()]
-    numbers = insert(min(items), "call_function", ops.read_integers.default, (vector, places), {}, [*map(fake, items)])
+    numbers = Editor(min(items)).call(ops.read_integers.default, vector, places, value=[*map(fake, items)])
     numbers.meta["unbacked_bindings"] = {
         symbol: (SequenceKey(at),) for at, item in enumerate(items) for symbol in item.meta.get("unbacked_bindings", ())
     }
-    for at, (item, element) in enumerate(items.items()):
-        item.replace_all_uses_with(insert(item, "call_function", operator.getitem, (numbers, at), {}, fake(item)))
-        item.graph.erase_node(item)
-        if not element.node.users:
-            item.graph.erase_node(element.node)
+    for at, item in enumerate(items):
+        replace(item, Editor(item).call(operator.getitem, numbers, at, value=fake(item)))
+    erase_unused(element.node for element in items.values())

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from jagfuse.ir.compat.operators import OpOverload, OpOverloadPacket
 from jagfuse.ir.effects import is_random, is_stock
 from jagfuse.ir.jagged import is_ours
 from jagfuse.ir.symbols import fake
@@ -23,7 +24,7 @@ def generators_of(module: fx.GraphModule) -> list[torch.Generator]:
 
 
 def _may_draw(node: fx.Node) -> bool:
-    is_operator = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    is_operator = isinstance(node.target, OpOverload | OpOverloadPacket)
     return node.op.startswith("call_") and (
         is_random(node) or (is_operator and not is_stock(node) and not is_ours(node.target))
     )

@@ -11,6 +11,7 @@ from torch.utils import checkpoint
 
 from jagfuse.capture import records
 from jagfuse.capture.entry import generators, lists
+from jagfuse.ir.compat.tensors import has_base, version_of
 from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log
 from jagfuse.ir.effects import is_collective
 from jagfuse.ir.errors import AssumptionFailed, CheckFailed, report_bug
@@ -42,7 +43,7 @@ def written_inputs(module: fx.GraphModule) -> list[int]:
 def _is_written(node: fx.Node) -> bool:
     tensor = fake(node)
     return isinstance(tensor, torch.Tensor) and (
-        tensor.is_inference() or tensor._version > node.meta.get(FIRST_VERSION, 0)
+        tensor.is_inference() or version_of(tensor) > node.meta.get(FIRST_VERSION, 0)
     )
 
 
@@ -109,7 +110,7 @@ def _restore(tensor: torch.Tensor, copy: torch.Tensor, history: Any) -> None:
     if tensor.grad_fn is history:
         tensor.data.copy_(copy.detach())
     else:
-        (tensor.detach_() if tensor._base is None else tensor).copy_(copy)
+        (tensor if has_base(tensor) else tensor.detach_()).copy_(copy)
 
 
 def _require_no_aliases(args: Sequence[Any], changed: Sequence[int]) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from jagfuse.ir.compat.autograd import gradient_hooks, next_node_number, node_number
 from jagfuse.ir.errors import AssumptionFailed
 
 
@@ -21,13 +21,13 @@ class Flags(NamedTuple):
 
 def dropping_unreached(graph: Callable[..., Any], flags: Flags, may_retry: bool) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        first_node = torch.autograd._get_sequence_nr()
+        first_node = next_node_number()
         results = graph(*args)
         is_false = {places: not any(results[at] for at in places) for places in (*flags.inputs, *flags.results)}
         unreached = [args[at] for places, inputs in flags.inputs.items() if is_false[places] for at in inputs]
         if may_retry and any(is_false[places] for places in flags.results):
             raise AssumptionFailed("no row gives a result its gradient")
-        if any(each._backward_hooks for each in unreached):  # Autograd would call the hook, and with None.
+        if any(gradient_hooks(each) for each in unreached):  # Autograd would call the hook, and with None.
             if may_retry:
                 raise AssumptionFailed("no row uses a tensor that has a gradient hook")
         elif unreached:
@@ -43,7 +43,7 @@ def _cut(inputs: Sequence[Tensor], ends: Sequence[Any], first_node: int) -> None
     pending, seen = [each.grad_fn for each in ends if isinstance(each, Tensor)], set()
     while pending:
         node: Any = pending.pop()
-        if node is None or node in seen or node._sequence_nr() < first_node:
+        if node is None or node in seen or node_number(node) < first_node:
             continue
         seen.add(node)
         pending += [source for source, _ in node.next_functions]

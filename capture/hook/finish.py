@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 from torch import fx
 from torch._dynamo import exc
-from torch._functorch import config as functorch_config
 
 from jagfuse.capture import records
 from jagfuse.capture.entry import retry
@@ -18,6 +17,7 @@ from jagfuse.capture.tracing.audit.trace import Trace
 from jagfuse.capture.tracing.session import Session
 from jagfuse.capture.tracing.sites import Site
 from jagfuse.capture.tracing.tracer import Tracer
+from jagfuse.ir.compat.inductor import autograd_config
 from jagfuse.ir.diagnostics import Declined, Location, log
 from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.row_loop import LoopDeclined
@@ -81,7 +81,7 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
     session.allow_data_dependence(output, bool(journal.rewrites or tracer.finished))
     try:
         # Inductor may refuse a size that depends on data. That must show now, and not in the first backward.
-        with functorch_config.patch(force_non_lazy_backward_lowering=True) if reads_data else contextlib.nullcontext():
+        with autograd_config.patch(force_non_lazy_backward_lowering=True) if reads_data else contextlib.nullcontext():
             compiled = compile_rewritten()
     except exc.BackendCompilerFailed as error:
         if reads_data:

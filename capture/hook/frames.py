@@ -29,6 +29,7 @@ from jagfuse.capture.tracing.body import inline_constants
 from jagfuse.capture.tracing.packing import Packing
 from jagfuse.capture.tracing.session import Session
 from jagfuse.capture.tracing.tracer import Tracer
+from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.effects import expose_writes
 
 _thread = threading.local()
@@ -80,7 +81,7 @@ class _Frame:
                 return packed
         result = original(builder, value)
         if isinstance(value, torch.Tensor) and values.is_tensor(result):
-            result.as_proxy().node.meta.setdefault(retry.FIRST_VERSION, values.example(result)._version)
+            result.as_proxy().node.meta.setdefault(retry.FIRST_VERSION, version_of(values.example(result)))
         return result
 
     def call_user_compiler(self, original: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:

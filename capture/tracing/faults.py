@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from torch._dynamo import exc
 from torch._dynamo.variables.base import AsPythonConstantNotImplementedError
-from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
 
+from jagfuse.ir.compat.dispatch import DataDependentOutputException, DynamicOutputShapeException
 from jagfuse.ir.diagnostics import Declined, Journal, Location
 from jagfuse.ir.errors import report_bug
 
@@ -24,8 +24,8 @@ _REFUSALS = (
     AsPythonConstantNotImplementedError,
     GuardOnDataDependentSymNode,
     PendingUnbackedSymbolNotFound,
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
 )
 
 

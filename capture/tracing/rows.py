@@ -10,12 +10,13 @@ from torch._dynamo.variables import ConstDictVariable, ListVariable, TupleVariab
 from torch._dynamo.variables.base import ValueMutationNew
 
 from jagfuse.capture.tracing import values
-from jagfuse.capture.tracing.audit.copies import version
 from jagfuse.capture.tracing.audit.doubts import MIXED_TYPES, UNKNOWN, Trait
 from jagfuse.capture.tracing.audit.ledger import ledger
 from jagfuse.capture.tracing.sites import Site
 from jagfuse.capture.tracing.values import Value, call, example, method, node_of, size
 from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.compat.targets import check_that
+from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import expression, same
 
@@ -84,7 +85,7 @@ class Held(RowSequence):
     first_layout: tuple[Any, ...] = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "first_version", version(example(self.tensor)))
+        object.__setattr__(self, "first_version", version_of(example(self.tensor)))
         object.__setattr__(self, "first_layout", _layout(self.tensor))
 
     def _taken(self, item: Value, index: Value = None) -> Value:
@@ -154,7 +155,7 @@ class Pieces(Held):
 
     def item_at(self, index: int) -> Any:
         start, stop = (self._edge(place) for place in (index, values.add(index, 1)))
-        call(torch._check, call(operator.le, start, stop))
+        call(check_that, call(operator.le, start, stop))
         piece = call(torch.ops.aten.slice.Tensor, self.tensor, self.dim, start, stop)
         return Stacked(piece, True) if self.listed else self._taken(piece)
 
@@ -166,8 +167,8 @@ class Pieces(Held):
             self.edges[None] = method(self.lengths, "cumsum", 0)
         if (key := expression(example(place))) not in self.edges:
             edge = self.edges[key] = Stacked(self.edges[None], True).item_at(values.subtract(place, 1))
-            call(torch._check, call(operator.ge, edge, 0))
-            call(torch._check, call(operator.le, edge, size(self.tensor, self.dim)))
+            call(check_that, call(operator.ge, edge, 0))
+            call(check_that, call(operator.le, edge, size(self.tensor, self.dim)))
         return self.edges[key]
 
 

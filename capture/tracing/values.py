@@ -17,11 +17,10 @@ from torch._dynamo.variables import (
     VariableTracker,
 )
 from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
 
 from jagfuse.ir import body_ops
+from jagfuse.ir.compat.dispatch import FakeTensor, without_modes, without_torch_function
 from jagfuse.ir.row_loop import is_data_dependent
 from jagfuse.ir.symbols import SYMBOLIC, fake, same
 
@@ -147,7 +146,7 @@ def at_least_zero(value: Value) -> Value:
 @contextlib.contextmanager
 def outside_trace() -> Iterator[None]:
     """For work on the frame's real tensors."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+    with without_modes(), without_torch_function():
         yield
 
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from jagfuse.ir.compat.tensors import set_version, version_of
+
 # The objects of these packages are machinery, except for those with a `state_dict`.
 _NOT_STATE = {"torch", "jagfuse", "logging", "threading", "builtins", "_pytest"}
 
@@ -150,7 +152,7 @@ def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
     if tensor.is_meta:
         return lambda: None
     contents, gradient = tensor.detach().clone(), tensor.grad if tensor.is_leaf else None
-    version = None if tensor.is_inference() else tensor._version
+    version = None if tensor.is_inference() else version_of(tensor)
     is_plain = type(contents) is Tensor and contents.layout == torch.strided and not contents.is_nested
     place = tensor.data if is_plain else None
 
@@ -158,11 +160,11 @@ def _tensor_restorer(tensor: Tensor) -> Callable[[], None]:
         if place is not None and _place(tensor) != _place(place):  # It was reshaped, or given other data.
             tensor.data = place
         # Batch norm writes its statistics without raising their version.
-        if (version is not None and tensor._version != version) or (is_plain and not _same_values(tensor, contents)):
+        if (version is not None and version_of(tensor) != version) or (is_plain and not _same_values(tensor, contents)):
             with torch.inference_mode(version is None), torch.no_grad():
                 tensor.copy_(contents)
             if version is not None:
-                torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+                set_version(tensor, version)
         if tensor.is_leaf and tensor.grad is not gradient:
             tensor.grad = gradient
 

@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from jagfuse._verify.compare import Precision, Reference
 from jagfuse._verify.trial import observe
+from jagfuse.ir.compat.inductor import inductor_config
+from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.diagnostics import Stage, log
 
 _SCRIPT = '''\
@@ -90,7 +91,7 @@ def replay(folder: Path) -> str | None:
 
     with contextlib.ExitStack() as modes:
         modes.enter_context(torch.set_grad_enabled(saved["grad"]))
-        modes.enter_context(torch._inductor.config.patch(fallback_random=True))
+        modes.enter_context(inductor_config.patch(fallback_random=True))
         for kind, dtype in saved["autocast"].items():
             modes.enter_context(torch.autocast(kind, dtype))
         actual = run(after, is_eager=False)

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 
+from jagfuse.ir.compat.autograd import allows_saved_tensor_hooks
+from jagfuse.ir.compat.tensors import version_of
+from jagfuse.ir.compat.trees import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
 from jagfuse.ir.symbols import memory
 
 Facts = dict[str, Any]
@@ -103,7 +105,7 @@ def _leaving_no_trace(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 def _keeping_own_tensors() -> contextlib.AbstractContextManager[None]:
     """Hooks around the call, such as checkpointing's, must not be handed what a trial saves for backward."""
-    if not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
+    if not allows_saved_tensor_hooks():
         return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
@@ -131,7 +133,7 @@ def observe(
     copies, marks = Copies(inputs, written, nudge), _MarkUnset()
     arguments = tree_map_only(Tensor, copies.__getitem__, arguments)
     after = {name: copies[inputs[name]] for name in written}
-    versions = {name: each._version for name, each in after.items() if not each.is_inference()}
+    versions = {name: version_of(each) for name, each in after.items() if not each.is_inference()}
     with (
         _leaving_no_trace(list(inputs.values())),
         _Nudging(weights.values(), nudge) if nudge else contextlib.nullcontext(),
@@ -140,7 +142,7 @@ def observe(
         result = function(arguments)
     if changed is not None:
         if not is_eager:
-            changed.update(name for name, version in versions.items() if after[name]._version != version)
+            changed.update(name for name, version in versions.items() if version_of(after[name]) != version)
         after = {name: each if name in changed else each.detach() for name, each in after.items()}
     results = dict(_named({"result": result}, "", into_objects=True))
     facts: Facts = {"the parts of the result": list(results)}

@@ -10,12 +10,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
 from jagfuse._verify import reproduce
 from jagfuse._verify.compare import Precision, Reference
 from jagfuse._verify.trial import Facts, Nudge, observe
 from jagfuse.capture.entry import retry
+from jagfuse.ir.compat.autograd import gradient_hooks
+from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.diagnostics import Journal, Stage, VerificationError, log, warn_once
 from jagfuse.ir.effects import is_collective, is_opaque
 from jagfuse.ir.options import Options
@@ -128,7 +129,7 @@ class Verifier:
                 continue
             learns = value.requires_grad and torch.is_grad_enabled()
             is_packed = name.startswith("jagfuse_packed")
-            if name in self._written or (learns and not is_packed and (not value.is_leaf or value._backward_hooks)):
+            if name in self._written or (learns and not is_packed and (not value.is_leaf or gradient_hooks(value))):
                 raise _NotRepeatable(name)
             if not is_packed:
                 weights[name] = value

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from jagfuse import capture
+from jagfuse.ir.compat.distributed import group_named, local_part
 from jagfuse.ir.exchange import Sharding, sharded_bag
 from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Feature, Plan, Result, Table
 from jagfuse.kernels.distributed.lookup import ShardedLookup
-from jagfuse.kernels.distributed.wire import group_named
-from jagfuse.kernels.tables.shards import first_row, local_part
+from jagfuse.kernels.tables.shards import first_row
 
 torch.compiler.allow_in_graph(sharded_bag)
 

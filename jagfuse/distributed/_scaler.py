@@ -11,14 +11,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from jagfuse.ir.compat.distributed import wrap_overflow_check
 from jagfuse.kernels.tables.shards import shard_groups
 
 
 @functools.cache
 def share_overflows() -> None:
     """Wraps the scaler's check, once. It changes nothing for an optimizer that has no sparse gradient of a shard."""
-    check = torch.amp.GradScaler._unscale_grads_
+    wrap_overflow_check(_on_all_ranks)
 
+
+def _on_all_ranks(check: Any) -> Any:
     @functools.wraps(check)
     def check_on_all_ranks(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> dict[torch.device, Tensor]:
         found = check(scaler, optimizer, *args, **kwargs)
@@ -28,4 +31,4 @@ def share_overflows() -> None:
             dist.all_reduce(found[device], dist.ReduceOp.MAX, ranks)
         return found
 
-    torch.amp.GradScaler._unscale_grads_ = check_on_all_ranks  # type: ignore[assignment,method-assign]
+    return check_on_all_ranks

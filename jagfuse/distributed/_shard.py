@@ -13,9 +13,10 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from jagfuse.distributed._bag import ShardedEmbeddingBag
 from jagfuse.distributed._scaler import share_overflows
-from jagfuse.ir.compat.hooks import copy_gradient_hooks, has_gradient_hooks
+from jagfuse.ir.compat.distributed import hide_from_ddp, local_part
+from jagfuse.ir.compat.modules import copy_gradient_hooks, has_gradient_hooks
 from jagfuse.kernels.tables.claims import is_claimed
-from jagfuse.kernels.tables.shards import block_rows, local_part
+from jagfuse.kernels.tables.shards import block_rows
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -48,16 +49,7 @@ def shard(model: Model, mesh: DeviceMesh | None = None, *, average_gradients: bo
     _initialise_the_rest(model, device)
     share_overflows()
 
-    sharded = set(shards.values())
-    for table in sharded:
-        table._ddp_ignored = True  # type: ignore[attr-defined]
-    names = [name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter in sharded]
-    ignored = [
-        *getattr(model, "_ddp_params_and_buffers_to_ignore", ()),
-        *names,
-        *(f".{name}" for name in names if "." not in name),
-    ]
-    model._ddp_params_and_buffers_to_ignore = ignored  # type: ignore[assignment]
+    hide_from_ddp(model, shards.values())
     return model
 
 

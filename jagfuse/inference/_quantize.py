@@ -11,7 +11,14 @@ from torch.ao.nn import quantized as torch_quantized
 from torch.nn.utils.parametrize import is_parametrized
 
 from jagfuse.inference._modules import QuantizedEmbedding, QuantizedEmbeddingBag
-from jagfuse.ir.compat.hooks import copy_gradient_hooks, has_gradient_hooks, has_hooks
+from jagfuse.ir.compat.modules import (
+    copy_gradient_hooks,
+    has_gradient_hooks,
+    has_hooks,
+    registries,
+    uncompiled,
+    unsaved_buffers,
+)
 from jagfuse.ir.table_rows import row_bytes, torch_rows
 from jagfuse.kernels.memory import prefer_huge_pages
 from jagfuse.kernels.tables.shards import is_sharded
@@ -32,7 +39,7 @@ def quantize(model: Model, bits: int = 8) -> Model:
     """
     if bits not in (4, 8):
         raise ValueError(f"bits must be 8 or 4, not {bits!r}")
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     tables = _replaceable_tables(model)
     packed: dict[tuple[int, Any], Tensor] = {}
     # deepcopy takes each of these in place of the module with that id, however often the model refers to it.
@@ -58,7 +65,7 @@ def quantize(model: Model, bits: int = 8) -> Model:
 def _replaceable_tables(model: nn.Module) -> dict[str, Any]:
     tables = {}
     for name, module in model.named_modules():
-        if is_sharded(module._parameters.get("weight")):
+        if is_sharded(dict(module.named_parameters(recurse=False)).get("weight")):
             raise ValueError(
                 f"table {name!r} is sharded; load its checkpoint into the unsharded model, and quantize that"
             )
@@ -100,10 +107,9 @@ def _is_only_for_building(name: str) -> bool:
 
 def _carry_over(module: nn.Module, table: nn.Module, copies: dict[int, Any]) -> None:
     """Gives `table` copies of the attributes, parameters, buffers and submodules that `module` has beside its rows."""
-    for registry in ("__dict__", "_parameters", "_buffers", "_modules"):
-        own, heirs = getattr(module, registry), getattr(table, registry)
+    for own, heirs in zip(registries(module), registries(table), strict=True):
         heirs.update({name: copy.deepcopy(own[name], copies) for name in own if name not in (*heirs, *_ROWS)})
-    table._non_persistent_buffers_set |= module._non_persistent_buffers_set
+    unsaved_buffers(table).update(unsaved_buffers(module))
 
 
 def _like(module: nn.Embedding | nn.EmbeddingBag, rows: Tensor, bits: int) -> nn.Module:

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import get_default_nowrap_functions
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from jagfuse.ir.compat.dispatch import without_subclass_torch_function
+from jagfuse.ir.compat.tensors import version_of
+from jagfuse.ir.compat.trees import tree_leaves, tree_map_only
 
 
 class ReadOnly(Tensor):
@@ -16,14 +19,14 @@ class ReadOnly(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_torch_function():
             if torch.compiler.is_compiling() or func in get_default_nowrap_functions():
                 return func(*args, **(kwargs or {}))
             guarded = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
-            versions, memory = [each._version for each in guarded], [each.untyped_storage() for each in guarded]
+            versions, memory = [version_of(each) for each in guarded], [each.untyped_storage() for each in guarded]
             args, kwargs = tree_map_only(cls, lambda each: each.as_subclass(Tensor), (args, kwargs or {}))
             result = func(*args, **kwargs)
-            if getattr(func, "__name__", "") == "__set__" or versions != [each._version for each in guarded]:
+            if getattr(func, "__name__", "") == "__set__" or versions != [version_of(each) for each in guarded]:
                 raise RuntimeError(
                     "the weight of a quantized table is a copy of its values, and cannot be written to; "
                     "change the float table and quantize it again"

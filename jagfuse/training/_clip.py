@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jagfuse.ir.compat.distributed import local_part
+from jagfuse.ir.compat.tensors import sparse_parts
 from jagfuse.kernels import targets
 from jagfuse.kernels.tables.coalesced import is_coalesced
 from jagfuse.kernels.tables.launcher import SparseRows
 from jagfuse.kernels.tables.lookup import sparse_gradient
-from jagfuse.kernels.tables.shards import local_part, shard_groups
+from jagfuse.kernels.tables.shards import shard_groups
 from jagfuse.kernels.tables.step import coalesce
 
 
@@ -33,7 +35,7 @@ def clip_grad_norm_(
     for parameter in given:
         values = by_groups[tuple(shard_groups(parameter))]
         if (gradient := parameter.grad) is not None:
-            values.append(gradient._values() if gradient.is_sparse else local_part(gradient))
+            values.append(sparse_parts(gradient)[1] if gradient.is_sparse else local_part(gradient))
     if not given:
         return torch.tensor(0.0)
 
@@ -49,7 +51,7 @@ def clip_grad_norm_(
     for (
         table
     ) in sparse:  # Only values were written to. Made anew, a gradient tells the step that its rows are in order.
-        table.grad = sparse_gradient(SparseRows(table.grad._indices(), table.grad._values()), table.shape)
+        table.grad = sparse_gradient(SparseRows(*sparse_parts(table.grad)), table.shape)
     return total
 
 
@@ -82,7 +84,7 @@ def _coalesce(parameters: Sequence[Any]) -> None:
             by_device[parameter.device].append(parameter)
     for device, tables in by_device.items():
         names = [f"sparse gradient {k}" for k in range(len(tables))]
-        gradients = [SparseRows(table.grad._indices(), table.grad._values()) for table in tables]
+        gradients = [SparseRows(*sparse_parts(table.grad)) for table in tables]
         summed = coalesce(names, [len(table) for table in tables], gradients, targets.resolve("auto", device))
         for table, rows in zip(tables, summed, strict=True):
             table.grad = sparse_gradient(rows, table.shape)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from jagfuse.ir.compat.distributed import local_part
+from jagfuse.ir.compat.tensors import sparse_parts
 from jagfuse.ir.options import Options, Target
 from jagfuse.kernels import targets
 from jagfuse.kernels.tables.claims import claim
 from jagfuse.kernels.tables.coalesced import is_coalesced
 from jagfuse.kernels.tables.records import Rule
-from jagfuse.kernels.tables.shards import first_row, is_sharded, local_part
+from jagfuse.kernels.tables.shards import first_row, is_sharded
 from jagfuse.kernels.tables.step import Settings, TableStep, apply_step, state_type
 
 FORMAT_VERSION = 1
@@ -125,7 +127,7 @@ class TableOptimizer(torch.optim.Optimizer):
             if values.is_sparse:
                 # The C++ kernel finds that out faster than Python can.
                 is_sorted = (self.target == "triton" or not table.is_cpu) and is_coalesced(values, table)
-                numbers, values = values._indices(), values._values()
+                numbers, values = sparse_parts(values)
             if type(table) is not torch.nn.Parameter and is_sharded(table):
                 start = first_row(table)
                 rows, values, *kept = map(local_part, (table, values, *kept))

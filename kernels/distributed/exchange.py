@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
+from jagfuse.ir.compat.dispatch import FakeTensor
+from jagfuse.ir.compat.distributed import group_named
 from jagfuse.ir.exchange import Protocol, exchange_all
-from jagfuse.kernels.distributed.wire import agree, all_to_all, group_named
+from jagfuse.kernels.distributed.wire import agree, all_to_all
 
 Splits = Sequence[Sequence[int]]
 

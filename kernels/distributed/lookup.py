@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.distributed import ProcessGroup
 
+from jagfuse.ir.compat.dispatch import is_fake
+from jagfuse.ir.compat.distributed import group_named, local_part, placed_like
 from jagfuse.ir.exchange import Sharding, lookup_shards
 from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Feature, Plan, Result, TableInputError
 from jagfuse.kernels import targets
 from jagfuse.kernels.distributed.replicas import sum_over_replicas
-from jagfuse.kernels.distributed.wire import all_to_all, exchange_headers, group_named
+from jagfuse.kernels.distributed.wire import all_to_all, exchange_headers
 from jagfuse.kernels.tables.backward import Gradients, Snapshot, first_order
 from jagfuse.kernels.tables.bucket import Bucketer
 from jagfuse.kernels.tables.claims import is_claimed
@@ -28,7 +29,7 @@ from jagfuse.kernels.tables.faults import find_fault
 from jagfuse.kernels.tables.launcher import SparseRows, Wanted
 from jagfuse.kernels.tables.lookup import launcher_for, sparse_gradient
 from jagfuse.kernels.tables.on_aten import Items
-from jagfuse.kernels.tables.shards import block_rows, first_row, local_part
+from jagfuse.kernels.tables.shards import block_rows, first_row
 
 # A winner's place in its bag travels among the partial results, as a float.
 _LONGEST_MAX_BAG = 1 << 24
@@ -179,7 +180,7 @@ class ShardedLookup:
                 part.numbers.add_(first_row(table))
                 found[t] = sparse_gradient(part, table.shape)
             elif part is not None:
-                found[t] = type(table)(part, table._spec, requires_grad=False)
+                found[t] = placed_like(table, part)
         return found
 
     def _join_replicas(self, tables: Sequence[Any], found: list[Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from jagfuse.ir.compat.distributed import timeout_of
 from jagfuse.ir.exchange import ProtocolError
 from jagfuse.ir.tables import TableInputError
 
@@ -22,10 +23,6 @@ class _Agreements:
 
 
 _agreements: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Agreements]" = weakref.WeakKeyDictionary()
-
-
-def group_named(name: str) -> dist.ProcessGroup:
-    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
 def all_to_all(flat: Tensor, received: Sequence[int], sent: Sequence[int], group: dist.ProcessGroup) -> Tensor:
@@ -69,7 +66,7 @@ def agree(group: dist.ProcessGroup, signature: str, device: torch.device) -> Non
     store, keys = group.get_group_store(), [f"jagfuse/{known.attempts}/{rank}" for rank in range(group.size())]
     store.set(keys[group.rank()], signature)
     try:
-        store.wait(keys, group._get_backend(device).options._timeout)
+        store.wait(keys, timeout_of(group, device))
     except RuntimeError as error:
         raise ProtocolError(f"rank {group.rank()} merged exchanges that some rank did not; {_CAUSES}") from error
     for rank, other in enumerate(store.multi_get(keys)):

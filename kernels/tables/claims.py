@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from jagfuse.ir.compat.distributed import replicated_by, running_ddp
 from jagfuse.kernels.tables.shards import is_sharded
 
 _claims: Counter[int] = Counter()
@@ -24,10 +25,10 @@ def claim(owner: object, tables: Sequence[Tensor]) -> None:
 
 def notice_ddp() -> None:
     """For a lookup's forward. DDP has laid out dense buckets for all but the tables that say `sparse=True`."""
-    wrapper = DistributedDataParallel._active_ddp_module
+    wrapper = running_ddp()
     if wrapper is not None and wrapper not in _wrappers:
         _wrappers.add(wrapper)
-        _hold(_replicas, wrapper, [each for each in wrapper._module_parameters if not is_sharded(each)])
+        _hold(_replicas, wrapper, [each for each in replicated_by(wrapper) if not is_sharded(each)])
 
 
 def is_claimed(table: Tensor) -> bool:

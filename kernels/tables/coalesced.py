@@ -8,6 +8,9 @@ from collections.abc import Iterable
 
 from torch import Tensor, UntypedStorage
 
+from jagfuse.ir.compat.autograd import gradient_hooks
+from jagfuse.ir.compat.tensors import sparse_parts, version_of
+
 _written: "weakref.WeakKeyDictionary[UntypedStorage, dict[int, int]]" = weakref.WeakKeyDictionary()
 
 
@@ -19,11 +22,11 @@ def remember(memory: Tensor, runs: Iterable[tuple[int, int]]) -> None:
 def is_coalesced(gradient: Tensor, table: Tensor) -> bool:
     """Whether `gradient`, the sparse `.grad` of `table`, is known to have strictly rising rows."""
     # A write may have been to its rows, and leaves torch's flag as it was.
-    if gradient.is_inference() or gradient._version:
+    if gradient.is_inference() or version_of(gradient):
         return False
     if gradient.is_coalesced():
         return True
-    if table._backward_hooks:  # These run before the gradient is stored, so their writes raise no version.
+    if gradient_hooks(table):  # These run before the gradient is stored, so their writes raise no version.
         return False
-    numbers = gradient._indices()
+    numbers, _ = sparse_parts(gradient)
     return _written.get(numbers.untyped_storage(), {}).get(int(numbers.storage_offset())) == numbers.numel()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagfuse.ir.compat.dispatch import below_autograd
 from jagfuse.ir.tables import Plan, TableInputError
 from jagfuse.kernels.memory import empty
 from jagfuse.kernels.tables.coalesced import remember
@@ -114,7 +115,7 @@ class KernelLauncher(Launcher):
         typed = {dtype: memory.view(dtype) for dtype in {torch.int64, *(table.dtype for table in tables)}}
         counts = sinks[sparse, Sink.count].tolist()
         remember(memory, zip((starts[0] // 8).tolist(), counts, strict=True))
-        with torch._C._AutoDispatchBelowADInplaceOrView():  # Untracked, a view takes 1.0 us and not 1.4.
+        with below_autograd():  # Untracked, a view takes 1.0 us and not 1.4.
             for t, count, numbers_at, values_at in zip(sparse.tolist(), counts, *starts.tolist(), strict=True):
                 width, dtype = tables[t].width, tables[t].dtype
                 found[t] = SparseRows(

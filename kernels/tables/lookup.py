@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
+from jagfuse.ir.compat.dispatch import FakeTensor
 from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Plan, lookup_tables
 from jagfuse.kernels import targets

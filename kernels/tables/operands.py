@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -10,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagfuse.ir.compat.runtime import implementation_of
 from jagfuse.kernels import cpp
 from jagfuse.kernels.tables.records import FORMATS, Operand
 from jagfuse.kernels.tables.sources import cpp_source
 
 _GETTERS = ("data_ptr", "dim", "sizes", "strides", "dtype", "device_type", "device_index")
-_implementation = operator.attrgetter("_cdata")
 # A CUDA graph copies from the same host memory at every replay.
 _read_by_cuda_graphs: list[Tensor] = []
 
@@ -25,7 +24,7 @@ def describe(tensors: Sequence[Tensor]) -> np.ndarray:
     if (native := _native()) is None:
         return describe_in_python(tensors)
     count = len(tensors)
-    handles = np.fromiter(map(_implementation, tensors), np.int64, count)
+    handles = np.fromiter(map(implementation_of, tensors), np.int64, count)
     operands = np.empty((count, len(Operand)), np.int64)
     native(address(handles), count, address(operands))
     return operands

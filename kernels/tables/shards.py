@@ -14,10 +14,6 @@ def block_rows(rows: int, ranks: int) -> int:
     return -(-rows // ranks)
 
 
-def local_part(tensor: Tensor) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def first_row(tensor: Any) -> int:
     """The number, in the whole table, of the first row that this rank holds."""
     if not is_sharded(tensor):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from jagfuse.ir.compat.targets import assert_on_device
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.kernels import cpp, triton_loader, watch
 from jagfuse.kernels.tables.records import CHOICES, RECORDS, Format
@@ -93,6 +94,6 @@ def launch_triton(kernel: Kernel, programs: int, first: torch.Tensor, *others: o
 def failed(status: torch.Tensor, check: bool, message: str) -> bool:
     """Whether a Triton kernel set `status`. On CUDA, unless `check`, that is a device assert and no wait."""
     if status.is_cuda and not check:
-        torch._assert_async(status == 0, message)
+        assert_on_device(status == 0, message)
         return False
     return bool(status)

@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
-from torch._inductor.pattern_matcher import stable_topological_sort
 
+from jagfuse.ir.compat.inductor import stable_topological_sort
+from jagfuse.ir.compat.operators import OpOverload
 from jagfuse.ir.diagnostics import Location, log
+from jagfuse.ir.editor import Editor
 from jagfuse.ir.jagged import is_ours, ops
 from jagfuse.ir.options import Options
-from jagfuse.ir.symbols import Sizes, expression, fake
+from jagfuse.ir.symbols import expression, fake
 from jagfuse.kernels import launches, targets
 from jagfuse.lowering.describe import describe
 from jagfuse.lowering.fusing.gates import remove_gates
@@ -74,7 +75,6 @@ def _drop_idle_asserts(graph: fx.Graph) -> None:
 class _Fuser:
     def __init__(self, graph: fx.Graph, chosen: dict[torch.device, Any], options: Options) -> None:
         self._graph, self._targets, self._options = graph, chosen, options
-        self._fake_mode = detect_fake_mode([fake(node) for node in graph.nodes])
         self._add_starts()
         _merge_equal_integers(graph)
         starts = graph.find_nodes(op="call_function", target=ops.starts.default)
@@ -84,7 +84,7 @@ class _Fuser:
         self._signals: list[fx.Node] = []
         """An empty result of each kernel that holds a catchable check."""
         self._region = Region(graph)
-        self._sizes = self._find_sizes()
+        self._at_end = self._find_sizes()
 
     def run(self) -> None:
         for node in self._graph.find_nodes(op="call_function", target=aten.sym_size.int):
@@ -113,42 +113,33 @@ class _Fuser:
 
     def _add_starts(self) -> None:
         for lengths in dict.fromkeys(filter(None, map(lengths_of, self._graph.nodes))):
-            with self._graph.inserting_after(lengths if lengths.op != "placeholder" else self._last_input()):
-                self._call(lengths, ops.starts.default, lengths)
+            Editor.after(lengths).call(ops.starts.default, lengths)
 
     def _telescope_starts(self) -> None:
         """Where lengths are the differences of offsets, their sums are those offsets again, and need no scan."""
         for node in self._graph.find_nodes(op="call_function", target=ops.starts.default):
             lengths = node.all_input_nodes[0]
             if (offsets := _offsets_behind(lengths)) is not None:
-                with self._graph.inserting_before(node):
-                    first = self._call(node, aten.slice.Tensor, offsets, 0, 0, 1)
-                    starts = self._call(node, aten.sub.Tensor, lengths.args[1], first)
+                edit = Editor(node)
+                starts = edit.call(aten.sub.Tensor, lengths.args[1], edit.call(aten.slice.Tensor, offsets, 0, 0, 1))
                 node.replace_all_uses_with(starts)
                 if self._starts[lengths] is node:
                     self._starts[lengths] = starts
 
-    def _last_input(self) -> fx.Node:
-        return self._graph.find_nodes(op="placeholder")[-1]
-
-    def _find_sizes(self) -> Sizes:
+    def _find_sizes(self) -> Editor:
         """Each symbol comes from where it first appears. Gradients do not count: forward cannot see them."""
-        sizes = Sizes(self._graph, "val")
+        edit = Editor(self._graph.output_node())
         for node in self._graph.nodes:
             if not node.name.startswith("tangent"):
-                sizes.learn(node, formulas=node.op == "placeholder")
-        return sizes
+                edit.sizes.learn(node, formulas=node.op == "placeholder")
+        return edit
 
     def _size(self, expr: Any) -> Any:
         """The node for a size, placed as early as it can be, since any kernel may come to need it."""
-        end = self._graph.output_node()
-        last = end.prev
-        with self._graph.inserting_before(end):
-            result = self._sizes.node(expr)
-        while (node := last.next) is not end:
-            latest = max(node.all_input_nodes)
-            (latest if latest.op != "placeholder" else self._last_input()).append(node)
-            last = node if latest is last else last
+        known, result = len(self._at_end.created), self._at_end.sizes.node(expr)
+        for node in self._at_end.created[known:]:
+            if (place := Editor.after(max(node.all_input_nodes)).place) is not node:
+                place.prepend(node)
         return result
 
     def _builder(self, node: fx.Node, members: list[fx.Node]) -> ProgramBuilder:
@@ -210,16 +201,13 @@ class _Fuser:
         if program.failures and not kernel.failures and not is_backward(last):
             tensors += self._signals
         sizes = [self._size(size.attr) for size in program.sizes]
-        with self._graph.inserting_before(last.next):
-            op = launches.operator_for(kernel, bool(program.requirements))
-            launch = self._call(last, op, launches.prepare(kernel), tensors, sizes)
-            outputs = [node for node in stored if node.target is not ops.require.default]
-            results = {
-                self._region.returned_as(node): self._call(node, operator.getitem, launch, place)
-                for place, node in enumerate(outputs)
-            }
-            if signals and not is_backward(last):
-                self._signals.append(self._call(last, operator.getitem, launch, len(outputs)))
+        op = launches.operator_for(kernel, bool(program.requirements))
+        launch = (edit := Editor.after(last)).call(op, launches.prepare(kernel), tensors, sizes)
+        outputs, results = [node for node in stored if node.target is not ops.require.default], {}
+        for place, node in enumerate(outputs):
+            results[self._region.returned_as(node)] = edit.move(edit.place, node).call(operator.getitem, launch, place)
+        if signals and not is_backward(last):
+            self._signals.append(edit.move(edit.place, last).call(operator.getitem, launch, len(outputs)))
         for node in set(stored) - set(outputs):
             self._graph.erase_node(node)
         return results
@@ -236,20 +224,11 @@ class _Fuser:
     def _expand_leftovers(self) -> None:
         """These have no kernel of their own, and Inductor does better with them than their references do."""
         for node in list(self._graph.nodes):
-            with self._graph.inserting_before(node):
-                if node.target is ops.rows.default:
-                    node.replace_all_uses_with(self._call(node, aten.clone.default, *node.args))
-                elif node.target is ops.starts.default:
-                    ends = self._call(node, aten.cumsum.default, *node.args, 0)
-                    node.replace_all_uses_with(self._call(node, aten.sub.Tensor, ends, *node.args))
-
-    def _call(self, origin: fx.Node, target: Any, *args: Any) -> fx.Node:
-        node = self._graph.call_function(target, args)
-        node.meta = {key: origin.meta[key] for key in ("stack_trace", "partitioner_tag") if key in origin.meta}
-        assert self._fake_mode is not None
-        with self._fake_mode:
-            node.meta["val"] = target(*fx.map_arg(args, fake))
-        return node
+            if node.target is ops.rows.default:
+                node.replace_all_uses_with(Editor(node).call(aten.clone.default, *node.args))
+            elif node.target is ops.starts.default:
+                ends = (edit := Editor(node)).call(aten.cumsum.default, *node.args, 0)
+                node.replace_all_uses_with(edit.call(aten.sub.Tensor, ends, *node.args))
 
 
 def _offsets_behind(lengths: fx.Node) -> Any:
@@ -268,7 +247,7 @@ def _merge_equal_integers(graph: fx.Graph) -> None:
     known: dict[Hashable, fx.Node] = {}
     for node in list(graph.nodes):
         value = fake(node)
-        if isinstance(node.target, torch._ops.OpOverload) and isinstance(value, torch.Tensor):
+        if isinstance(node.target, OpOverload) and isinstance(value, torch.Tensor):
             fixed = not node.is_impure() and "empty" not in node.target.__name__
             if fixed and value.dtype in (torch.int32, torch.int64) and "unbacked_bindings" not in node.meta:
                 first = known.setdefault((node.target, repr(node.args), repr(node.kwargs), is_backward(node)), node)

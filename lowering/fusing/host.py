@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
+from jagfuse.ir.compat.operators import operator_behind
+from jagfuse.ir.editor import Editor
 from jagfuse.ir.errors import BadLookup
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import fake
@@ -26,7 +28,7 @@ def is_catchable(node: fx.Node) -> bool:
 
 
 def ask_on_host(graph: fx.Graph) -> None:
-    uploads = graph.find_nodes(op="call_function", target=upload._opoverload)
+    uploads = graph.find_nodes(op="call_function", target=operator_behind(upload))
     on_host = {node: node.all_input_nodes[0] for node in uploads}
     if not on_host:
         return
@@ -37,9 +39,8 @@ def ask_on_host(graph: fx.Graph) -> None:
             return node
         if node not in on_host:
             args, kwargs = map_aggregate(fx.map_arg((node.args, node.kwargs), copy), _without_device)
-            with graph.inserting_before(node), fake(node).fake_mode:
-                on_host[node] = graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
-                on_host[node].meta = node.meta | {"val": fake(node).to(_CPU)}
+            with fake(node).fake_mode:
+                on_host[node] = Editor(node).add("call_function", node.target, args, kwargs, fake(node).to(_CPU))
         return on_host[node]
 
     for node in list(graph.nodes):

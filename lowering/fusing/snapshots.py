@@ -7,6 +7,7 @@ refill their tensor before backward, which autograd does not see if it happens t
 import torch
 from torch import Tensor, fx
 
+from jagfuse.ir.editor import Editor
 from jagfuse.ir.jagged import is_ours, ops
 from jagfuse.ir.symbols import fake, is_one, memory
 from jagfuse.lowering.fusing.regions import is_backward
@@ -44,7 +45,7 @@ torch.library.register_fake("jagfuse::snapshot", _allocate, lib=_library)
 def snapshot_changing(graph: fx.Graph) -> None:
     if not (needed := _behind_backward(graph)):
         return
-    inputs, overwritten = graph.find_nodes(op="placeholder"), _overwritten(graph)
+    overwritten = _overwritten(graph)
     strided = {memory(fake(view)) for view in needed if view.target is aten.as_strided.default}
     for argument in dict.fromkeys([*overwritten, *_bookkeeping(needed)]):
         readers = [user for user in argument.users if user in needed and not _writes(user, argument)]
@@ -54,9 +55,7 @@ def snapshot_changing(graph: fx.Graph) -> None:
             if argument in overwritten:
                 raise CannotSnapshot("a gradient depends on `as_strided` of an argument that is overwritten")
             continue
-        with graph.inserting_after(inputs[-1]), fake(argument).fake_mode:
-            copy = graph.call_function(torch.ops.jagfuse.snapshot.default, (argument,))
-            copy.meta["val"] = _allocate(fake(argument))
+        copy = Editor.after(argument).call(torch.ops.jagfuse.snapshot.default, argument)
         for reader in readers:
             reader.replace_input_with(argument, copy)
 

@@ -6,9 +6,9 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from jagfuse.ir import row_loop
+from jagfuse.ir.compat.trees import tree_map_only
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import accumulator, identity
 from jagfuse.passes.batching import control

@@ -11,10 +11,10 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
-from torch.utils._sympy import functions
 
 from jagfuse.ir import row_loop
+from jagfuse.ir.compat.symbolic import functions
+from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import SYMBOLIC, expression, memory
 from jagfuse.passes.batching.tape import Step

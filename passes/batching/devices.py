@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.passes.batching.tape import Step
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jagfuse.ir import body_ops, gates, row_loop
+from jagfuse.ir.compat.trees import tree_leaves, tree_map_only
 from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import memory
 from jagfuse.passes.batching.batch import Batch

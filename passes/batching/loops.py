@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_or_false
 
 from jagfuse.ir import row_loop
+from jagfuse.ir.compat.dispatch import DataDependentOutputException, DynamicOutputShapeException
+from jagfuse.ir.compat.tensors import is_known_dense
 from jagfuse.ir.diagnostics import Declined, Journal, log
+from jagfuse.ir.editor import erase_unused
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import fake, is_one, memory
@@ -63,7 +64,7 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
     operands = [fake(operand) for operand in loop_operands(node)]
     emitter = Emitter(node.graph)
     has_gradients = mode_of(node).grad
-    with declining(), emitter.all_or_nothing(), faking(node.graph):
+    with declining(), emitter.editor.all_or_nothing(), faking(node.graph):
         tensors = [stand_in(value) for value in operands]
         with autocast_at(node):
             steps, results = tape.record(body, tensors, decompose, has_gradients)
@@ -71,10 +72,10 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
         learning = [tensor for tensor, value in pairs if has_gradients and getattr(value, "requires_grad", False)]
         with emitter.before(node):
             outputs = _emit(node, emitter, tensors, steps, results, learning)
-        review(emitter.created)
+        review(emitter.editor.created)
     paddings = [each.meta[PADDING] for each in node.graph.nodes if PADDING in each.meta]
     emitter.sweep(keep=[*outputs, *(part for each in paddings for part in (each.items, each.lengths))])
-    _erase(node)
+    erase_unused([node, *node.users])
     return outputs
 
 
@@ -200,7 +201,7 @@ def _refuse_aliases(written: fx.Node, loop: fx.Node) -> None:
 def _may_overlap_itself(tensor: Tensor) -> bool:
     """It does not if the dimensions have an order in which each steps over all that the earlier ones span."""
     dims = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if not is_one(size)]
-    if is_non_overlapping_and_dense_or_false(tensor):
+    if is_known_dense(tensor):
         return False
     span = 1
     for size, stride in sorted(dims, key=lambda dim: getattr(getattr(dim[1], "node", None), "hint", dim[1]) or 0):
@@ -208,9 +209,3 @@ def _may_overlap_itself(tensor: Tensor) -> bool:
             return True
         span += (size - 1) * stride
     return False
-
-
-def _erase(node: fx.Node) -> None:
-    for user in list(node.users):
-        node.graph.erase_node(user)
-    node.graph.erase_node(node)

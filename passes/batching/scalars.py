@@ -11,8 +11,8 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false
-from torch.utils._sympy import functions
 
+from jagfuse.ir.compat.symbolic import functions
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
@@ -45,7 +45,7 @@ class Binding:
 
 class Scalars:
     def __init__(self, root: Level, emitter: Emitter) -> None:
-        self.root, self._emitter, self._sizes = root, emitter, emitter.sizes
+        self.root, self._emitter, self._sizes = root, emitter, emitter.editor.sizes
         self.level = root
         """That of the innermost open loop or branch."""
         self.floor = root

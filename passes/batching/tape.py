@@ -12,10 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jagfuse.ir import row_loop
+from jagfuse.ir.compat.dispatch import TorchDispatchMode
+from jagfuse.ir.compat.operators import HigherOrderOperator, schema_of
+from jagfuse.ir.compat.targets import assert_on_device, assert_that, check_that, enter_inference_mode, set_grad_enabled
+from jagfuse.ir.compat.trees import tree_leaves, tree_map_only
 from jagfuse.ir.diagnostics import Declined, Location
 from jagfuse.ir.jagged import PLAIN_DTYPES
 from jagfuse.ir.symbols import SYMBOLIC, memory
@@ -98,7 +100,7 @@ class Tape(TorchDispatchMode):
             )
         for tensor in tree_leaves((args, kwargs)):
             refuse_exotic(tensor)
-        if op._schema.is_mutable:
+        if schema_of(op).is_mutable:
             self._before_write(op, args, kwargs)
         with _Reentry(self):
             result = self._decompose(op, args, kwargs)
@@ -145,16 +147,16 @@ class _Runner(fx.Interpreter):
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch._C._set_grad_enabled:
+        if target is set_grad_enabled:
             if args[0] and not self._has_gradients:
                 raise Declined("the loop turns gradients on, and they are off around it", "turn them on outside it")
             self._tape.differentiable = args[0] or not self._has_gradients
             return None
-        if target is torch.autograd.grad_mode._enter_inference_mode:
+        if target is enter_inference_mode:
             raise Declined("the loop enters inference mode", "enter it outside the loop, or use no_grad")
-        if target in (torch._check, torch._assert, torch._assert_async, aten._assert_scalar.default):
+        if target in (check_that, assert_that, assert_on_device, aten._assert_scalar.default):
             return row_loop.assume(args[0], True, "RuntimeError", "an assertion in a batched loop failed")
-        if isinstance(target, torch._ops.HigherOrderOperator):
+        if isinstance(target, HigherOrderOperator):
             raise Declined(f"the loop calls {target.name()}, which has no batching rule")
         if target in _DIVISIONS and isinstance(args[1], SYMBOLIC) and not isinstance(args[0], Tensor):
             row_loop.assume(args[1] != 0, True, "ZeroDivisionError", "a number is divided by zero in a batched loop")

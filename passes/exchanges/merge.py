@@ -20,16 +20,16 @@ from torch import fx
 
 from jagfuse.ir.calls import call_of
 from jagfuse.ir.diagnostics import Journal, Location
+from jagfuse.ir.editor import Editor, erase_unused, replace
 from jagfuse.ir.effects import overwritten_by
 from jagfuse.ir.exchange import Protocol, exchange_all, merges
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.replay import tensors_in
-from jagfuse.ir.symbols import fake
+from jagfuse.ir.symbols import fake, fake_result, same_sizes
 from jagfuse.passes.exchanges.lengths import warn_of_overwritten_lengths
 from jagfuse.passes.exchanges.recognize import Exchange, collective, recognize
 from jagfuse.passes.exchanges.wrappers import drop_spare_results
 from jagfuse.passes.shared.independence import candidates, gather
-from jagfuse.passes.tables.editing import emit, emit_items, erase, same_sizes, sizes_from, stand_in
 
 PASS = "exchanges"
 
@@ -78,35 +78,33 @@ def _is_differentiated(node: fx.Node) -> bool:
 
 
 def _replace(group: Sequence[Exchange], protocol: Protocol) -> None:
-    first, like, graph = group[0].node, group[0].result, group[0].node.graph
-    tensors = [exchange.sent for exchange in group]
+    like, tensors = group[0].result, [exchange.sent for exchange in group]
     splits = [exchange.splits or ([fake(exchange.result).shape[0]] * exchange.ranks,) * 2 for exchange in group]
     aligned = len(group) > 1 and all(
         _aligns(*pair, tensors[0], splits[0]) for pair in zip(tensors, splits, strict=True)
     )
-    with graph.inserting_before(first):
-        sizes = sizes_from(itertools.takewhile(lambda node: node is not first, graph.nodes), like)
-        if aligned:
-            tensors, splits = [emit(like, torch.cat, tensors, -1)], splits[:1]
-        values = tuple(
-            stand_in(value, (sum(rows), *value.shape[1:]), value.dtype, fake(like).requires_grad)
-            for value, (rows, _) in zip(map(fake, tensors), splits, strict=True)
-        )
-        received, sent = ([sizes(side) for side in sides] for sides in zip(*splits, strict=True))
-        results = emit_items(emit(like, exchange_all, protocol, tensors, received, sent, value=values))
-        if aligned:
-            whole, widths = results.pop(), [fake(exchange.sent).shape[-1] for exchange in group]
-            for start, width in zip(itertools.accumulate(widths, initial=0), widths, strict=False):
-                columns = emit(like, torch.narrow, whole, -1, *sizes([start, width]))
-                results.append(emit(like, torch.clone, columns, memory_format=torch.contiguous_format))
-        for exchange, result in zip(group, results, strict=True):
-            if exchange.reduction:
-                by_rank = emit(like, torch.reshape, result, sizes([exchange.ranks, *fake(exchange.result).shape]))
-                result = emit(like, torch.sum if exchange.reduction == "sum" else torch.mean, by_rank, 0)
-            exchange.result.replace_all_uses_with(result)
-            _drop_waits(result)
-    for exchange in group:
-        erase(dict.fromkeys([exchange.node, exchange.result]))
+    edit = Editor(group[0].node, like)
+    edit.learn_earlier_sizes()
+    if aligned:
+        tensors, splits = [edit.call(torch.cat, tensors, -1)], splits[:1]
+    values = tuple(
+        fake_result(value, (sum(rows), *value.shape[1:]), value.dtype, fake(like).requires_grad)
+        for value, (rows, _) in zip(map(fake, tensors), splits, strict=True)
+    )
+    received, sent = ([edit.shape(side) for side in sides] for sides in zip(*splits, strict=True))
+    results = edit.parts(edit.call(exchange_all, protocol, tensors, received, sent, value=values))
+    if aligned:
+        whole, widths = results.pop(), [fake(exchange.sent).shape[-1] for exchange in group]
+        for start, width in zip(itertools.accumulate(widths, initial=0), widths, strict=False):
+            columns = edit.call(torch.narrow, whole, -1, *edit.shape([start, width]))
+            results.append(edit.call(torch.clone, columns, memory_format=torch.contiguous_format))
+    for exchange, result in zip(group, results, strict=True):
+        if exchange.reduction:
+            by_rank = edit.call(torch.reshape, result, edit.shape([exchange.ranks, *fake(exchange.result).shape]))
+            result = edit.call(torch.sum if exchange.reduction == "sum" else torch.mean, by_rank, 0)
+        exchange.result.replace_all_uses_with(result)
+        _drop_waits(result)
+    erase_unused(node for exchange in group for node in (exchange.node, exchange.result))
 
 
 def _aligns(tensor: fx.Node, splits: Sequence[list[Any]], other: fx.Node, others: Sequence[list[Any]]) -> bool:
@@ -117,5 +115,4 @@ def _aligns(tensor: fx.Node, splits: Sequence[list[Any]], other: fx.Node, others
 def _drop_waits(result: fx.Node) -> None:
     while waits := [user for user in result.users if collective(user, "wait_tensor")]:
         for wait in waits:
-            wait.replace_all_uses_with(result)
-            result.graph.erase_node(wait)
+            replace(wait, result)

@@ -7,11 +7,12 @@ import torch
 from torch import fx
 
 from jagfuse.ir.calls import Call, Forms, call_of, match
+from jagfuse.ir.compat.operators import HigherOrderOperator
+from jagfuse.ir.compat.targets import set_grad_enabled
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.modes import is_check
-from jagfuse.ir.symbols import fake
+from jagfuse.ir.symbols import fake, same_sizes
 from jagfuse.passes.shared.nodes import is_plain, is_scalar
-from jagfuse.passes.tables.editing import same_sizes
 
 aten = torch.ops.aten
 
@@ -65,7 +66,7 @@ def collective(node: fx.Node, name: str) -> Call | None:
 
 def is_wrapper(node: fx.Node) -> bool:
     """Whether it applies a user's `autograd.Function`."""
-    return isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() == "autograd_function_apply"
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() == "autograd_function_apply"
 
 
 def _wrapped(node: fx.Node) -> Exchange | None:
@@ -110,6 +111,6 @@ def _sole_exchange(graph: fx.Graph) -> Exchange | None:
 
 
 def _is_harmless(node: fx.Node) -> bool:
-    if is_check(node) or is_scalar(node) or node.target is torch._C._set_grad_enabled:
+    if is_check(node) or is_scalar(node) or node.target is set_grad_enabled:
         return True
     return call_of(node).family in _BUFFERS or match(node, _UNCHANGED) is not None

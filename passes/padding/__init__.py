@@ -17,6 +17,7 @@ import torch
 from torch import fx
 
 from jagfuse.ir.calls import Forms, call_of, match
+from jagfuse.ir.compat.graphs import is_erased
 from jagfuse.ir.diagnostics import Declined, Journal, Location
 from jagfuse.ir.effects import name_of, overwritten_by, storages
 from jagfuse.ir.modes import mode_of
@@ -43,7 +44,7 @@ def remove_padding(module: fx.GraphModule, journal: Journal) -> None:
     if sources:
         emitter = Emitter(graph)
         try:
-            with declining(), emitter.all_or_nothing(), faking(graph):
+            with declining(), emitter.editor.all_or_nothing(), faking(graph):
                 evaluator = _evaluate(graph, emitter, sources)
                 unused = _unused(evaluator, sources)
         except Declined as declined:
@@ -161,6 +162,6 @@ def _erase_unused(nodes: list[fx.Node]) -> None:
     while pending:
         node = pending.pop()
         is_pure = node.op != "placeholder" and not is_write(node) and not node.is_impure()
-        if not node._erased and not node.users and (node in forced or is_pure) and node.op != "placeholder":
+        if not is_erased(node) and not node.users and (node in forced or is_pure) and node.op != "placeholder":
             pending += node.all_input_nodes
             node.graph.erase_node(node)

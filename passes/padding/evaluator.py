@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from jagfuse.ir import body_ops
 from jagfuse.ir.calls import call_of, part
+from jagfuse.ir.compat.trees import tree_leaves, tree_map_only
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.effects import name_of, storages
 from jagfuse.ir.jagged import accumulator, identity

@@ -8,7 +8,6 @@ walks back through all iterations at once. They must agree in everything but the
 may touch a tensor that changes while they run. All of it must be in one gradient and autocast mode.
 """
 
-import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from torch import fx
 from jagfuse.ir import row_loop
 from jagfuse.ir.calls import call_of, match
 from jagfuse.ir.diagnostics import Declined, Journal, Location
+from jagfuse.ir.editor import Editor, erase_unused
 from jagfuse.ir.effects import evident_writes, has_changed, name_of, storages
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import SYMBOLIC, fake
@@ -99,25 +99,15 @@ def _reroll(template: Template, seeds: Sequence[_Seed]) -> None:
     results = [_gathered(template, sink, item) for sink, item in zip(sinks, items, strict=True)]
     body, operands = template.finish(results)
 
-    graph = place.graph
-    with graph.inserting_before(place):
-        loop = graph.call_function(row_loop.row_loop, tuple(operands))
-        outputs = [graph.call_function(operator.getitem, (loop, position)) for position in range(len(sinks))]
-    loop.meta["body"], loop.stack_trace = body, seeds[0].series[0].stack_trace
-    for output, sink in zip(outputs, sinks, strict=True):
-        output.meta = {key: sink.meta[key] for key in ("example_value", "val") if key in sink.meta}
-    passed: list[fx.Node] = []
-    try:
+    edit, passed = Editor(place, like=seeds[0].series[0]), list[fx.Node]()
+    with edit.all_or_nothing():
+        loop = edit.call(row_loop.row_loop, *operands, value=tuple(map(fake, sinks)))
+        loop.meta["body"] = body
+        edit.parts(loop)
         batched = batch_loop(loop, lambda nodes: passed.extend(constant_checks([*template.tables, *nodes])))
-    except Declined:
-        for node in (*outputs, loop):
-            graph.erase_node(node)
-        raise
     for sink, result in zip(sinks, batched, strict=True):
         replace_keeping_layout(sink, result)
-    for node in sorted({*passed, *sinks, *asserts, *template.members, *template.splits}, reverse=True):
-        if not node.users:
-            graph.erase_node(node)
+    erase_unused({*passed, *sinks, *asserts, *template.members, *template.splits})
 
 
 def _gathered(template: Template, sink: fx.Node, item: fx.Node) -> fx.Node:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.node import map_aggregate
-from torch.utils._python_dispatch import _disable_current_modes
 
+from jagfuse.ir.compat.dispatch import without_modes
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.errors import CheckFailed
 from jagfuse.ir.jagged import ops
@@ -39,7 +39,7 @@ def constant_checks(nodes: Collection[fx.Node]) -> list[fx.Node]:
         return torch.device("cpu") if isinstance(argument, torch.device) else argument
 
     try:
-        with _disable_current_modes():
+        with without_modes():
             for node in sorted(needed):
                 args, kwargs = map_aggregate((node.args, node.kwargs), on_host)
                 values[node] = node.target(*args, **kwargs)  # type: ignore[operator]

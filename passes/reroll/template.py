@@ -10,10 +10,11 @@ from torch import fx
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.calls import assign, call_of, match, part, subscript
 from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.editor import Editor, erase_unused
 from jagfuse.ir.symbols import fake
 from jagfuse.passes.shared.emit import faking
 from jagfuse.passes.shared.forms import CUTS, SPLITS
-from jagfuse.passes.shared.nodes import in_a_body, is_scalar, value_key
+from jagfuse.passes.shared.nodes import in_a_body, is_scalar
 from jagfuse.passes.shared.numbers import ancestry, asks_for_an_address, is_assert
 
 Series = tuple[Any, ...]
@@ -212,9 +213,7 @@ class Template:
         return fx.GraphModule({}, self.body), list(reversed(self._operands))
 
     def discard_unused(self) -> None:
-        for table in self.tables:
-            if not table.users:
-                self._graph.erase_node(table)
+        erase_unused(self.tables)
 
     def _operand(self, node: fx.Node) -> fx.Node:
         if node not in self._operands:
@@ -266,11 +265,9 @@ class Template:
             return self.body.call_function(
                 operator.add, (self.body.call_function(operator.mul, (self.index, step)), first)
             )
-        anchor = min(self.members)
-        with self._graph.inserting_before(anchor):
-            table = self._graph.call_function(torch.tensor, (list(series),))
         with faking(self._graph):
-            table.meta[value_key(anchor)] = torch.empty(self.count, dtype=torch.long)
+            value = torch.empty(self.count, dtype=torch.long)
+        table = Editor(min(self.members)).call(torch.tensor, list(series), value=value)
         self.tables.append(table)
         entry = self.body.call_function(body_ops.subscript, (self._operand(table), self.index))
         return self.body.call_function(body_ops.item, (entry,))

@@ -1,4 +1,4 @@
-"""Writes ordinary PyTorch code into a graph.
+"""Writes ordinary PyTorch code into a graph, through an editor.
 
 A pass calls torch on fake tensors inside an `Emitter`, and each ATen call becomes a node. Equal calls
 share one node, so two tensors that were computed alike are the same object.
@@ -11,20 +11,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map
 
 from jagfuse.ir import gates
+from jagfuse.ir.compat.dispatch import TorchDispatchMode, enable_python_dispatcher, without_modes, without_view_tracking
+from jagfuse.ir.compat.operators import operator_behind, schema_of
+from jagfuse.ir.compat.targets import enter_autocast, exit_autocast
+from jagfuse.ir.compat.tensors import version_of
+from jagfuse.ir.compat.trees import tree_map
 from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.editor import Editor, erase_unused, set_fake
 from jagfuse.ir.effects import name_of
 from jagfuse.ir.jagged import ops
-from jagfuse.ir.symbols import SYMBOLIC, Sizes, expression, fake, fake_mode_of, is_one
+from jagfuse.ir.symbols import SYMBOLIC, expression, fake, fake_mode_of, is_one
 
 aten = torch.ops.aten
 
 _VIEWS = (aten.unsqueeze, aten.squeeze, aten.view, aten._unsafe_view, aten.expand, aten.permute, aten.alias)
-_NEVER_SHARED = (aten.clone.default, gates.gate._opoverload)
+_NEVER_SHARED = (aten.clone.default, operator_behind(gates.gate))
 
 
 def is_query(op: Any) -> bool:
@@ -37,7 +40,7 @@ def is_query(op: Any) -> bool:
 def faking(graph: fx.Graph) -> Iterator[Any]:
     """Runs torch on the fake values of `graph`, with no gradients and no trace left in the shape environment."""
     mode = fake_mode_of(graph.nodes)
-    with _disable_current_modes(), torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher(), mode:
+    with without_modes(), torch.inference_mode(False), torch.no_grad(), enable_python_dispatcher(), mode:
         pending = mode.shape_env.pending_fresh_unbacked_symbols
         before = list(pending)
         # Few calls repeat, so making keys for the cache costs more than it saves.
@@ -51,7 +54,7 @@ def faking(graph: fx.Graph) -> Iterator[Any]:
 @contextlib.contextmanager
 def autocast_at(place: fx.Node) -> Iterator[None]:
     """Enters the autocast regions that are open at `place`."""
-    entries = place.graph.find_nodes(op="call_function", target=torch.amp._enter_autocast)
+    entries = place.graph.find_nodes(op="call_function", target=enter_autocast)
     with contextlib.ExitStack() as stack:
         for entry in entries:
             if entry < place and all(place < end for end in entry.users):
@@ -64,76 +67,60 @@ class Emitter(TorchDispatchMode):
 
     def __init__(self, graph: fx.Graph) -> None:
         super().__init__()
-        self._graph, self._place = graph, next(iter(graph.nodes))
-        self._key = "example_value" if any("example_value" in node.meta for node in graph.nodes) else "val"
+        self.editor = Editor(next(iter(graph.nodes)))
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
         self._results: dict[Hashable, Any] = {}
         self._origins: dict[int, Tensor] = {}
-        self.created: list[fx.Node] = []
-        self.sizes = Sizes(graph, self._key, self.created.append)
 
     @contextlib.contextmanager
     def before(self, place: fx.Node) -> Iterator[None]:
-        """Inserts before `place`, which must not be earlier than the last. If the block raises, its nodes go again."""
-        while self._place is not place:
-            self.sizes.learn(self._place)
-            self._place = self._place.next
+        """Inserts before `place`, which must not be earlier than the last."""
+        while (passed := self.editor.place) is not place:
+            self.editor.sizes.learn(passed)
+            self.editor.move(passed.next)
         with autocast_at(place):
             casting = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
         # Autograd's record of views does not allow two calls to return one tensor.
-        no_views = torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView))
+        no_views = without_view_tracking()
         with contextlib.ExitStack() as stack:
             for device in casting:  # What is emitted has its casts spelled out, and must get no more.
                 stack.enter_context(torch.autocast(device, enabled=False))
-                region = self._add(torch.amp._enter_autocast, (device, None, False, None), {}, None)
-                stack.callback(self._add, torch.amp._exit_autocast, (region,), {}, None)
+                region = self._add(enter_autocast, (device, None, False, None), {}, None)
+                stack.callback(self._add, exit_autocast, (region,), {}, None)
             with no_views, self:
                 yield
-
-    @contextlib.contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """If the block raises, every node that was made is removed again. Nothing may be using them yet."""
-        try:
-            yield
-        except BaseException:
-            while self.created:
-                self._graph.erase_node(self.created.pop())
-            raise
 
     def tensor(self, node: fx.Node) -> Tensor:
         """The value of an existing node, to compute with."""
         if node not in self._results:
-            with _disable_current_modes(), fake(node).fake_mode:
+            with without_modes(), fake(node).fake_mode:
                 self._results[node] = self._track(fake(node).detach(), node)
         return self._results[node]
 
     def read_from(self, size: Any) -> Tensor | None:
         """The tensor whose `item()` the symbol `size` is. Computing with that needs no synchronisation."""
-        node = self.sizes.source(size)
-        is_read = node is not None and name_of(node) == "item" and not fake(node.args[0])._version
+        node = self.editor.sizes.source(size)
+        is_read = node is not None and name_of(node) == "item" and not version_of(fake(node.args[0]))
         return (
             self.tensor(node.all_input_nodes[0]) if node and is_read and isinstance(fake(node), torch.SymInt) else None
         )
 
     def node(self, value: Any) -> Any:
         if isinstance(value, SYMBOLIC):
-            with self._graph.inserting_before(self._place):
-                return self.sizes.node(expression(value))
+            return self.editor.sizes.node(expression(value))
         if isinstance(value, Tensor) and id(value) not in self._nodes:
             raise Declined("the code makes a constant tensor that the graph cannot hold")
         return self._nodes[id(value)][1] if isinstance(value, Tensor) else value
 
     def replace(self, old: fx.Node, value: Tensor) -> None:
         """Makes the users of `old` use `value`. The fake value that they were traced with stays."""
-        new = self.node(value)
-        new.meta[self._key] = fake(old)
+        set_fake(new := self.node(value), fake(old))
         old.replace_all_uses_with(new)
 
     def sweep(self, keep: Collection[fx.Node] = ()) -> None:
         """Removes the new nodes that came to nothing."""
-        for node in reversed(self.created):
-            if not (node.users or node in keep or node.is_impure() or node.target is torch.amp._exit_autocast):
-                self._graph.erase_node(node)
+        pure = (node for node in self.editor.created if not (node.is_impure() or node.target is exit_autocast))
+        erase_unused(node for node in pure if node not in keep)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -159,7 +146,7 @@ class Emitter(TorchDispatchMode):
     def _call(self, op: Any, args: Any, kwargs: Any) -> Any:
         node_args, node_kwargs = tree_map(self.node, (args, kwargs))
         key = (op, repr(node_args), repr(node_kwargs))
-        if key in self._results and not op._schema.is_mutable and op not in _NEVER_SHARED:
+        if key in self._results and not schema_of(op).is_mutable and op not in _NEVER_SHARED:
             return self._results[key]
         result = self._results[key] = op(*args, **kwargs)
         node = self._add(op, node_args, node_kwargs, result)
@@ -169,13 +156,10 @@ class Emitter(TorchDispatchMode):
         return result
 
     def _add(self, target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
-        with self._graph.inserting_before(self._place):
-            node = self._graph.call_function(target, tuple(args), kwargs)
-        node.meta[self._key], node.stack_trace = result, self._place.stack_trace
+        node = self.editor.add("call_function", target, args, kwargs, result)
         if target is ops.total.default:  # AOTAutograd traces twice, and must call the result the same both times.
             node.meta["unbacked_bindings"] = {expression(result): ()}
-        self.created.append(node)
-        self.sizes.learn(node)
+        self.editor.sizes.learn(node)
         if isinstance(result, Tensor):
             self._track(result, node)
         return node

@@ -6,8 +6,8 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from jagfuse.ir.editor import Editor, set_fake
 from jagfuse.ir.symbols import expression, fake, is_one
-from jagfuse.passes.shared.nodes import insert, value_key
 
 aten = torch.ops.aten
 
@@ -34,15 +34,14 @@ def is_row_major(tensor: Tensor) -> bool:
 
 def replace_keeping_layout(old: fx.Node, new: fx.Node) -> None:
     """Makes the users of `old` use `new`, which is row-major and comes before it."""
-    value = fake(old)
+    edit, value = Editor(old), fake(old)
     with value.fake_mode:
-        new.meta[value_key(old)] = value if is_row_major(value) else value.clone(memory_format=torch.contiguous_format)
+        set_fake(new, value if is_row_major(value) else value.clone(memory_format=torch.contiguous_format))
         if not is_row_major(value):
             order = memory_order(value)
-            layout, back = {"memory_format": torch.contiguous_format}, [*map(order.index, range(value.dim()))]
-            new = insert(old, "call_function", aten.permute.default, (new, order), {}, fake(new).permute(order))
-            new = insert(old, "call_function", aten.clone.default, (new,), layout, value.permute(order))
-            new = insert(old, "call_function", aten.permute.default, (new, back), {}, value)
+            new = edit.call(aten.permute.default, new, order, value=fake(new).permute(order))
+            new = edit.call(aten.clone.default, new, memory_format=torch.contiguous_format, value=value.permute(order))
+            new = edit.call(aten.permute.default, new, [*map(order.index, range(value.dim()))], value=value)
             # Eager's result is no view, which matters to a caller that changes it in place.
-            new = insert(old, "call_function", aten.clone.default, (new,), {}, value)
+            new = edit.call(aten.clone.default, new, value=value)
     old.replace_all_uses_with(new)

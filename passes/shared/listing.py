@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.compat.operators import OpOverload, OpOverloadPacket
 from jagfuse.ir.diagnostics import Location
 from jagfuse.ir.symbols import fake
 
@@ -170,7 +171,7 @@ class Listing:
             return repr(value)
         if isinstance(value, torch.device):
             return f"torch.{value!r}"
-        if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if isinstance(value, OpOverload | OpOverloadPacket):
             return f"torch.ops.{value}"
         name = getattr(value, "__name__", "")
         for home in ("torch", "torch.nn.functional", "operator", getattr(value, "__module__", None) or ""):

@@ -1,4 +1,4 @@
-"""Questions about nodes that several passes ask, and the edits that they share."""
+"""Questions about nodes that several passes ask."""
 
 import re
 from collections.abc import Iterator
@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses import FakeTensor
 
 from jagfuse.ir import body_ops
 from jagfuse.ir.calls import assign, call_of, match, part, subscript
+from jagfuse.ir.compat.dispatch import FakeTensor
 from jagfuse.ir.effects import changes_metadata, has_changed, overwritten_by, storages, written
 from jagfuse.ir.modes import Mode, mode_of
 from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import SYMBOLIC, fake
-from jagfuse.passes.shared.forms import CUTS, ITEM
+from jagfuse.passes.shared.forms import CUTS, ITEM, reads_only_shape
 
 aten = torch.ops.aten
 
@@ -76,6 +76,12 @@ def means_the_same_in(mode: Mode, node: fx.Node) -> bool:
     return is_view(node) and (own.grad or not mode.grad)
 
 
+def only_user(node: fx.Node) -> fx.Node | None:
+    """The one node that reads the values of `node`."""
+    users = [user for user in node.users if not reads_only_shape(user, node)]
+    return users[0] if len(users) == 1 else None
+
+
 def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
     """From `first`, up to but not with `last`."""
     while first is not last:
@@ -98,19 +104,6 @@ def in_a_body(node: fx.Node) -> tuple[str, Any, Any, Any]:
         if stand_in := body_ops.stand_in(name or call.family.__name__, fake(args[0])):
             return "call_function", stand_in, args, {}
     return node.op, node.target, node.args, node.kwargs
-
-
-def insert(place: fx.Node, op: str, target: Any, args: Any, kwargs: Any, value: Any) -> fx.Node:
-    """A new node before `place`, from the same line, with the fake `value`."""
-    with place.graph.inserting_before(place):
-        node = place.graph.create_node(op, target, tuple(args), dict(kwargs))
-    node.meta[value_key(place)], node.stack_trace = value, place.stack_trace
-    return node
-
-
-def value_key(node: fx.Node) -> str:
-    """Where the nodes of its graph keep their fake values."""
-    return "example_value" if "example_value" in node.meta else "val"
 
 
 def loop_operands(loop: fx.Node) -> dict[fx.Node, fx.Node]:

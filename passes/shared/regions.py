@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from jagfuse.ir.compat.graphs import retarget
 from jagfuse.ir.diagnostics import AS_WRITTEN
 from jagfuse.ir.modes import is_switch
 from jagfuse.ir.symbols import fake
@@ -18,12 +19,12 @@ def hidden(graph: fx.Graph) -> Iterator[None]:
     """In the block, each such node calls a function of its own that no pass knows."""
     calls = {node: (node.op, node.target) for node in graph.nodes if _must_hide(node)}
     for node in calls:
-        _retarget(node, "call_function", _unknown())
+        retarget(node, "call_function", _unknown())
     try:
         yield
     finally:
         for node in set(graph.nodes).intersection(calls):
-            _retarget(node, *calls[node])
+            retarget(node, *calls[node])
 
 
 def _must_hide(node: fx.Node) -> bool:
@@ -40,10 +41,3 @@ def _unknown() -> Callable[..., Any]:
 
     as_written.__module__ = "region"
     return as_written
-
-
-def _retarget(node: fx.Node, op: str, target: Any) -> None:
-    index = node.graph._find_nodes_lookup_table
-    index.remove(node)
-    node.op, node.target = op, target
-    index.insert(node)

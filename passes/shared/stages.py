@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from jagfuse.ir import row_loop
+from jagfuse.ir.compat.operators import OpOverload
 from jagfuse.ir.diagnostics import Box, Change, Finding, Location, Stage
 from jagfuse.ir.effects import name_of
 from jagfuse.ir.exchange import lookup_shards
@@ -37,7 +37,7 @@ def _is_work(node: fx.Node) -> bool:
 
 def _computes(node: fx.Node) -> bool:
     """The views that a pass emits cost nothing once they are compiled."""
-    return _is_work(node) and not (isinstance(node.target, torch._ops.OpOverload) and is_view(node))
+    return _is_work(node) and not (isinstance(node.target, OpOverload) and is_view(node))
 
 
 def _boxes(graph: fx.Graph, prefix: str, sources: dict[fx.Node, list[str]]) -> Iterable[Box]:

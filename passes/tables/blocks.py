@@ -16,7 +16,7 @@ from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import fake
 from jagfuse.passes.shared.forms import JOINS, STACK, copied, reshaped
 from jagfuse.passes.shared.layouts import is_row_major
-from jagfuse.passes.tables.editing import only_user
+from jagfuse.passes.shared.nodes import only_user
 from jagfuse.passes.tables.recognize import Lookup
 
 

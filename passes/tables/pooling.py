@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 
 from jagfuse.ir.calls import Forms, match
+from jagfuse.ir.compat.trees import tree_leaves
+from jagfuse.ir.editor import Editor
 from jagfuse.ir.effects import storages
 from jagfuse.ir.modes import mode_of
-from jagfuse.ir.symbols import fake, is_one
+from jagfuse.ir.symbols import fake, is_one, same_sizes
 from jagfuse.ir.tables import Mode, Weighting
 from jagfuse.passes.shared.forms import copied
-from jagfuse.passes.shared.nodes import is_plain
-from jagfuse.passes.tables.editing import emit, only_user, same_sizes
+from jagfuse.passes.shared.nodes import is_plain, only_user
 from jagfuse.passes.tables.recognize import Lookup
 
 aten = torch.ops.aten
@@ -76,15 +76,15 @@ def absorb_pooling(lookup: Lookup, overwritten: Container[int]) -> Lookup:
     )
 
 
-def factors_like_ids(lookup: Lookup) -> fx.Node | None:
+def factors_like_ids(edit: Editor, lookup: Lookup) -> fx.Node | None:
     """Emits the mask of a pooled embedding as `[bags, ids]`."""
     factors = lookup.factors
     if factors is None or not lookup.feature.reads_padding:
         return factors
     if fake(factors).dim() == 3:
         axis = 1 if match(lookup.node, _MATRIX_PRODUCTS) else 2
-        factors = emit(lookup.node, torch.select, factors, axis, 0)
-    return emit(lookup.node, torch.logical_not, factors) if lookup.inverted else factors
+        factors = edit.call(torch.select, factors, axis, 0)
+    return edit.call(torch.logical_not, factors) if lookup.inverted else factors
 
 
 def _reduction(node: fx.Node, rows: fx.Node) -> Pooling | None:

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, fx
 
 from jagfuse.ir.calls import Call, Forms, call_of, match
+from jagfuse.ir.compat.operators import schema_of
+from jagfuse.ir.editor import Editor, erase_unused
 from jagfuse.ir.effects import has_changed, overwritten_by, storages
 from jagfuse.ir.errors import BadLookup
 from jagfuse.ir.jagged import INDEX_OUT_OF_RANGE, ops
@@ -23,7 +25,7 @@ from jagfuse.ir.symbols import fake, is_one, same
 from jagfuse.passes.shared.emit import Emitter, faking
 from jagfuse.passes.shared.forms import is_pointwise, reads_by_address
 from jagfuse.passes.shared.layouts import is_row_major
-from jagfuse.passes.shared.nodes import between, insert, is_plain, misdescribed
+from jagfuse.passes.shared.nodes import between, is_plain, misdescribed
 
 aten = torch.ops.aten
 
@@ -120,7 +122,7 @@ def _lookups(result: fx.Node, work: Work) -> Iterable[fx.Node]:
         steps = call_of(node := pending.pop()).steps or ()
         if node not in work and any(op.overloadpacket in _NEVER_FUSED for op in steps):
             continue
-        declared = (each for op in steps for each in op._schema.arguments)
+        declared = (each for op in steps for each in schema_of(op).arguments)
         if any(each.name in ("index", "indices") and "Tensor" in str(each.type) for each in declared):
             yield node
         sources = [each for each in node.all_input_nodes if each not in exclusive and exclusive.issuperset(each.users)]
@@ -145,7 +147,7 @@ def _redo(work: Work, trim: fx.Node) -> None:
             whole = fake(operand)
             with whole.fake_mode:
                 value = whole.as_strided((rows, *whole.shape[1:]), whole.stride())
-            trimmed[operand] = insert(trim, "call_function", *_trim_like(call, operand), {}, value)
+            trimmed[operand] = Editor(trim).add("call_function", *_trim_like(call, operand), {}, value)
         return trimmed[operand]
 
     for node, operands in sorted(work.items()):
@@ -159,12 +161,11 @@ def _redo(work: Work, trim: fx.Node) -> None:
         whole = fake(node)
         with whole.fake_mode:
             value = whole.new_empty(rows, *whole.shape[1:], requires_grad=whole.requires_grad)
-        trimmed[node] = insert(trim, op, target, args, kwargs, fake(trim) if node is call["self"] else value)
-        trimmed[node].stack_trace = node.stack_trace
+        trimmed[node] = Editor(trim, like=node).add(
+            op, target, args, kwargs, fake(trim) if node is call["self"] else value
+        )
     trim.replace_all_uses_with(trimmed[call["self"]])
-    for node in [trim, *sorted(work, reverse=True)]:
-        if not node.users:  # The check of a lookup reads all its ids.
-            node.graph.erase_node(node)
+    erase_unused([trim, *work])  # The check of a lookup reads all its ids, and so keeps them.
 
 
 def _trim_like(trim: Call, operand: fx.Node) -> tuple[Any, tuple[Any, ...]]:

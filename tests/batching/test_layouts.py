@@ -115,3 +115,18 @@ def test_backward_uses_the_numbers_that_forward_read(refill):
         return torch.autograd.grad(result.sum(), values)
 
     assert_same(gradient(torch.compile(function, backend="jagfuse", options={"strict": True})), gradient(function))
+
+
+@pytest.mark.parametrize(
+    "product",
+    [lambda row, wide: row @ wide, lambda row, wide: torch.addmv(wide[:1], row, wide.float())],
+    ids=["operand", "bias"],
+)
+def test_a_product_of_mixed_types_raises_as_in_eager(product):
+    def function(values, lengths, wide):
+        return torch.cat([product(row, wide) for row in values.split(lengths.tolist())])
+
+    args = torch.randn(5, 4), torch.tensor([2, 3]), torch.randn(4, dtype=torch.float64)
+    for call in (function, torch.compile(function, backend="jagfuse")):
+        with pytest.raises(RuntimeError, match="same dtype"):
+            call(*args)

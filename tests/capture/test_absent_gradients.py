@@ -81,6 +81,11 @@ def loser_of_max(values, lengths, weight):
     return torch.stack([max(row.sum() * 0 + len(row), weight[0] * 0 + 0.5) for row in rows(values, lengths)])
 
 
+def loser_of_max_after_the_loop(values, lengths, weight):
+    longest = torch.stack([row.sum() * 0 + len(row) for row in rows(values, lengths)]).amax()
+    return max(longest, weight[0] * 0 + 1.5, longest / 2)
+
+
 def best_of_the_long_rows(values, lengths, weight):
     return max([row.sum(0) @ weight for row in rows(values, lengths) if len(row)])
 
@@ -96,6 +101,7 @@ def best_of_the_long_rows(values, lengths, weight):
         inner_loop,
         second_loop,
         loser_of_max,
+        loser_of_max_after_the_loop,
         one_loop_into_a_branch_of_another,
     ],
 )

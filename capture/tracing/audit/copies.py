@@ -8,6 +8,7 @@ from torch import Tensor
 
 from jagfuse.capture.tracing.audit.trace import Trace
 from jagfuse.capture.tracing.sites import Site
+from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.effects import name_of
 from jagfuse.ir.symbols import fake, memory
 
@@ -15,10 +16,6 @@ from jagfuse.ir.symbols import fake, memory
 _MAY_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
 
 Memory = int | None
-
-
-def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 @dataclass
@@ -48,8 +45,8 @@ class Copies:
 
     def watch(self, sites: Iterable[Site], copy: Tensor, is_list: bool = True, repeats: bool = False) -> None:
         """From now on, `copy` and what it stands for lead separate lives."""
-        originals = [(each, version(each)) for key, each in self._roots(copy).items() if key != memory(copy)]
-        self._copies[memory(copy)] = Copy(frozenset(sites), copy, version(copy), originals, is_list, repeats)
+        originals = [(each, version_of(each)) for key, each in self._roots(copy).items() if key != memory(copy)]
+        self._copies[memory(copy)] = Copy(frozenset(sites), copy, version_of(copy), originals, is_list, repeats)
         self._sources.setdefault(memory(copy), [])
 
     def note_unpacked(self, list_id: int, tensors: Sequence[Tensor]) -> None:
@@ -108,8 +105,8 @@ class Copies:
             is_seen = repeats or not others.isdisjoint(visible)
             is_read = is_seen or any(last_read.get(other, -1) > made.get(key, -1) for other in others)
             if (
-                any(version(original) != before for original, before in copy.originals)
-                or (version(copy.tensor) != copy.version and is_read)
+                any(version_of(original) != before for original, before in copy.originals)
+                or (version_of(copy.tensor) != copy.version and is_read)
                 or (key in outputs and is_seen)
                 or (copy.is_list and (outputs[key] > 1 or key in map(memory, bare)))
             ):

@@ -29,6 +29,15 @@ class Ran:
 
 
 @dataclass(frozen=True)
+class Chosen:
+    """Outside all loops, the flag `test` was `expected`, and `condition` is true."""
+
+    test: fx.Node
+    expected: bool
+    condition: "Condition"
+
+
+@dataclass(frozen=True)
 class InSomeRow:
     """It is not known in which rows of `loop` this holds, but it does in one if `condition` is true."""
 
@@ -42,12 +51,15 @@ class Unknown:
     cause: fx.Node
 
 
-Condition = frozenset[Ran | InSomeRow | Unknown | bool]
+Condition = frozenset[Ran | Chosen | InSomeRow | Unknown | bool]
 """It holds if one of its terms does."""
 Sources = dict[fx.Node, Condition]
 """When a value is computed from each input. A `carried` marker stands for what earlier rows left in its variable."""
 
 ALWAYS: Condition = frozenset([True])
+
+IS_A_CHOICE = "jagfuse_is_a_choice"
+"""In the `meta` of a `torch.where` that stands for Python's choice between two tensors, as `max` makes."""
 
 
 def merged(parts: Iterable[Sources]) -> Sources:
@@ -56,6 +68,16 @@ def merged(parts: Iterable[Sources]) -> Sources:
         return first | second | {key: ALWAYS if True in terms else terms for key, terms in both.items()}
 
     return functools.reduce(either, filter(None, parts), {})
+
+
+def _split(left: Sources, right: Sources) -> tuple[Sources, Sources, Sources]:
+    """The terms that both have, and then the rest of each."""
+    common = {key: terms for key in left.keys() & right.keys() if (terms := left[key] & right[key])}
+
+    def rest(sources: Sources) -> Sources:
+        return {key: own for key, terms in sources.items() if (own := terms - common.get(key, frozenset()))}
+
+    return common, rest(left), rest(right)
 
 
 def _unknown(sources: Sources, cause: fx.Node) -> Sources:
@@ -102,6 +124,8 @@ class Dependence:
             return self._carry_out(node, *node.args[:3])
         if node.target is row_loop.last:
             return self._last(node, node.args[0], self._read_in(*node.args[:2]))
+        if IS_A_CHOICE in node.meta:
+            return self._choice(*node.args)
         sources = merged(self._read(each, scopes) for each in self._trace.tensor_inputs(node))
         for target in write_targets(node):
             self._writes.setdefault(memory(fake(self._trace.source(target))), []).append((sources, scopes))
@@ -154,13 +178,20 @@ class Dependence:
         return {key: terms for key, terms in sources.items() if not any(self._varies(each, scope) for each in terms)}
 
     def _either(self, first: fx.Node, chosen: Any, second: fx.Node, other: Any) -> Sources:
-        arms = {first: self._read_in(first, chosen), second: self._read_in(second, other)}
-        common = {key: terms & arms[second].get(key, frozenset()) for key, terms in arms[first].items()}
-        own = [
-            self._leave(arm, {key: rest for key, terms in sources.items() if (rest := terms - common.get(key, set()))})
-            for arm, sources in arms.items()
-        ]
-        return merged([{key: terms for key, terms in common.items() if terms}, *own])
+        common, left, right = _split(self._read_in(first, chosen), self._read_in(second, other))
+        return merged([common, self._leave(first, left), self._leave(second, right)])
+
+    def _choice(self, test: fx.Node, chosen: fx.Node, other: fx.Node) -> Sources:
+        def only_if(expected: bool, sources: Sources) -> Sources:
+            return {
+                key: frozenset(
+                    each if isinstance(each, Unknown) else Chosen(test, expected, frozenset([each])) for each in terms
+                )
+                for key, terms in sources.items()
+            }
+
+        common, left, right = _split(self._read(chosen, ()), self._read(other, ()))
+        return merged([common, only_if(True, left), only_if(False, right)])
 
     def _collect(self, node: fx.Node, item: Any, scope: fx.Node) -> Sources:
         sources = self._read_in(scope, item)

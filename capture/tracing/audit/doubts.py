@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
 
 from jagfuse.capture.tracing import values
-from jagfuse.capture.tracing.audit.copies import version
 from jagfuse.capture.tracing.values import Value, example
 from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.compat.tensors import version_of
+from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.diagnostics import Declined, Location
 from jagfuse.ir.symbols import fake
 
@@ -110,7 +110,7 @@ class Doubts:
 
 
 def _version(value: Any) -> int:
-    return version(value) if isinstance(value, Tensor) else 0
+    return version_of(value) if isinstance(value, Tensor) else 0
 
 
 def _common(flags: list[Value]) -> Value:

@@ -8,9 +8,10 @@ import torch
 from torch import fx
 
 from jagfuse.capture.entry.unreached import Flags
-from jagfuse.capture.tracing.audit.dependence import ALWAYS, Condition, Ran, Sources
+from jagfuse.capture.tracing.audit.dependence import ALWAYS, Chosen, Condition, Ran, Sources
 from jagfuse.capture.tracing.audit.trace import Trace
 from jagfuse.ir import row_loop
+from jagfuse.ir.editor import Editor, set_fake
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import fake, fake_mode_of
 
@@ -29,7 +30,7 @@ def return_flags(trace: Trace, conditions: Sources, results: Sequence[Sources]) 
     for source, condition in conditions.items():
         flags.inputs.setdefault(places(condition, source), []).append(inputs.index(source))
     for sources in results:
-        known = frozenset(term for terms in sources.values() for term in terms if isinstance(term, Ran))
+        known = frozenset(term for terms in sources.values() for term in terms if isinstance(term, Ran | Chosen))
         if known and ALWAYS not in sources.values():
             flags.results.add(places(known, next(iter(sources))))
     trace.output.args = (tuple(outputs),)
@@ -38,18 +39,17 @@ def return_flags(trace: Trace, conditions: Sources, results: Sequence[Sources]) 
 
 def require_flags(trace: Trace, conditions: Sources) -> None:
     """For a subgraph, whose results are fixed by its caller."""
-    writer = _Writer(trace)
+    writer, edit = _Writer(trace), Editor(trace.output)
     for nodes in dict.fromkeys(writer.flags(each, fake(source).device) for source, each in conditions.items()):
-        with trace.graph.inserting_before(trace.output):
-            some = _call(trace.graph, torch.any, _call(trace.graph, torch.stack, nodes))
-            message = "in a checkpointed region, no row uses a tensor that needs a gradient"
-            _call(trace.graph, ops.require.default, some, "AssumptionFailed", message)
+        some = edit.call(torch.any, edit.call(torch.stack, nodes))
+        message = "in a checkpointed region, no row uses a tensor that needs a gradient"
+        edit.call(ops.require.default, some, "AssumptionFailed", message)
 
 
 class _Writer:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._made: dict[Ran, fx.Node] = {}
+        self._made: dict[Ran | Chosen, fx.Node] = {}
 
     def flags(self, condition: Any, device: torch.device) -> tuple[fx.Node, ...]:
         """One for each term. The order is fixed, so that equal programs give equal graphs."""
@@ -57,13 +57,21 @@ class _Writer:
 
     def _order(self, term: Any) -> list[Any]:
         inner = [] if term.condition == ALWAYS else sorted(map(self._order, term.condition))
-        return [self._trace.nodes.index(term.scope), inner]
+        node, expected = (term.scope, True) if isinstance(term, Ran) else (term.test, term.expected)
+        return [self._trace.nodes.index(node), expected, inner]
 
-    def _flag(self, term: Ran, device: torch.device) -> fx.Node:
+    def _flag(self, term: Ran | Chosen, device: torch.device) -> fx.Node:
         if term not in self._made:
             inner = () if term.condition == ALWAYS else self.flags(term.condition, device)
-            self._made[term] = self._ran(term.scope, inner, device)
+            self._made[term] = (
+                self._ran(term.scope, inner, device) if isinstance(term, Ran) else self._chosen(term, inner)
+            )
         return self._made[term]
+
+    def _chosen(self, term: Chosen, inner: tuple[fx.Node, ...]) -> fx.Node:
+        edit = Editor.after(max([term.test, *inner]))
+        flag = edit.call(torch.eq, term.test, term.expected)
+        return edit.call(torch.logical_and, flag, *inner) if inner else flag
 
     def _ran(self, scope: fx.Node, inner: tuple[fx.Node, ...], device: torch.device) -> fx.Node:
         body, loop = scope.graph, self._trace.loops[scope.graph]
@@ -71,19 +79,13 @@ class _Writer:
         place = next(user for user in scope.users if user.target is row_loop.close).next
         while place.target is row_loop.ran:
             place = place.next
-        with body.inserting_before(place), fake_mode_of(self._trace.nodes):
-            flag = body.call_function(row_loop.ran, (scope, device, *operands))
-            flag.meta["example_value"] = row_loop.ran(None, device)
+        with fake_mode_of(self._trace.nodes):
+            flag = Editor(place, like=scope).call(
+                row_loop.ran, scope, device, *operands, value=row_loop.ran(None, device)
+            )
         loop.meta["body"].recompile()
         if len(self._trace.scopes[scope]) > 1:
             return flag
         body.output_node().args = ((*body.output_node().args[0], flag),)  # type: ignore[misc]
-        loop.meta["example_value"] += (fake(flag),)
-        with loop.graph.inserting_after(loop):
-            return _call(loop.graph, operator.getitem, loop, len(fake(loop)) - 1)
-
-
-def _call(graph: fx.Graph, function: Any, *args: Any) -> fx.Node:
-    node = graph.call_function(function, args)
-    node.meta["example_value"] = function(*fx.map_arg(args, fake))
-    return node
+        set_fake(loop, (*fake(loop), fake(flag)))
+        return Editor.after(loop).call(operator.getitem, loop, len(fake(loop)) - 1, value=fake(flag))

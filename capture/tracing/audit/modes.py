@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from jagfuse.capture.tracing.audit.copies import version
 from jagfuse.capture.tracing.audit.trace import Trace
 from jagfuse.ir import body_ops
+from jagfuse.ir.compat.targets import set_grad_enabled
+from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.effects import name_of
 from jagfuse.ir.symbols import fake
@@ -27,7 +28,7 @@ def current() -> tuple[Any, ...]:
 def check_switches(body: Iterable[fx.Node]) -> None:
     """Batched operators all run in the mode that the loop began in, which is the present one."""
     for node in body:
-        enables = node.target is torch._C._set_grad_enabled and node.args[0] and not torch.is_grad_enabled()
+        enables = node.target is set_grad_enabled and node.args[0] and not torch.is_grad_enabled()
         if enables or name_of(node) == "_enter_inference_mode":
             raise Declined("the loop turns gradients or inference mode on", "switch the mode outside the loop")
 
@@ -51,7 +52,7 @@ class Modes:
 
     def has_lost_history(self, trace: Trace) -> Tensor | None:
         """A stand-in that was made under `no_grad`, and is used or handed on with gradients."""
-        switches = [node for node in trace.nodes if node.target is torch._C._set_grad_enabled]
+        switches = [node for node in trace.nodes if node.target is set_grad_enabled]
         is_enabled = bool(switches) and not switches[0].args[0]
         for node in [*trace.nodes, trace.output] if switches and self._cut else ():
             if node in switches:
@@ -69,6 +70,6 @@ class Modes:
     def uses_a_changed_row(self) -> bool:
         """Autograd refuses such a view once its base is changed. Ask at the end of each body."""
         rows, self._rows = self._rows, []
-        changed = [row.node for row in rows if row.base.requires_grad and version(row.base) != row.base_version]
+        changed = [row.node for row in rows if row.base.requires_grad and version_of(row.base) != row.base_version]
         users = [user for node in changed for user in node.users]
         return any(user.target is body_ops.assign or getattr(fake(user), "requires_grad", False) for user in users)

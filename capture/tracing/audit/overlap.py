@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
 
 from jagfuse.capture.tracing.audit.copies import Copies
 from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.effects import name_of
 from jagfuse.ir.symbols import expression, fake, is_one, memory
 

@@ -18,6 +18,7 @@ from jagfuse.capture.tracing.audit.dependence import ALWAYS, Dependence, Unknown
 from jagfuse.capture.tracing.audit.trace import Scopes, Trace, write_targets
 from jagfuse.capture.tracing.sites import Site
 from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.editor import Editor
 from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import fake
 
@@ -157,6 +158,6 @@ def _mark_in(arm: fx.Node, index: fx.Node, marks: fx.Node, trace: Trace) -> None
     marks.target = torch.ops.aten.zero_.default
     torch.autograd.graph.increment_version(fake(tensor))
     operand = trace.operand(body, tensor)
-    with body.inserting_before(next(user for user in arm.users if user.target is row_loop.close)):
-        body.call_function(body_ops.assign, (operand, index, True))
+    end = next(user for user in arm.users if user.target is row_loop.close)
+    Editor(end).call(body_ops.assign, operand, index, True, value=None)
     trace.loops[body].meta["body"].recompile()

@@ -16,6 +16,7 @@ from jagfuse.capture.tracing.rows import Pieces, Stacked
 from jagfuse.capture.tracing.values import Value, call, example, method, plain
 from jagfuse.capture.tracing.variables import RowsVariable
 from jagfuse.ir import body_ops
+from jagfuse.ir.compat.targets import check_that
 from jagfuse.ir.diagnostics import Declined
 
 
@@ -41,7 +42,7 @@ def _uniform(context: Context, content: Stacked | Pieces) -> Value:
     length = as_number(context, method(content.lengths, "amax", 0))
     equal = method(call(operator.eq, content.lengths, length), "all")
     context.require(equal, "RuntimeError", "the rows of a list differ in size")
-    call(torch._check, call(operator.ge, length, 0))
+    call(check_that, call(operator.ge, length, 0))
     shape = [values.size(content.tensor, dim) for dim in range(example(content.tensor).dim())]
     shape[content.dim : content.dim + 1] = content.count(), length
     return method(method(content.tensor, "reshape", shape), "movedim", content.dim, 0)
@@ -102,7 +103,7 @@ def _pad_sequence(
     if isinstance(content, Stacked) or content.dim:
         return _stack(context, sequences, 0 if batch_first else 1)
     longest = as_number(context, method(method(content.lengths, "amax", 0), "clamp", 0, values.size(content.tensor)))
-    call(torch._check, call(operator.ge, longest, 0))
+    call(check_that, call(operator.ge, longest, 0))
     trailing = [values.size(content.tensor, dim) for dim in range(1, example(content.tensor).dim())]
     fill = (
         padding_value

@@ -10,6 +10,7 @@ import torch
 from torch._dynamo.variables import SymNodeVariable
 
 from jagfuse.capture.tracing import values
+from jagfuse.capture.tracing.audit.dependence import IS_A_CHOICE
 from jagfuse.capture.tracing.audit.doubts import UNKNOWN, type_of
 from jagfuse.capture.tracing.calls.table import Handler, handles
 from jagfuse.capture.tracing.context import Context
@@ -112,8 +113,11 @@ def _outside_loops(context: Context, beats: Callable[..., Any], operands: tuple[
     is_float = {(each.dtype.is_floating_point, each.dim()) for each in tensors} == {(True, 0)}
     if not is_float or len({each.dtype for each in tensors}) > 1:
         return NotImplemented
-    first, *others = (_as_tensor(each, tensors[0]) for each in operands)
-    return functools.reduce(lambda best, other: call(torch.where, call(beats, other, best), other, best), others, first)
+    best, *others = (_as_tensor(each, tensors[0]) for each in operands)
+    for other in others:
+        best = call(torch.where, call(beats, other, best), other, best)
+        values.node_of(best).meta[IS_A_CHOICE] = True
+    return best
 
 
 def _winner(context: Context, is_max: bool, first: Value, second: Value) -> Value:

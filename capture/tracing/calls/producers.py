@@ -18,6 +18,7 @@ from jagfuse.capture.tracing.rows import Pieces, Range, Records, RowSequence, St
 from jagfuse.capture.tracing.values import Value, call, example, method
 from jagfuse.capture.tracing.variables import Refusal, RowsVariable, wrap
 from jagfuse.ir import row_loop
+from jagfuse.ir.compat.tensors import ragged_dim
 
 SPLIT_MESSAGE = "the sizes given to split do not add up to the size of the tensor"
 
@@ -53,7 +54,7 @@ def _unbind(context: Context, tensor: Value, dim: Value = 0) -> Any:
     if getattr(nested, "layout", None) != torch.jagged or dim != 0 or nested.lengths() is not None:
         return NotImplemented
     items, offsets = method(tensor, "values"), method(tensor, "offsets")
-    ragged, lengths = nested._ragged_idx - 1, method(method(offsets, "diff"), "long")
+    ragged, lengths = ragged_dim(nested) - 1, method(method(offsets, "diff"), "long")
     message = "the offsets of a nested tensor do not cover its values"
     context.body.check(
         context.site(), row_loop.partition, lengths, values.size(items, ragged), "AssumptionFailed", message

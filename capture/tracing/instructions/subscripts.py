@@ -18,6 +18,7 @@ from jagfuse.capture.tracing.rows import RowSequence
 from jagfuse.capture.tracing.values import Value, call, example, plain, variable
 from jagfuse.capture.tracing.variables import RowsVariable, wrap
 from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.compat.targets import check_that
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import expression
 
@@ -38,7 +39,7 @@ def _with_known_sign(bound: Value) -> Value:
     bound = values.method(bound, "item") if values.is_tensor(bound) else bound
     if row_loop.is_data_dependent(example(bound)):
         is_negated = expression(example(bound)).could_extract_minus_sign()
-        call(torch._check, call(operator.lt if is_negated else operator.ge, bound, 0))
+        call(check_that, call(operator.lt if is_negated else operator.ge, bound, 0))
     return bound
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from jagfuse.ir import body_ops
+from jagfuse.ir.compat.dispatch import without_modes
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
 from jagfuse.passes.batching.batch import Batch
@@ -46,7 +46,7 @@ def _constant(tensor: Tensor) -> Tensor:
         raise Declined(
             f"the loop builds a constant of over {MAX_CONSTANT_ELEMENTS} elements", "build it before the loop"
         )
-    with _disable_current_modes():
+    with without_modes():
         data = tensor.tolist()
     return body_ops.tensor_of(data, tensor.dtype, tensor.device)
 

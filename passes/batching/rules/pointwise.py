@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
+from jagfuse.ir.compat.operators import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import accumulator
 from jagfuse.ir.symbols import SYMBOLIC, memory

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.gates import gated_product
 from jagfuse.ir.jagged import accumulator
 from jagfuse.passes.batching.batch import Batch
@@ -21,6 +22,7 @@ aten = torch.ops.aten
 
 @rule(aten.mm.default, aten.bmm.default)
 def _product(batch: Batch, step: Step, left: View, right: View) -> View:
+    _refuse_mixed_types(left, right)
     batch.require_equal(left.shape[-1], right.shape[-2])
     side = shared_matrix(batch, left, right)
     inner = min(left.shape[-1], right.shape[-2], key=batch.varies)
@@ -37,6 +39,12 @@ def _product(batch: Batch, step: Step, left: View, right: View) -> View:
         lambda a, b: a.to(wide) * b.to(wide), left.unsqueezed(left.rank), right.unsqueezed(right.rank - 2)
     )
     return batch.copy(batch.reduce(terms, [dim], "sum").without([dim]), left.dtype)
+
+
+def _refuse_mixed_types(left: View | Tensor, right: View | Tensor) -> None:
+    """Eager raises, though fake tensors do not."""
+    if left.dtype != right.dtype:
+        raise Declined(f"a matrix product mixes {left.dtype} and {right.dtype}", "convert one of them")
 
 
 def shared_matrix(batch: Batch, left: View, right: View) -> int | None:
@@ -68,6 +76,7 @@ def _with_weight(batch: Batch, step: Step, rows: View, weight: View) -> View:
 
 
 def _with_bias(product: Tensor, bias: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    _refuse_mixed_types(product, bias)
     product = product if alpha == 1 else product * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 

@@ -9,9 +9,9 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torch.utils._sympy.functions import FloorDiv, Max
 
 from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.compat.symbolic import functions
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import expression, is_one
@@ -111,7 +111,7 @@ def _slice(
     if not isinstance(stride, int):
         raise Declined("a slice's step is not a constant")
     if all(map(batch.is_fixed, (first, last, size, expression(step.result.shape[dim])))):
-        first = Max(first + size, 0) if guard_or_false(batch.number(first) < 0) else first
+        first = functions.Max(first + size, 0) if guard_or_false(batch.number(first) < 0) else first
         return view.narrowed(dim, first, expression(step.result.shape[dim]), stride)
     first, last = _clamped(batch, first, size), _clamped(batch, last, size)
     length = last if first == 0 else batch.derive(lambda low, high: (high - low).clamp(min=0), first, last)
@@ -154,7 +154,7 @@ def _reshape(batch: Batch, step: Step, view: View, sizes: Sequence[Any]) -> View
             batch.require_that(lambda n: n != 0, [size], "RuntimeError", "cannot infer a size from an empty row")
         traced = expression(step.result.shape[wanted.index(-1)])
         ratio = sympy.cancel(math.prod(view.shape, start=ONE) / math.prod(others, start=ONE))
-        inferred = ratio if ratio.is_integer else FloorDiv(math.prod(view.shape), math.prod(others))
+        inferred = ratio if ratio.is_integer else functions.FloorDiv(math.prod(view.shape), math.prod(others))
         wanted[wanted.index(-1)] = traced if batch.is_fixed(traced) else inferred
     return reshape(batch, view, tuple(size if size in view.shape else batch.count(size) for size in wanted))
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from jagfuse.ir.compat.operators import core_aten_decompositions, schema_of, without_vmap_fallback
+from jagfuse.ir.compat.trees import tree_flatten, tree_map_only, tree_unflatten
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import SYMBOLIC
 from jagfuse.passes.batching.batch import Batch
@@ -42,7 +42,7 @@ def _lookup(table: dict[Any, Any], op: Any) -> Any:
 
 
 def _family(op: Any) -> str | None:
-    if op._schema.is_mutable:
+    if schema_of(op).is_mutable:
         return IN_PLACE
     return POINTWISE if torch.Tag.pointwise in op.tags else None
 
@@ -98,14 +98,10 @@ def _with_vmap(batch: Batch, step: Step, *args: Any, **kwargs: Any) -> Any:
         results = tree_map_only(torch.Tensor, batch.shared, call(*data))
     else:
         # vmap's own fallback is a loop over the rows, which is what this pass removes.
-        functorch: Any = torch._C._functorch
-        had_fallback = functorch._is_vmap_fallback_enabled()
-        functorch._set_vmap_fallback_enabled(False)
         try:
-            batched = torch.vmap(call, in_dims=tuple(None if is_shared else 0 for is_shared in shared))(*data)
+            with without_vmap_fallback():
+                batched = torch.vmap(call, in_dims=tuple(None if is_shared else 0 for is_shared in shared))(*data)
         except (RuntimeError, ValueError) as error:
             raise Declined(f"{step.op} has no batching rule", hint) from error
-        finally:
-            functorch._set_vmap_fallback_enabled(had_fallback)
         results = tree_map_only(torch.Tensor, lambda tensor: batch.wrap(tensor, frame), batched)
     return tree_map_only(View, lambda view: batch.borrow(view, *views), results) if step.op.is_view else results

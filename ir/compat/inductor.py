@@ -1,0 +1,41 @@
+"""Inductor and AOTAutograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._functorch import config as autograd_config
+from torch._functorch._aot_autograd.schemas import OutputType
+from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
+from torch._inductor import list_mode_options
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.pattern_matcher import stable_topological_sort
+
+
+def boxed(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+    """`function`, as AOTAutograd calls a compiled graph: on one list."""
+
+    def run(args: list[Any]) -> Any:
+        return function(*args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def needs_no_wrappers(inputs: Sequence[Any]) -> bool:
+    """Of the graph that AOTAutograd is compiling.
+
+    Its wrappers unpack subclasses, write inputs back, rebuild views of inputs and switch the gradient mode.
+    """
+    context = TracingContext.try_get()
+    if context is None or (facts := context.fw_metadata) is None:
+        return False
+    return (
+        not any(map(torch.utils._python_dispatch.is_traceable_wrapper_subclass, inputs))
+        and not any(each.mutates_data or each.mutates_metadata for each in facts.input_info)
+        and all(each.output_type is OutputType.non_alias and each.raw_type is not int for each in facts.output_info)
+        and facts.grad_enabled_mutation is None
+        and not facts.tokens
+    )

@@ -1,0 +1,32 @@
+"""Short cuts for a launch, where the usual way would take longer than a small kernel does."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_dir
+
+implementation_of = operator.attrgetter("_cdata")
+"""The address of a tensor's C++ object. The address of this number is a handle for torch's stable C interface."""
+
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+"""Takes a shape, strides and a dtype, and goes past the dispatcher."""
+
+_modes, _profiler = torch._C._len_torch_dispatch_stack, torch.autograd.profiler
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode or the profiler wants to see each operator that is called."""
+    return bool(_modes()) or _profiler._is_profiler_enabled
+
+
+def shorten(op: Any, wrap: Callable[[Any], Any]) -> None:
+    """Makes a call of the operator `op` from Python go to `wrap(dispatch)`, where it would go to `dispatch`."""
+    op._op = wrap(op._op)
+
+
+def trace_artifact(name: str, encoding: str, payload: str) -> None:
+    """Adds a file to what `TORCH_TRACE` records."""
+    about = {"name": name, "encoding": encoding}
+    torch._logging.trace_structured("artifact", lambda: about, payload_fn=lambda: payload, expect_trace_id=False)
