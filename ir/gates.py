@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from jagfuse.ir.jagged import column
+from jagfuse.ir.reductions import column
 
 
 @custom_op("jagfuse::gate", mutates_args=())

@@ -13,6 +13,7 @@ from torch.library import custom_op
 
 from jagfuse.ir.compat.operators import OpOverload, OpOverloadPacket
 from jagfuse.ir.errors import CHECKS, BadLookup
+from jagfuse.ir.reductions import REDUCTIONS, accumulator, column
 
 ops = torch.ops.jagfuse
 
@@ -31,27 +32,6 @@ _WAITS = (torch.Tag.cudagraph_unsafe,)
 def is_ours(target: Any) -> bool:
     """Whether a node's target is a jagfuse operator, with or without its overload."""
     return isinstance(target, OpOverload | OpOverloadPacket) and str(target).startswith("jagfuse.")
-
-
-def identity(kind: str, dtype: torch.dtype) -> float:
-    """What a reduction gives for an empty row."""
-    if kind == "sum":
-        return 0
-    largest = kind.endswith("max")
-    if dtype == torch.bool:
-        return not largest
-    if dtype.is_floating_point:
-        return -torch.inf if largest else torch.inf
-    return torch.iinfo(dtype).min if largest else torch.iinfo(dtype).max
-
-
-def accumulator(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-
-
-def column(vector: Tensor, like: Tensor) -> Tensor:
-    """`[n]` as `[n, 1, ...]`, to broadcast against `like`."""
-    return vector[(slice(None), *[None] * (like.dim() - 1))]
 
 
 def _row_of_item(lengths: Tensor, total: int) -> Tensor:
@@ -107,11 +87,11 @@ def broadcast(tensor: Tensor, lengths: Tensor, total: int) -> Tensor:
 
 @custom_op("jagfuse::reduce", mutates_args=(), tags=_WAITS)
 def reduce(items: Tensor, lengths: Tensor, kind: str) -> Tensor:
-    """`[total, ...]` to `[rows, ...]`. Ties share the gradient of `amax` and `amin`; the first gets that of `max`."""
-    wide = items.to(accumulator(items.dtype))
-    result = wide.new_full((len(lengths), *items.shape[1:]), identity(kind, items.dtype))
+    """`[total, ...]` to `[rows, ...]`, by one of `REDUCTIONS`."""
+    reduction, wide = REDUCTIONS[kind], items.to(accumulator(items.dtype))
+    result = wide.new_full((len(lengths), *items.shape[1:]), reduction.identity(items.dtype))
     index = column(_row_of_item(lengths, len(items)), items).expand_as(items)
-    return result.scatter_reduce_(0, index, wide, kind if kind == "sum" else "a" + kind[-3:]).to(items.dtype)
+    return result.scatter_reduce_(0, index, wide, reduction.scatter).to(items.dtype)
 
 
 @custom_op("jagfuse::scan", mutates_args=(), tags=_WAITS)
@@ -168,39 +148,18 @@ put.register_fake(lambda tensor, indices, values, accumulate: tensor.new_empty(t
 require.register_fake(lambda condition, error, message: None)
 
 
-def attains(items: Tensor, extreme: Tensor, lengths: Tensor) -> Tensor:
-    """Which items are their row's maximum or minimum. NaN beats every number, as in eager."""
-    return (items == broadcast(extreme, lengths, items.shape[0])) | (items != items)
-
-
-def first_where(mask: Tensor, lengths: Tensor) -> Tensor:
-    """The place of each row's first true item."""
-    place = column(positions(lengths, mask.shape[0]), mask)
-    return reduce(torch.where(mask, place, torch.iinfo(torch.int64).max), lengths, "amin")
-
-
 def _save_lengths(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(inputs[1])
 
 
 def _save_reduce(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    items, lengths, ctx.kind = inputs
-    ctx.total = items.shape[0]
-    ctx.save_for_backward(lengths, None if ctx.kind == "sum" else items)
+    items, lengths, kind = inputs
+    ctx.reduction, ctx.total = REDUCTIONS[kind], items.shape[0]
+    ctx.save_for_backward(items if ctx.reduction.reads_items else None, lengths)
 
 
 def _reduce_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    lengths, items = ctx.saved_tensors
-    if ctx.kind == "sum":
-        return broadcast(grad, lengths, ctx.total), None, None
-    # The extreme is found again, so that forward need not store it. Lowering makes both sides read the same items.
-    winners = attains(items, reduce(items, lengths, ctx.kind), lengths)
-    if ctx.kind in ("max", "min"):
-        first = broadcast(first_where(winners, lengths), lengths, ctx.total)
-        winners = column(positions(lengths, ctx.total), items) == first
-    else:
-        grad = grad / reduce(winners.long(), lengths, "sum").clamp(min=1)
-    return torch.where(winners, broadcast(grad, lengths, ctx.total), 0), None, None
+    return ctx.reduction.gradient(grad, *ctx.saved_tensors, ctx.total), None, None
 
 
 def _scan_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

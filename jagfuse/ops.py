@@ -10,6 +10,7 @@ from torch import Tensor
 
 from jagfuse.ir import jagged
 from jagfuse.ir.compat.dispatch import is_fake
+from jagfuse.ir.reductions import accumulator, column
 from jagfuse.ir.transfers import moved
 from jagfuse.kernels import rebatch as rebatch_kernel
 
@@ -68,8 +69,8 @@ def segment_sum(values: Tensor, lengths: Tensor) -> Tensor:
 
 def segment_mean(values: Tensor, lengths: Tensor) -> Tensor:
     """An empty row gives NaN, as `mean` does."""
-    total = segment_sum(values.to(jagged.accumulator(values.dtype)), lengths)
-    return (total / jagged.column(moved(lengths, total.device), total)).to(
+    total = segment_sum(values.to(accumulator(values.dtype)), lengths)
+    return (total / column(moved(lengths, total.device), total)).to(
         values.dtype if values.is_floating_point() else torch.get_default_dtype()
     )
 
@@ -86,7 +87,7 @@ def segment_min(values: Tensor, lengths: Tensor) -> Tensor:
 
 def segment_softmax(values: Tensor, lengths: Tensor) -> Tensor:
     """A softmax over the items of each row."""
-    lengths, wide, total = _rows(lengths, values), values.to(jagged.accumulator(values.dtype)), values.shape[0]
+    lengths, wide, total = _rows(lengths, values), values.to(accumulator(values.dtype)), values.shape[0]
     weights = (wide - jagged.broadcast(jagged.reduce(wide.detach(), lengths, "amax"), lengths, total)).exp()
     return (weights / jagged.broadcast(jagged.reduce(weights, lengths, "sum"), lengths, total)).to(values.dtype)
 

@@ -6,6 +6,7 @@ import errno
 import functools
 import hashlib
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -16,6 +17,12 @@ from pathlib import Path
 from jagfuse.ir.compat.runtime import inductor_cache_dir
 from jagfuse.ir.diagnostics import warn_once
 
+DEFAULT_LIMIT_MIB = 512
+
+_PACKAGE = Path(__file__).parent.parent
+_SOURCES = (".py", ".h", ".cpp")
+# The user may have chosen a folder that holds other files too.
+_ENTRY = re.compile(r"(jagfuse_)?[0-9a-f]{32}\.(so|py|choice)")
 _ROOM_BYTES = 16 << 20
 _SCRATCH = ".jagfuse-part"
 _ABANDONED_AFTER_SECONDS = 3600
@@ -24,6 +31,14 @@ _ABANDONED_AFTER_SECONDS = 3600
 def digest(*parts: str | bytes) -> str:
     data = b"\0".join(part.encode() if isinstance(part, str) else part for part in parts)
     return hashlib.sha256(data).hexdigest()[:32]
+
+
+@functools.cache
+def source_digest(root: Path = _PACKAGE) -> str:
+    """Covers the name and the text of every source file under `root`, at any depth."""
+    paths = sorted(Path(parent, name) for parent, _, names in os.walk(root, followlinks=True) for name in names)
+    sources = (path for path in paths if path.suffix in _SOURCES)
+    return digest(*(part for path in sources for part in (str(path.relative_to(root)), path.read_bytes())))
 
 
 def folder() -> Path:
@@ -83,6 +98,34 @@ def atomically(path: Path) -> Iterator[Path]:
         os.replace(name, path)
     finally:
         Path(name).unlink(missing_ok=True)
+    _drop_least_recently_used(path)
+
+
+def note_use(path: Path) -> Path:
+    """Many file systems do not record reads, so the time of the last write stands for that of the last use."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return path
+
+
+def _limit() -> int:
+    text = os.environ.get("JAGFUSE_CACHE_MIB") or str(DEFAULT_LIMIT_MIB)
+    if not text.strip().isdecimal():
+        raise ValueError(f"JAGFUSE_CACHE_MIB must be a whole number of MiB, not {text!r}")
+    return int(text) << 20
+
+
+def _drop_least_recently_used(newest: Path) -> None:
+    """A library that is loaded stays usable when its file goes."""
+    entries = []
+    for entry in os.scandir(newest.parent):
+        with contextlib.suppress(OSError):  # Another process may be doing the same.
+            entries += [(entry.stat(), Path(entry))] if _ENTRY.fullmatch(entry.name) else []
+    excess = sum(status.st_size for status, _ in entries) - _limit()
+    for status, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
+        if excess > 0 and path != newest:
+            path.unlink(missing_ok=True)
+            excess -= status.st_size
 
 
 @functools.cache

@@ -50,7 +50,7 @@ def load(source: str) -> ctypes.CDLL:
 
 def _build_at(path: Path, source: str, command: list[str]) -> Path:
     if _is_whole(path):
-        return path
+        return cache.note_use(path)
     log.info("compiling C++ kernel %s", path.name)
     with cache.atomically(path) as scratch:
         arguments = [*command, "-I", str(INCLUDE), "-x", "c++", "-", "-o", str(scratch)]

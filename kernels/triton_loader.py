@@ -126,4 +126,4 @@ def _saved(path: Path, source: str) -> Path:
     if not path.is_file() or path.read_bytes() != source.encode():
         with cache.atomically(path) as scratch:
             scratch.write_bytes(source.encode())
-    return path
+    return cache.note_use(path)

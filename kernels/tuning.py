@@ -25,7 +25,7 @@ LONG_ROW_ELEMENTS = 2**16
 SKEWED_CALLS = 8
 # Looking for a batch of a class to time costs a wait. After this many misses, ever fewer calls look.
 _EAGER_LOOKS = 16
-_REPEATS = 5
+_WARM_UP_MILLISECONDS, _TIMED_MILLISECONDS = 1, 5
 # Another way must win by this much, so that noise seldom decides.
 _MARGIN = 0.95
 
@@ -76,7 +76,9 @@ class Tuner:
         """Whether an earlier process has timed this class. The disk is asked once."""
         if batch not in self._misses:
             with contextlib.suppress(OSError, ValueError):
-                self._chosen[batch] = range(self._count).index(int(self._path(device, batch).read_text()))
+                self._chosen[batch] = range(self._count).index(
+                    int(cache.note_use(self._path(device, batch)).read_text())
+                )
         return batch in self._chosen
 
     def _time(self, device: torch.device, expected: _BatchClass, trial: Trial) -> int:
@@ -117,12 +119,7 @@ def wait_for(device: torch.device) -> None:
 
 
 def milliseconds(run: Callable[[], object]) -> float:
-    """On the current device and stream. The first run, which compiles, does not count."""
-    run()
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-    for _ in range(_REPEATS):
-        run()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / _REPEATS
+    """On the current device and stream, from cold caches. The first run, which compiles, does not count."""
+    from triton.testing import do_bench
+
+    return do_bench(run, warmup=_WARM_UP_MILLISECONDS, rep=_TIMED_MILLISECONDS, return_mode="median")

@@ -1,8 +1,6 @@
 """Hands a graph to Inductor, with the row-kernel fuser as one of its passes."""
 
-import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,19 +31,7 @@ class _FuseRows(CustomGraphPass):
         """Covers all that decides what the pass does, since a cache hit skips it."""
         theirs = "" if self._users_pass is None else getattr(self._users_pass, "uuid", lambda: None)()
         facts = (self._options, theirs, cpp.compiler() is None, triton_loader.interpreting())
-        return None if theirs is None else cache.digest(_source_digest(), repr(facts))
-
-
-@functools.cache
-def _source_digest() -> str:
-    root = Path(__file__).parent.parent
-    return cache.digest(
-        *(
-            path.read_bytes()
-            for folder in ("ir", "kernels", "lowering")
-            for path in sorted((root / folder).glob("*.py"))
-        )
-    )
+        return None if theirs is None else cache.digest(cache.source_digest(), repr(facts))
 
 
 def compile_with_inductor(

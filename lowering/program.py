@@ -1,4 +1,4 @@
-"""The row-kernel IR: for each row, a few stores of scalar expressions over named axes.
+"""A fused program: for each row, a few stores of scalar expressions over named axes.
 
 Attention pooling is one store, over the axes `row` and `d`:
 
@@ -6,7 +6,7 @@ Attention pooling is one store, over the axes `row` and `d`:
     where score = sum_k(table[ids[start + j], k] * query[row, k])
 
 Expressions are interned, so equal ones are identical, and each knows the axes that it varies over. That is
-all a renderer needs to turn reductions into sweeps, and to choose what to keep between them.
+all a scheduler needs to turn reductions into sweeps, and to choose what to keep between them.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from jagfuse.ir.jagged import accumulator
+from jagfuse.ir.reductions import accumulator
 
 INDEX = torch.int64
 _USUAL_EXTENT = 64
@@ -39,7 +39,7 @@ class Expr:
     load    buffer    *index
     check   failure   index, bound, *axes          `index`, once it is known to be below `bound`
     window  failure   start, count, bound, *axes   `start`, once `count` places from it are below `bound`
-    reduce  kind      body, axis
+    reduce  combine   body, axis                   joins the values of `body` with a pointwise operation
     round   dtype     value                        drops the bits that half precision lacks
 
     The trailing axes of a check keep it from being hoisted out of a loop that may not run.

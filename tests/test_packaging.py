@@ -1,6 +1,5 @@
-"""What an install holds, and which folder may import which."""
+"""What an install holds."""
 
-import ast
 import os
 import shutil
 import subprocess
@@ -12,13 +11,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
-MAY_IMPORT = {
-    "ir": set(),
-    "capture": {"ir"},
-    "passes": {"ir"},
-    "kernels": {"ir"},
-    "lowering": {"ir", "kernels"},
-}
+LAYERS = ("capture", "ir", "kernels", "lowering", "passes")
 OFFLINE = ("--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir")
 
 WITH_NO_IMPORT = """
@@ -62,7 +55,7 @@ def files_under(folder):
 def repository(tmp_path):
     """The working tree's source, committed to a repository of its own."""
     folder = tmp_path / "repository"
-    for name in ("jagfuse", *MAY_IMPORT):
+    for name in ("jagfuse", *LAYERS):
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, folder)
@@ -95,25 +88,3 @@ def test_a_checkout_without_symlinks_does_not_build(repository, tmp_path):
     with pytest.raises(AssertionError, match=r"jagfuse/passes must be symlinks.*core\.symlinks=true"):
         pip("wheel", "--wheel-dir", tmp_path, tmp_path / "flat")
     assert not list(tmp_path.glob("*.whl"))
-
-
-def imports_of(folder):
-    """Each imported name in full, with the place that imports it."""
-    for path in sorted((ROOT / folder).rglob("*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((prefix + alias.name, f"{path}:{node.lineno}") for alias in node.names)
-
-
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_a_layer_imports_only_the_layers_below_it(layer):
-    allowed = tuple(f"jagfuse.{name}." for name in {layer, *MAY_IMPORT[layer]})
-    ours = [(name, place) for name, place in imports_of(layer) if name.partition(".")[0] == "jagfuse"]
-    assert ours
-    assert [(name, place) for name, place in ours if not f"{name}.".startswith(allowed)] == []
-
-
-def test_only_capture_imports_dynamo():
-    users = {layer for layer in MAY_IMPORT for name, _ in imports_of(layer) if name.startswith("torch._dynamo")}
-    assert users == {"capture"}

@@ -71,9 +71,4 @@ struct Share {
   }
 };
 
-template <class T>
-T sum(T a, T b) {
-  return a + b;
-}
-
 }  // namespace jf

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from jagfuse.ir import jagged
+from jagfuse.ir.reductions import REDUCTIONS, Reduction, accumulator
 from jagfuse.ir.symbols import expression, fake, is_one, same
 from jagfuse.lowering.fusing import pointwise
 from jagfuse.lowering.program import (
@@ -150,7 +151,7 @@ class Inliner:
 
     def _load(self, node: fx.Node, index: Index) -> Expr:
         buffer = buffer_of(node)
-        return make("load", *within(buffer, index), dtype=jagged.accumulator(buffer.dtype), attr=buffer)
+        return make("load", *within(buffer, index), dtype=accumulator(buffer.dtype), attr=buffer)
 
 
 def _innermost(index: Expr) -> Expr:
@@ -272,17 +273,14 @@ def _iota(inliner: Inliner, node: fx.Node, index: Index, _: Any) -> Expr:
     return cast(add(start, multiply(index[0], step)), fake(node).dtype)
 
 
-REDUCTIONS: dict[Any, str] = {
-    aten.sum.default: "sum",
-    aten.sum.dim_IntList: "sum",
-    aten.mean.dim: "sum",
-    aten.amax.default: "max",
-    aten.amin.default: "min",
-    aten.any.dim: "max",
+DENSE_REDUCTIONS: dict[Any, Reduction] = {
+    **{operator: each for each in REDUCTIONS.values() for operator in each.operators},
+    aten.mean.dim: REDUCTIONS["sum"],
+    aten.any.dim: REDUCTIONS["amax"],
 }
 
 
-@_rule(*REDUCTIONS)
+@_rule(*DENSE_REDUCTIONS)
 def _reduce_lanes(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, *_: Any) -> Expr:
     shape, dims, dtype = fake(source).shape, reduced_dims(node), fake(node).dtype
     if not shape:
@@ -291,24 +289,26 @@ def _reduce_lanes(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node
     kept = iter(index if len(index) < len(shape) else (at for dim, at in enumerate(index) if dim not in axes))
     result = cast(inliner.value(source, tuple(axes.get(dim) or next(kept) for dim in range(len(shape)))), dtype)
     for axis in reversed(axes.values()):
-        result = result if axis is ZERO else _reduction(REDUCTIONS[node.target], result, axis)
+        result = result if axis is ZERO else _reduction(DENSE_REDUCTIONS[node.target], result, axis)
     if node.target is aten.mean.dim:
         result = pointwise.div(result, cast(size(math.prod(shape[dim] for dim in dims)), dtype))
     return rounded(result, dtype)
 
 
-def _reduction(kind: str, body: Expr, axis: Expr) -> Expr:
+def _reduction(reduction: Reduction, body: Expr, axis: Expr) -> Expr:
     if body.dtype != torch.bool:
-        return make("reduce", body, axis, dtype=body.dtype, attr=kind)
-    if kind == "min":
-        return pointwise.eq(_reduction("max", pointwise.eq(body, False), axis), False)
-    return pointwise.lt(const(0, torch.int32), _reduction("max", cast(body, torch.int32), axis))
+        return make("reduce", body, axis, dtype=body.dtype, attr=reduction.combine)
+    if reduction.identity(torch.bool):  # Of flags, it asks whether all are true, and otherwise whether any is.
+        return pointwise.eq(_reduction(REDUCTIONS["amax"], pointwise.eq(body, False), axis), False)
+    return pointwise.lt(const(0, torch.int32), _reduction(REDUCTIONS["amax"], cast(body, torch.int32), axis))
 
 
 @_rule(ops.reduce.default)
 def _reduce(inliner: Inliner, node: fx.Node, index: Index, items: fx.Node, lengths: fx.Node, kind: str) -> Expr:
     flat = inliner.items(lengths, index[0])
-    return rounded(_reduction(kind[-3:], inliner.value(items, (flat, *index[1:])), flat.args[1]), fake(node).dtype)
+    return rounded(
+        _reduction(REDUCTIONS[kind], inliner.value(items, (flat, *index[1:])), flat.args[1]), fake(node).dtype
+    )
 
 
 def parent_of(lead: Expr, lengths: fx.Node) -> Expr | None:

@@ -1,4 +1,4 @@
-"""ATen's pointwise operators in terms of the few primitives that both renderers know."""
+"""ATen's pointwise operators in terms of the few primitives that the loop IR has."""
 
 from collections.abc import Callable
 from typing import Any

@@ -10,7 +10,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from jagfuse.ir.jagged import accumulator, is_ours, ops
+from jagfuse.ir.jagged import is_ours, ops
+from jagfuse.ir.reductions import accumulator
 from jagfuse.ir.symbols import fake, is_one, same
 from jagfuse.lowering.fusing import inline, ties
 
@@ -66,7 +67,7 @@ class Region:
             if any(self._is_outside(user) or (user in escaping and not self.is_stored(user)) for user in node.users):
                 escaping.add(node)
             if node not in self.layouts:
-                reduces_region = node.target in inline.REDUCTIONS and node.args[0] in self.layouts
+                reduces_region = node.target in inline.DENSE_REDUCTIONS and node.args[0] in self.layouts
                 if inline.supported(node) and _is_cheap(node, node not in escaping) and not reduces_region:
                     self.absorbed.add(node)
             elif node.target is ops.reduce.default or (node in escaping and self._is_costly(node)):
@@ -118,7 +119,7 @@ class Region:
             return lengths is None or inline.parent_of(index[0], lengths) is not None
         if node not in self.absorbed:
             return False
-        if node.target in inline.REDUCTIONS:  # Anywhere else, each sum would be taken many times.
+        if node.target in inline.DENSE_REDUCTIONS:  # Anywhere else, each sum would be taken many times.
             return all(place.op in ("row", "const") for place in index)
         if node.target in inline.RESHAPES and not _only_moves_ones(node):
             return node.args[0] in self.layouts or node.args[0] in self.absorbed
@@ -165,7 +166,7 @@ class Region:
         before, after = fake(source), fake(node)
         if not (after.dim() and same(before.shape[0], after.shape[0])):
             return False
-        if node.target in inline.REDUCTIONS:
+        if node.target in inline.DENSE_REDUCTIONS:
             return 0 not in inline.reduced_dims(node)
         if node.target in (aten.permute.default, aten.select.int):
             dims: Any = node.args[1]
@@ -199,7 +200,7 @@ def _is_side_by_side(node: fx.Node) -> bool:
 
 
 def _is_cheap(node: fx.Node, only_feeds_region: bool) -> bool:
-    if node.target in inline.REDUCTIONS:  # Lengths are summed where they are used, to save a call.
+    if node.target in inline.DENSE_REDUCTIONS:  # Lengths are summed where they are used, to save a call.
         return only_feeds_region and fake(node.args[0]).dtype in (torch.int32, torch.int64)
     return node.target in inline.VIEWS or only_feeds_region or not fake(node).is_floating_point()
 

@@ -42,7 +42,9 @@ class ProgramBuilder:
 
     def _inlines(self, node: fx.Node, index: Index) -> bool:
         # Only C++ has a place for work that comes before the rows.
-        waits = node.target in inline.REDUCTIONS and node in self._region.absorbed and not self._inliner.has_prefix
+        waits = (
+            node.target in inline.DENSE_REDUCTIONS and node in self._region.absorbed and not self._inliner.has_prefix
+        )
         possible = self._region.can_inline(node, index) and not waits
         if node not in self._region.anchors and possible:
             return True

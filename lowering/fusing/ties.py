@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from jagfuse.ir.jagged import ops
+from jagfuse.ir.reductions import REDUCTIONS
 from jagfuse.ir.symbols import fake
 from jagfuse.lowering.fusing import inline
 
@@ -51,8 +52,9 @@ def _is_float(node: fx.Node) -> bool:
 
 
 def _is_extreme(node: fx.Node) -> bool:
-    kind = node.args[2] if node.target is ops.reduce.default else inline.REDUCTIONS.get(node.target, "sum")
-    return kind != "sum"
+    if node.target is ops.reduce.default:
+        return REDUCTIONS[str(node.args[2])].picks
+    return node.target in inline.DENSE_REDUCTIONS and inline.DENSE_REDUCTIONS[node.target].picks
 
 
 def _is_exact(node: fx.Node) -> bool:

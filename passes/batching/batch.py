@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.jagged import accumulator
+from jagfuse.ir.reductions import REDUCTIONS, accumulator
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
 from jagfuse.ir.symbols import SYMBOLIC, memory
 from jagfuse.ir.transfers import moved
@@ -135,13 +135,9 @@ class Batch(Memory):
         """Keeps `dims`, with size 1. An empty row gives the identity."""
         frame = self.frame_for([view], view.shape, last=dims)
         data = self.read(view, frame)
-        wide = data.to(accumulator(data.dtype)) if kind == "sum" else data
+        wide = data if REDUCTIONS[kind].picks else data.to(accumulator(data.dtype))
         if dense := [dim + 1 for dim in dims if dim not in frame.levels]:
-            if kind in ("max", "min"):
-                (dim,) = dense
-                wide = getattr(wide, kind)(dim, keepdim=True).values
-            else:
-                wide = getattr(wide, kind)(dense, keepdim=True)
+            wide = REDUCTIONS[kind].dense(wide, dense, True)
         rest = Frame(frame.scope, view.shape, {dim: level for dim, level in frame.levels.items() if dim not in dims})
         return self.wrap(frame.bottom.reduce(wide, rest.bottom, kind).to(data.dtype), rest)
 

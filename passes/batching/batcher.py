@@ -10,7 +10,7 @@ from torch import Tensor
 from jagfuse.ir import row_loop
 from jagfuse.ir.compat.trees import tree_map_only
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.jagged import accumulator, identity
+from jagfuse.ir.reductions import REDUCTIONS, accumulator
 from jagfuse.passes.batching import control
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.carries import Carry, Dataflow
@@ -87,7 +87,7 @@ class Batcher:
         if carry.fold == "cat":
             empty = batch.copy(initial.resized(min(carry.dim, initial.rank - 1), sympy.Integer(0)))
         else:
-            empty = batch.full(initial.shape, identity(carry.fold or "sum", initial.dtype), initial.dtype)
+            empty = batch.full(initial.shape, REDUCTIONS[carry.fold or "sum"].identity(initial.dtype), initial.dtype)
         share, is_large = self._look_ahead(step, carry, empty) if carry.is_read else (None, False)
         self._carries[id(step.result)] = (carry, initial, share)
         value = empty if share is None else self._before(step, carry, initial, share)

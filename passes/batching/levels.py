@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from jagfuse.ir.jagged import ops
+from jagfuse.ir.reductions import REDUCTIONS
 from jagfuse.ir.symbols import expression
 
 
@@ -97,10 +98,10 @@ class Level:
         return data
 
     def reduce(self, data: Tensor, target: "Level", kind: str) -> Tensor:
-        """To an ancestor, with one of the kinds of `jagfuse.reduce`."""
+        """To an ancestor, by one of `REDUCTIONS`."""
         for level in reversed(self.below(target)):
-            if level.is_uniform and kind in ("sum", "amax", "amin"):
-                data = getattr(level.grouped(data), kind)(1).to(data.dtype)
+            if level.is_uniform and REDUCTIONS[kind].operators:
+                data = REDUCTIONS[kind].dense(level.grouped(data), [1], False).to(data.dtype)
             else:
                 data = ops.reduce(data, level.lengths, kind)
         return data

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.jagged import accumulator, ops
+from jagfuse.ir.jagged import ops
+from jagfuse.ir.reductions import accumulator
 from jagfuse.ir.symbols import is_one, same
 from jagfuse.passes.batching.levels import Level, deepest
 from jagfuse.passes.batching.scalars import Scalars

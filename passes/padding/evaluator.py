@@ -12,8 +12,8 @@ from jagfuse.ir.calls import call_of, part
 from jagfuse.ir.compat.trees import tree_leaves, tree_map_only
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.effects import name_of, storages
-from jagfuse.ir.jagged import accumulator, identity
 from jagfuse.ir.modes import mode_of
+from jagfuse.ir.reductions import REDUCTIONS, accumulator
 from jagfuse.ir.symbols import expression, fake, is_one, same
 from jagfuse.passes.batching import control
 from jagfuse.passes.batching.batch import Batch
@@ -395,7 +395,7 @@ class Evaluator:
         places = batch.arange(value.items.shape[value.item_dim]).rearranged(
             [0, *[None] * (extreme.rank - 1 - value.item_dim)]
         )
-        last = identity("amin", torch.long)
+        last = REDUCTIONS["amin"].identity(torch.long)
         hits = batch.map(
             lambda item, best, at: torch.where((item == best) | (item != item), at, last), value.items, extreme, places
         )

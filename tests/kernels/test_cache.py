@@ -8,6 +8,7 @@ import stat
 import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -150,3 +151,34 @@ def test_another_users_folder_is_not_used(folder, monkeypatch):
     with pytest.warns(RuntimeWarning, match="another user"):
         assert cpp.load(SOURCE).answer() == 42
     assert not list(folder.iterdir())
+
+
+def test_past_its_limit_the_cache_drops_what_was_least_recently_used(folder, monkeypatch):
+    monkeypatch.setenv("JAGFUSE_CACHE_MIB", "1")
+    sources = [f'extern "C" {{ char filler[400000] = {{{number}}}; }}' for number in (1, 2, 3)]
+    first, second = (Path(cpp.load(source)._name) for source in sources[:2])
+    (foreign := folder / "notes.py").write_bytes(bytes(2 << 20))
+    for age, path in enumerate((second, first, foreign), 1):
+        os.utime(path, (time.time() - 100 * age,) * 2)
+    cpp.load(sources[0])
+    third = Path(cpp.load(sources[2])._name)
+    assert set(folder.iterdir()) == {first, third, foreign}
+
+
+def test_a_limit_that_is_no_number_is_named(monkeypatch):
+    monkeypatch.setenv("JAGFUSE_CACHE_MIB", "1G")
+    with pytest.raises(ValueError, match="JAGFUSE_CACHE_MIB"):
+        cpp.load(SOURCE)
+
+
+def test_the_key_of_a_graph_covers_every_source_file(tmp_path):
+    package = shutil.copytree(Path(jagfuse.__file__).parent, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc"))
+    sources = [path for path in package.rglob("*") if path.is_file() and path.name != "py.typed"]
+    assert max(len(path.relative_to(package).parts) for path in sources) >= 4
+    keys = {cache.source_digest.__wrapped__(package)}
+    assert keys == {cache.source_digest()}
+    for path in {(each.parent, each.suffix): each for each in sources}.values():
+        path.write_bytes(path.read_bytes() + b"\n")
+        key = cache.source_digest.__wrapped__(package)
+        assert key not in keys, path
+        keys.add(key)

@@ -7,7 +7,7 @@ from support import assert_same, observe, threads
 
 from jagfuse.ir.jagged import ops
 from jagfuse.kernels import row_launchers, triton_loader, watch
-from jagfuse.lowering import triton, triton_schedules
+from jagfuse.lowering.scheduling import blocks, long_rows
 
 FEW_LONG, MANY_LONG = (3, 0, 9001, 1, 4500), (4200, 2, *[4100] * 12)
 
@@ -64,8 +64,8 @@ def schedule(monkeypatch):
     """Forces the schedule that its argument picks from a kernel's list, and gives those that were launched."""
     launched, launch = [], row_launchers.TritonLauncher._launch
     if triton_loader.interpreting():  # Full-sized grids would take minutes.
-        monkeypatch.setattr(triton, "LONG_ROW_ELEMENTS", 64 * 16)
-        for module in (triton_schedules, row_launchers):
+        monkeypatch.setattr(blocks, "LONG_ROW_ELEMENTS", 64 * 16)
+        for module in (long_rows, row_launchers):
             monkeypatch.setattr(module, "PARTS", 2)
             monkeypatch.setattr(module, "QUEUED_ROWS", 2)
 

@@ -8,8 +8,9 @@ from support import assert_same, observe, ragged
 
 from jagfuse.capture import records
 from jagfuse.kernels import watch
-from jagfuse.lowering.cpp import CppRenderer
-from jagfuse.lowering.triton import TritonRenderer
+from jagfuse.lowering.loops import Const, op
+from jagfuse.lowering.scheduling.blocks import BlockScheduler
+from jagfuse.lowering.scheduling.threads import ThreadScheduler
 
 
 @pytest.fixture
@@ -19,14 +20,15 @@ def unsteady_sums(monkeypatch):
 
     def unsteady(compute):
         def with_error(self, expr, scope):
-            name = compute(self, expr, scope)
-            is_sum = expr.op == "reduce" and expr.attr == "sum" and expr.args[1].op == "lane"
-            return f"({name} + {name} * {next(errors) % 16 * 2.0**-22})" if is_sum else name
+            value = compute(self, expr, scope)
+            is_sum = expr.op == "reduce" and expr.attr == "add" and expr.args[1].op == "lane"
+            error = op("mul", value, Const(next(errors) % 16 * 2.0**-22, expr.dtype))
+            return op("add", value, error, dtype=expr.dtype) if is_sum else value
 
         return with_error
 
-    for renderer in (CppRenderer, TritonRenderer):
-        monkeypatch.setattr(renderer, "compute", unsteady(renderer.compute))
+    for scheduler in (ThreadScheduler, BlockScheduler):
+        monkeypatch.setattr(scheduler, "compute", unsteady(scheduler.compute))
     with torch._inductor.config.patch(fx_graph_cache=False):
         yield
 

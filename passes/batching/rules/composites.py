@@ -9,7 +9,7 @@ from torch import Tensor
 
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.jagged import accumulator
+from jagfuse.ir.reductions import accumulator
 from jagfuse.ir.symbols import expression
 from jagfuse.passes.batching.rules.reductions import dims_of
 from jagfuse.passes.batching.rules.table import composite

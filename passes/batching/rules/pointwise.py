@@ -7,7 +7,7 @@ from torch import Tensor
 
 from jagfuse.ir.compat.operators import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.jagged import accumulator
+from jagfuse.ir.reductions import accumulator
 from jagfuse.ir.symbols import SYMBOLIC, memory
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.hazards import is_own_row

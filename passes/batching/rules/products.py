@@ -11,7 +11,7 @@ from torch import Tensor
 
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.gates import gated_product
-from jagfuse.ir.jagged import accumulator
+from jagfuse.ir.reductions import accumulator
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.rules.table import composite, rule
 from jagfuse.passes.batching.tape import Step

@@ -1,5 +1,6 @@
 """Reductions, scans and sorts. Along a dense dimension they are the same operator, one dimension over."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from jagfuse.ir import body_ops
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.jagged import column
+from jagfuse.ir.reductions import REDUCTIONS, column
 from jagfuse.ir.row_loop import is_data_dependent
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.rules.table import composite, rule
@@ -33,18 +34,18 @@ def _require_items(batch: Batch, view: View, dims: Sequence[int], error: str) ->
         batch.require_that(lambda n: n > 0, [size], error, "a row is empty, so it has no maximum or minimum")
 
 
-@rule(aten.sum.default, aten.sum.dim_IntList)
-def _sum(batch: Batch, step: Step, view: View, dims: Any = None, keepdim: bool = False, **_: Any) -> View:
-    dims = dims_of(view.rank, dims)
+def _reduce(kind: str, batch: Batch, step: Step, view: View, dims: Any = None, keepdim: bool = False, **_: Any) -> View:
+    error, dims = "RuntimeError" if dims is None else "IndexError", dims_of(view.rank, dims)
+    if REDUCTIONS[kind].picks:
+        _require_items(batch, view, dims, error)
     view = view if view.dtype == step.result.dtype else batch.copy(view, step.result.dtype)
-    return _finished(batch.reduce(view, dims, "sum"), dims, keepdim)
+    return _finished(batch.reduce(view, dims, kind), dims, keepdim)
 
 
-@rule(aten.amax, aten.amin, aten.max.default, aten.min.default)
-def _extreme(batch: Batch, step: Step, view: View, dims: Any = None, keepdim: bool = False) -> View:
-    _require_items(batch, view, dims_of(view.rank, dims), "RuntimeError" if dims is None else "IndexError")
-    dims = dims_of(view.rank, dims)
-    return _finished(batch.reduce(view, dims, "a" + step.op.overloadpacket.__name__[-3:]), dims, keepdim)
+for _kind, _reduction in REDUCTIONS.items():
+    rule(*_reduction.operators)(functools.partial(_reduce, _kind))
+rule(aten.max.default)(functools.partial(_reduce, "amax"))
+rule(aten.min.default)(functools.partial(_reduce, "amin"))
 
 
 @rule(body_ops.largest)
@@ -78,14 +79,12 @@ composite(aten.argmax)(lambda *args: _place_of(torch.max, *args))
 composite(aten.argmin)(lambda *args: _place_of(torch.min, *args))
 
 
-@rule(aten.cumprod, aten.logcumsumexp, aten.cummax, aten.cummin, aten.prod.dim_int)
+@rule(aten.cumprod, aten.logcumsumexp, aten.cummax, aten.cummin)
 def _along_dense(batch: Batch, step: Step, view: View, dim: int, *args: Any, **kwargs: Any) -> Any:
     if not view.rank or batch.varies(view.shape[dim]):
         raise Declined(f"{step.op} has no batching rule along a dimension whose size differs from row to row")
     dim %= view.rank
     frame = batch.frame_for([view], view.shape)
-    if step.op is aten.prod.dim_int:
-        return _finished(batch.wrap(batch.read(view, frame).prod(dim + 1, True, **kwargs), frame), [dim], any(args))
     result = step.op(batch.read(view, frame), dim + 1, *args, **kwargs)
     return batch.wrap(result, frame) if isinstance(result, Tensor) else [batch.wrap(each, frame) for each in result]
 

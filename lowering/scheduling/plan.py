@@ -1,4 +1,4 @@
-"""What the C++ renderer decides before it writes: what threads may share, and how memory is best reached."""
+"""What the CPU's scheduler finds out first: what threads may share, and how memory is best reached."""
 
 import collections
 import math

@@ -1,14 +1,14 @@
-"""Renders a program, and describes its launch in a form that can live in a cached graph."""
+"""Schedules and renders a program, and describes its launch in a form that can live in a cached graph."""
 
 import torch
 
 from jagfuse.ir.symbols import expression, fake
 from jagfuse.kernels.row_kernel import Result, RowKernel, Schedule, Size
-from jagfuse.lowering.cpp import CppRenderer
 from jagfuse.lowering.fusing.inline import is_aligned
+from jagfuse.lowering.loops import Parallel
 from jagfuse.lowering.program import Buffer, Expr, Output, Program
-from jagfuse.lowering.triton import TritonRenderer
-from jagfuse.lowering.triton_schedules import other_schedules
+from jagfuse.lowering.rendering import render
+from jagfuse.lowering.scheduling import Way, schedule
 
 
 def describe(program: Program, target: str, device: torch.device, waits: bool, tuned: bool = True) -> RowKernel:
@@ -25,10 +25,9 @@ def describe(program: Program, target: str, device: torch.device, waits: bool, t
         return Result(_name(output.buffer.dtype), [size(extent) for extent in shape], fill, copy)
 
     reports = bool(program.failures) and (waits or device.type == "cpu")
-    renderer = CppRenderer(program) if target == "cpp" else TritonRenderer(program, reports)
-    source, schedules = renderer.render(), []
-    if isinstance(renderer, TritonRenderer):
-        schedules = [Schedule(source, renderer.rows_per_program), *(other_schedules(program, reports) if tuned else ())]
+    ways = schedule(program, target, reports, tuned)
+    schedules = [_on_gpu(way) for way in ways] if target == "triton" else []
+    source, zeroed = schedules[0].source if schedules else render(ways[0].nest, target), ways[0].nest.zeroed
     return RowKernel(
         name=program.name,
         target=target,
@@ -36,12 +35,20 @@ def describe(program: Program, target: str, device: torch.device, waits: bool, t
         source=source,
         parameters={name: None if dtype is None else _name(dtype) for name, dtype in program.parameters()},
         unit_dims=[buffer.unit_dim for buffer in program.inputs],
-        results=[result(output, output.buffer in renderer.fills) for output in program.outputs],
+        results=[result(output, program.names[output.buffer] in zeroed) for output in program.outputs],
         rows=size(program.row.extent),
-        schedules=list({schedule.source: schedule for schedule in schedules}.values()),
+        schedules=list({each.source: each for each in schedules}.values()),
         work_per_element=program.work_per_element() if schedules else [],
         aligned=[name for buffer in program.inputs for name in _aligned_strides(program, buffer)],
         failures=[[failure.error, failure.message] for failure in program.failures] if reports else [],
+    )
+
+
+def _on_gpu(way: Way) -> Schedule:
+    (grid,) = way.nest.body
+    assert isinstance(grid, Parallel)
+    return Schedule(
+        render(way.nest, "triton"), grid.step, [render(each, "triton") for each in way.phases], way.workspace
     )
 
 

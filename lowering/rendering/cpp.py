@@ -1,0 +1,176 @@
+"""Prints a loop nest as C++, over the headers in `kernels/include/`."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+
+from jagfuse.lowering import loops
+from jagfuse.lowering.loops import Const, Op, Value, Var, op
+from jagfuse.lowering.rendering.text import INFIX, Renderer
+
+_TYPES = {
+    torch.float16: "jf::Half",
+    torch.bfloat16: "jf::BFloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.bool: "bool",
+    **{getattr(torch, name): f"{name}_t" for name in ("uint8", "int8", "int16", "int32", "int64")},
+}
+_FUNCTIONS = {
+    **{name: f"jf::{name}" for name in ("fits", "prefetch", "prefetch_next_page", "write_lines")},
+    **{"prefix": "survey.prefix", "extend_prefix": "survey.extend", "runs_in_order": "survey.in_order"},
+    **{"first_of_share": "share.first", "stop_of_share": "share.stop", "leads": "share.leads"},
+}
+_FORMATS = {
+    "neg": "-{0}",
+    "not": "!{0}",
+    "where": "{0} ? {1} : {2}",
+    "larger": "{1} > {0} ? {1} : {0}",
+    "smaller": "{1} < {0} ? {1} : {0}",
+    "zero": "jf::zero({0}, {1}, threads)",
+    "total": "{type}(survey.totals[{0}])",
+    "set_total": "survey.totals[{0}] = {1}",
+    "add_run": "survey.runs[{0}].add({1}, {2})",
+    "runs_cover": "survey.runs[{0}].cover({1})",
+    "should_defer": "share.may_defer && {0} > {1}",
+    "deferred": "jf::kDeferred",
+}
+_OPENMP = {"larger": "max", "smaller": "min"}
+
+
+class CppRenderer(Renderer):
+    indent = "  "
+    infix = INFIX | {"quotient": "/"}
+    loose = ("neg", "where", "larger", "smaller", "cast")
+
+    def kernel(self) -> None:
+        """The body of a survey or a parallel loop is a function of its own."""
+        self.line('#include "row_kernel.h"')
+        self.line()
+        self.line(f"using Survey = jf::Survey<{self.listed(*self.nest.survey)}>;")
+        for loop in self.nest.body:
+            if isinstance(loop, loops.Survey):
+                self._outlined(loop, "static inline int survey_row", "Survey& survey, int64_t {}, jf::Scratch& scratch")
+            elif isinstance(loop, loops.Parallel):
+                parameters = "const Survey& survey, int64_t {}, jf::Scratch& scratch, const jf::Share& share"
+                self._outlined(loop, "JF_OUTLINE int run_row", parameters)
+        with self._function(f'extern "C" int {self.nest.name}', "int threads"):
+            self.line("Survey survey;")
+            if self.nest.survey[2]:
+                self.line("jf::Scratch scratch;")
+            self.block(self.nest.body)
+
+    def _outlined(self, loop: loops.Survey | loops.Parallel, head: str, parameters: str) -> None:
+        with self._function(head, parameters.format(loop.index.name)):
+            self.block([*loop.body, loops.Return(0)])
+
+    @contextlib.contextmanager
+    def _function(self, head: str, parameters: str) -> Iterator[None]:
+        self.line()
+        with self.indented(f"{head}(const int64_t* arguments, {parameters}) {{", "}"):
+            for place, parameter in enumerate(self.nest.parameters):
+                if (var := parameter.var).is_array:
+                    element = "const " * (not parameter.is_written) + _element_type(var)
+                    self.line(f"auto* {var.name} = reinterpret_cast<{element}*>(arguments[{place}]);")
+                else:
+                    self.line(f"const int64_t {var.name} = arguments[{place}];")
+            yield
+
+    def suite(self, head: str, block: loops.Block) -> None:
+        with self.indented(f"{head} {{", "}"):
+            self.block(block)
+
+    def on_survey(self, survey: loops.Survey) -> None:
+        self.line(f"if (int status = survey.take<survey_row>(arguments, {self.value(survey.stop)})) return status;")
+
+    def on_parallel(self, loop: loops.Parallel) -> None:
+        threads = "threads" if loop.only_if is None else f"{self.operand(loop.only_if)} ? threads : 1"
+        function = f"jf::for_rows<run_row, {str(loop.shares_steps).lower()}>"
+        self.line(f"return {function}(arguments, survey, {self.value(loop.stop)}, {threads});")
+
+    def on_loop(self, loop: loops.Loop) -> None:
+        if loop.is_vector:
+            operators = {var.name: _OPENMP.get(str(how)) or self.infix[str(how)] for var, how in loop.carried.items()}
+            self.line("#pragma omp simd" + "".join(f" reduction({how} : {name})" for name, how in operators.items()))
+        index = loop.index.name
+        step = f"++{index}" if loop.step == 1 else f"{index} += {loop.step}"
+        self.suite(
+            f"for (int64_t {index} = {self.value(loop.start)}; {index} < {self.operand(loop.stop)}; {step})", loop.body
+        )
+
+    def on_if(self, branch: loops.If) -> None:
+        head = f"if ({self.value(branch.condition)})"
+        match branch:
+            case loops.If(body=[loops.Return(status)], otherwise=[]):
+                self.line(f"{head} return {self.value(status)};")
+            case _:
+                self.suite(head, branch.body)
+                if branch.otherwise:
+                    self.suite("else", branch.otherwise)
+
+    def on_let(self, let: loops.Let) -> None:
+        self.line(f"const {_TYPES[let.var.dtype]} {let.var.name} = {self.value(let.value)};")
+
+    def on_declare(self, declare: loops.Declare) -> None:
+        value = "" if declare.value is None else f" = {self.value(declare.value)}"
+        self.line(f"{_TYPES[declare.var.dtype]} {declare.var.name}{value};")
+
+    def on_allocate(self, allocate: loops.Allocate) -> None:
+        name, element = allocate.var.name, _element_type(allocate.var)
+        if allocate.slot is None:
+            return self.line(f"alignas(64) {element} {name}[{self.value(loops.chained('mul', allocate.extents))}];")
+        self.line(f"auto* {name} = scratch.get<{element}>({allocate.slot}, {{{self.listed(*allocate.extents)}}});")
+        self.line(f"if (!{name}) return jf::kOutOfMemory;")
+
+    def on_update(self, update: loops.Update) -> None:
+        self._assign(update.var, update.value, update.combine)
+
+    def on_store(self, store: loops.Store) -> None:
+        self._assign(
+            op("load", store.array, store.offset, dtype=loops.dtype_of(store.array)), store.value, store.combine
+        )
+
+    def _assign(self, place: Var | Op, value: Value, combine: str | None) -> None:
+        if combine is not None and combine not in self.infix:
+            value, combine = op(combine, place, value, dtype=place.dtype), None
+        self.line(f"{self.value(place)} {self.infix[combine] if combine else ''}= {self.value(value)};")
+
+    def on_do(self, do: loops.Do) -> None:
+        self.line(
+            f"if (int status = {self.value(do.call)}) return status;" if do.may_fail else f"{self.value(do.call)};"
+        )
+
+    def on_return(self, end: loops.Return) -> None:
+        self.line(f"return {self.value(end.status)};")
+
+    def call(self, value: Op) -> str:
+        if value.name in _FORMATS:
+            return _FORMATS[value.name].format(*map(self.operand, value.args), type=_TYPES[value.dtype])
+        return f"{_FUNCTIONS.get(value.name) or f'jf::{value.name}<{_TYPES[value.dtype]}>'}({self.listed(*value.args)})"
+
+    def op_cast(self, cast: Op, value: Value) -> str:
+        kind = _TYPES[cast.dtype]
+        if loops.dtype_of(value) == torch.bool:  # GCC cannot vectorise the conversion.
+            return f"{self.operand(value)} ? {kind}(1) : {kind}(0)"
+        return f"static_cast<{kind}>({self.value(value)})"
+
+    def op_round(self, rounding: Op, value: Value) -> str:
+        return f"{_TYPES[rounding.attr]}::rounded({self.value(value)})"
+
+    def op_merge(self, merge: Op, partial: Var, count: Value) -> str:
+        kind, combined = _TYPES[merge.dtype], self.value(op(merge.attr, Var("a"), Var("b"), dtype=merge.dtype))
+        combine = f"[]({kind} a, {kind} b) {{ return {combined}; }}"
+        return f"share.merge({'&' * (not partial.is_array)}{partial.name}, {self.value(count)}, {combine})"
+
+    def const(self, constant: Const) -> str:
+        value, kind = constant.value, _TYPES[constant.dtype]
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"jf::kNaN<{kind}>" if math.isnan(value) else f"({'-' * (value < 0)}jf::kInfinity<{kind}>)"
+        text = "INT64_MIN" if value == -(2**63) and isinstance(value, int) else repr(value).lower()
+        return f"{kind}({text})"
+
+
+def _element_type(array: Var) -> str:
+    return "uint8_t" if array.dtype == torch.bool else _TYPES[array.dtype]

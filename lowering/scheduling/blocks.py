@@ -1,0 +1,253 @@
+"""Schedules a row kernel for a GPU.
+
+A program takes a few rows. Every value is a tile `[rows, items, *lanes]`, with size 1 where it does not
+vary. Lanes that fit stay in registers; items, and lanes that do not fit, are swept a block at a time.
+Additions to a place that two rows may share are atomic, so their order can vary from run to run.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from jagfuse.kernels.tuning import LONG_ROW_ELEMENTS
+from jagfuse.lowering import loops
+from jagfuse.lowering.loops import Const, Loop, Op, Update, Value, Var, chained, op
+from jagfuse.lowering.program import INDEX, Expr, Failure, Program, Requirement, Store, walk
+from jagfuse.lowering.scheduling.scheduler import Scheduler, Scope, identity, loses_nan, only_nan
+
+# 8 elements for each thread of 4 warps. Chosen to compile without spills; not yet tuned on a GPU.
+BLOCK_ELEMENTS = 1024
+BLOCK_ITEMS = 8
+DYNAMIC_BLOCK_LANES = 64
+
+_STATUS, _SAW_LONG_ROW = Var("status", torch.int32, True), Var("saw_long_row", torch.int32, True)
+
+
+@dataclass
+class BlockScope(Scope):
+    """`masks` says where each open axis is in range, and where each check has passed."""
+
+    masks: dict[Expr, Value] = field(default_factory=dict)
+
+
+class BlockScheduler(Scheduler[BlockScope]):
+    more_arrays: tuple[Var, ...] = ()
+
+    def __init__(self, program: Program, reports: bool, block_items: int) -> None:
+        super().__init__(program)
+        self._reports = reports
+        axes = [expr for expr in program.exprs if expr.is_axis]
+        lanes = [axis for axis in axes if axis.op == "lane"]
+        items = [axis for axis in axes if axis.op == "item" and axis not in program.serial]
+        self.dims = {program.row: 0} | dict.fromkeys(items, 1) | {axis: 1 + bool(items) + axis.attr for axis in lanes}
+        """The dimension of a tile that each axis runs along. An axis with items of its own has none."""
+        self.blocks = _choose_blocks(program, lanes, items, block_items)
+        self.resident = [axis for axis in lanes if axis.extent.op == "const" and axis.extent.attr <= self.blocks[axis]]
+        """The lanes that fit in one block, and so need no loop."""
+
+    def nest(self) -> loops.Nest:
+        self.programs()
+        arrays = [*[_STATUS] * self._reports, _SAW_LONG_ROW, *self.more_arrays]
+        parameters = [*self.parameters(), *(loops.Parameter(each, is_written=True) for each in arrays)]
+        return loops.Nest(self.program.name, parameters, self.block)
+
+    def programs(self) -> None:
+        row = self.program.row
+        with self.inside(
+            loops.Parallel(Var("first_row"), self.value(row.extent, BlockScope()), self.blocks[row])
+        ) as grid:
+            scope = self.open_rows(grid.index)
+            if items := self.program.own_items():
+                self.note_long_rows(items, scope)
+            self.statements(scope)
+
+    def note_long_rows(self, items: Sequence[Expr], scope: BlockScope) -> Value:
+        """Tells the tuner if there are any, and gives their mask."""
+        limits = {axis: LONG_ROW_ELEMENTS // self.program.item_elements(axis) for axis in items}
+        tests = [op("gt", self.value(axis.extent, scope), limit) for axis, limit in limits.items()]
+        is_long = self.let("long", op("and", chained("or", tests), scope.masks[self.program.row]))
+        self.add(loops.Store(_SAW_LONG_ROW, self.zeros([self.program.row], torch.int32), 1, mask=is_long))
+        return is_long
+
+    def open_rows(self, first: Value) -> BlockScope:
+        scope = self._open(self.program.row, first, BlockScope())
+        for axis in self.resident:
+            scope = self._open(axis, 0, scope)
+        return scope
+
+    def statements(self, scope: BlockScope) -> None:
+        for statements in self.sweeps():
+            self._sweep(statements, scope)
+
+    def steps(self, axis: Expr) -> tuple[Value, int]:
+        """Where this program's first block of `axis` starts, and how far apart its blocks are."""
+        return Const(0), self.blocks.get(axis, 1)
+
+    def _sweep(self, statements: Sequence[Requirement | Store], scope: BlockScope) -> None:
+        first, exprs = statements[0], [expr for each in statements for expr in each.operands]
+        # Lanes go outside, so that a reduction over items is not repeated for each block of items.
+        axes = sorted((axis for axis in first.axes if axis not in self.resident), key=lambda axis: axis.op == "item")
+        if isinstance(first, Store) and first.mode == "scan":
+            with self._loops(axes[:-1], exprs, scope) as outer:
+                return self._scan(first, axes[-1], outer)
+        with self._loops(axes, exprs, scope) as inner:
+            for each in statements:
+                if isinstance(each, Store):
+                    self.store(each, self.value(each.value, inner), inner)
+                else:
+                    self._fail_unless(self.value(each.condition, inner), each.failure, each.axes, inner)
+
+    def _scan(self, store: Store, item: Expr, scope: BlockScope) -> None:
+        dtype, dim = store.value.dtype, self.dims.get(item)
+        total = self.declare("total", zeros := self.zeros({self.program.row, *store.axes} - {item}, dtype))
+        with self._loops([item], store.operands, scope) as inner:
+            mask = self._mask([item, *store.axes], (), inner)
+            terms = self.let("v", op("where", mask, self.value(store.value, inner), zeros, dtype=dtype))
+            sums = terms if dim is None else op("running_sum", terms, attr=dim)
+            self.store(store, self.let("v", op("add", total, sums, dtype=dtype)), inner)
+            self.add(Update(total, terms if dim is None else op("fold", terms, attr=("add", dim)), "add"))
+
+    def store(self, store: Store, value: Value, scope: BlockScope) -> None:
+        axes = {self.program.row, *store.axes}
+        offset, mask = (
+            self.spread(self.offset(store.buffer, store.index, scope), axes),
+            self._mask(axes, store.index, scope),
+        )
+        tile = op("broadcast", _converted(value, store.buffer.dtype), attr=self.shape(axes))
+        self.add(loops.Store(self.array(store.buffer), offset, tile, "add" if store.mode == "add" else None, mask))
+
+    @contextlib.contextmanager
+    def _loops(self, axes: Sequence[Expr], exprs: Sequence[Expr], scope: BlockScope) -> Iterator[BlockScope]:
+        if not axes:
+            yield scope
+            return
+        axis = axes[0]
+        self._hoist([axis, *exprs], axis, scope)
+        # Rows that have failed a check may have any length, so they do not count.
+        parents = axis.axes - {axis}
+        passed = [check for check in scope.masks if not check.is_axis and check.axes <= parents]
+        extent = self.value(axis.extent, scope)
+        longest = op("largest", op("where", self._mask(parents, passed, scope), extent, 0)) if parents else extent
+        (start, step), stop = self.steps(axis), self.let("stop", longest)
+        with (
+            self.inside(Loop(self.fresh("first"), start, stop, step)) as loop,
+            self._loops(axes[1:], exprs, self._open(axis, loop.index, scope)) as inner,
+        ):
+            yield inner
+
+    def _open(self, axis: Expr, first: Value, scope: BlockScope) -> BlockScope:
+        """The scope in which `axis` is a block from `first`. A reduction may open an axis that is already open."""
+        places = op("add", first, self.places_along(axis, self.blocks[axis])) if axis in self.dims else first
+        index = self.let({"row": "row", "item": "j", "lane": "d"}[axis.op], places)
+        inside = op("lt", index, self.value(axis.extent, scope), dtype=torch.bool)
+        mask = chained("and", [inside, *self._masks(axis.axes - {axis} if axis.op == "item" else (), (), scope)])
+        values, masks = (
+            {expr: value for expr, value in known.items() if axis not in expr.axes}
+            for known in (scope.values, scope.masks)
+        )
+        return BlockScope(scope.axes | {axis}, values | {axis: index}, masks | {axis: self.let("mask", mask)})
+
+    def places_along(self, axis: Expr, count: int) -> Op:
+        return op("tile", attr=(count, self.dims[axis], 1 + max(self.dims.values())))
+
+    def _hoist(self, exprs: Iterable[Expr], axis: Expr, scope: BlockScope) -> None:
+        pending, seen = list(exprs)[::-1], set()
+        while pending:
+            if (expr := pending.pop()) not in seen:
+                seen.add(expr)
+                if expr.axes <= scope.axes - {axis}:
+                    self.value(expr, scope)
+                else:
+                    pending += reversed(expr.args)
+
+    def shape(self, axes: Iterable[Expr]) -> tuple[int, ...]:
+        sizes = {self.dims[axis]: self.blocks[axis] for axis in axes if axis in self.dims}
+        return tuple(sizes.get(dim, 1) for dim in range(1 + max(self.dims.values())))
+
+    def zeros(self, axes: Iterable[Expr], dtype: torch.dtype = INDEX) -> Op:
+        return op("zeros", dtype=dtype, attr=self.shape(axes))
+
+    def spread(self, offset: Value, axes: Iterable[Expr]) -> Op:
+        """An offset need not vary along all the axes of its access, but must have their shape."""
+        return op("add", offset, self.zeros(axes))
+
+    def _masks(self, axes: Iterable[Expr], index: Iterable[Expr], scope: BlockScope) -> list[Value]:
+        wanted = {*axes, *(expr for expr in walk(index) if expr.op in ("check", "window"))}
+        return [mask for expr, mask in scope.masks.items() if expr in wanted]
+
+    def _mask(self, axes: Iterable[Expr], index: Iterable[Expr], scope: BlockScope) -> Value:
+        return chained("and", self._masks(axes, index, scope))
+
+    def _fail_unless(self, condition: Value, failure: Failure, axes: Iterable[Expr], scope: BlockScope) -> None:
+        axes = {self.program.row, *axes}
+        failed = self.let("failed", chained("and", [op("eq", condition, 0), *self._masks(axes, (), scope)]))
+        if self._reports:
+            self.add(loops.Store(_STATUS, self.zeros(axes, torch.int32), self.program.code(failure), mask=failed))
+        else:
+            self.add(loops.Assert(op("eq", failed, 0), failure.message))
+
+    def compute(self, expr: Expr, scope: BlockScope) -> Value:
+        if expr.op == "reduce":
+            return self.reduce(expr, scope)
+        operands = [self.value(arg, scope) for arg in expr.args]
+        if expr.op in ("check", "window"):
+            start, count, bound = operands[:3] if expr.op == "window" else (operands[0], 1, operands[1])
+            inside = [op("ge", start, 0), op("le", start, op("sub", bound, count))]
+            if expr.op == "window":
+                fits: Value = op("or", op("eq", count, 0), chained("and", [op("gt", count, 0), *inside]))
+            else:
+                fits = chained("and", inside)
+            scope.masks[expr] = self.let("fits", fits)
+            self._fail_unless(scope.masks[expr], expr.attr, expr.axes, scope)
+            return start
+        if expr.op == "load":
+            offset, masks = (
+                self.spread(self.offset(expr.attr, expr.args, scope), expr.axes),
+                self._masks(expr.axes, expr.args, scope),
+            )
+            load = op(
+                "load", self.array(expr.attr), offset, *[chained("and", masks)] * bool(masks), dtype=expr.attr.dtype
+            )
+            return self.let("v", _converted(load, expr.dtype))
+        return self.let("v", self.pointwise(expr, scope))
+
+    def reduce(self, expr: Expr, scope: BlockScope) -> Value:
+        (term, axis), empty = expr.args, identity(expr)
+        total = self.declare("total", op("broadcast", empty, dtype=expr.dtype, attr=self.shape(expr.axes | {axis})))
+        with self._loops([] if axis in self.resident else [axis], [term], scope) as inner:
+            value = op("where", self._mask([axis], (), inner), self.value(term, inner), empty, dtype=expr.dtype)
+            self.add(Update(total, self.let("v", value), expr.attr))
+        return self.fold(expr, total) if axis in self.dims else total
+
+    def fold(self, expr: Expr, total: Value) -> Value:
+        """Reduces a tile of partial results of `expr` along its axis."""
+        dim = self.dims[expr.args[1]]
+        parts = [op("fold", total, dtype=expr.dtype, attr=(loops.IGNORING_NAN.get(expr.attr, expr.attr), dim))]
+        parts += [op("fold", only_nan(total), attr=("add", dim))] if loses_nan(expr) else []
+        return self.let("v", op("cast", chained("add", parts), dtype=expr.dtype))
+
+
+def _choose_blocks(program: Program, lanes: list[Expr], items: list[Expr], block_items: int) -> dict[Expr, int]:
+    blocks = {
+        axis: 1 << max(axis.extent.attr - 1, 0).bit_length() if axis.extent.op == "const" else DYNAMIC_BLOCK_LANES
+        for axis in lanes
+    }
+    shapes = [[axis for axis in lanes if axis in expr.axes] for expr in program.exprs]
+    shapes += [[axis for axis in lanes if axis in store.axes] for store in program.stores]
+
+    def elements(shape: list[Expr]) -> int:
+        return math.prod(blocks[axis] for axis in shape)
+
+    while (width := max(map(elements, shapes))) > BLOCK_ELEMENTS:
+        blocks[max(max(shapes, key=elements), key=blocks.__getitem__)] //= 2
+    depth = min(block_items, BLOCK_ELEMENTS // width) if items else 1
+    rows = min(128, max(1, BLOCK_ELEMENTS // (width * depth)))
+    return blocks | dict.fromkeys(items, depth) | {program.row: rows}
+
+
+def _converted(value: Value, dtype: torch.dtype) -> Value:
+    """Flags lie in memory as bytes."""
+    return value if loops.dtype_of(value) == dtype != torch.bool else op("cast", value, dtype=dtype)

@@ -1,0 +1,122 @@
+"""What the schedulers share: the block that is being filled, fresh variables, and which expressions have a value."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+
+from jagfuse.ir.reductions import identity_of
+from jagfuse.lowering import loops
+from jagfuse.lowering.loops import Const, Op, Parameter, Value, Var, chained, op
+from jagfuse.lowering.program import INDEX, ONE, ZERO, Buffer, Expr, Program, Requirement, Store, const
+
+
+@dataclass
+class Scope:
+    """The inside of some loops."""
+
+    axes: frozenset[Expr] = frozenset()
+    values: dict[Expr, Value] = field(default_factory=dict)
+
+
+S = TypeVar("S", bound=Scope)
+Compound = TypeVar("Compound", loops.If, loops.Loop, loops.Parallel, loops.Survey)
+
+
+class Scheduler(Generic[S]):
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.block: loops.Block = []
+        self._numbers = itertools.count()
+        self._vars = {name: Var(name, dtype or INDEX, dtype is not None) for name, dtype in program.parameters()}
+
+    def compute(self, expr: Expr, scope: S) -> Value:
+        """Adds the statements that `expr` needs."""
+        raise NotImplementedError
+
+    def value(self, expr: Expr, scope: S) -> Value:
+        """All the axes of `expr` must be open in `scope`."""
+        if expr.op == "const":
+            return Const(expr.attr, expr.dtype)
+        if expr.op == "size":
+            return self._vars[f"size{self.program.sizes.index(expr)}"]
+        if expr not in scope.values:
+            scope.values[expr] = self.compute(expr, scope)
+        return scope.values[expr]
+
+    def pointwise(self, expr: Expr, scope: S) -> Op:
+        operands = tuple(self.value(arg, scope) for arg in expr.args)
+        return Op("add", operands) if expr.op == "flat" else Op(expr.op, operands, expr.dtype, expr.attr)
+
+    def parameters(self) -> list[Parameter]:
+        written, varying = self.program.results.values(), self.program.varying_parameters()
+        return [Parameter(var, name in written, name in varying) for name, var in self._vars.items()]
+
+    def add(self, statement: loops.Statement) -> None:
+        self.block.append(statement)
+
+    @contextlib.contextmanager
+    def filling(self, block: loops.Block) -> Iterator[None]:
+        outer, self.block = self.block, block
+        yield
+        self.block = outer
+
+    @contextlib.contextmanager
+    def inside(self, statement: Compound) -> Iterator[Compound]:
+        """Adds `statement`, and then fills its body."""
+        self.add(statement)
+        with self.filling(statement.body):
+            yield statement
+
+    def fresh(self, stem: str, dtype: torch.dtype = INDEX, is_array: bool = False) -> Var:
+        return Var(f"{stem}{next(self._numbers)}", dtype, is_array)
+
+    def let(self, stem: str, value: Value) -> Var:
+        self.add(loops.Let(var := self.fresh(stem, loops.dtype_of(value)), value))
+        return var
+
+    def declare(self, stem: str, value: Value) -> Var:
+        self.add(loops.Declare(var := self.fresh(stem, loops.dtype_of(value)), value))
+        return var
+
+    def array(self, buffer: Buffer) -> Var:
+        return self._vars[self.program.names[buffer]]
+
+    def strided(self, buffer: Buffer, dim: int, place: Value) -> Value:
+        """The offset of `place` along one dimension of an input."""
+        stride = self.program.strides(buffer)[dim]
+        return op("mul", place, self._vars[stride]) if stride else place
+
+    def offset(self, buffer: Buffer, index: tuple[Expr, ...], scope: S) -> Value:
+        def term(dim: int, place: Expr) -> Value:
+            if buffer not in self.program.results:
+                return self.strided(buffer, dim, self.value(place, scope))
+            factors = [place, *(extent for extent in buffer.shape[dim + 1 :] if extent is not ONE)]
+            return chained("mul", (self.value(factor, scope) for factor in factors))
+
+        return chained("add", (term(dim, place) for dim, place in enumerate(index) if place is not ZERO), 0)
+
+    def sweeps(self) -> list[list[Requirement | Store]]:
+        """The statements in order, with those that can share their loops together."""
+        groups: dict[object, list[Requirement | Store]] = {}
+        for each in self.program.requirements:
+            groups[each] = [each]
+        for store in self.program.stores:
+            groups.setdefault(store.axes if store.mode == "set" and not store.is_scatter else store, []).append(store)
+        return list(groups.values())
+
+
+def identity(reduction: Expr) -> Const:
+    return Const(const(identity_of(reduction.attr, reduction.dtype), reduction.dtype).attr, reduction.dtype)
+
+
+def loses_nan(reduction: Expr) -> bool:
+    return reduction.attr in loops.IGNORING_NAN and reduction.dtype.is_floating_point
+
+
+def only_nan(value: Value) -> Op:
+    """`value` where it is NaN, and zero elsewhere."""
+    return op("where", op("ne", value, value, dtype=torch.bool), value, 0, dtype=loops.dtype_of(value))
