@@ -40,12 +40,17 @@ def available() -> bool:
 
 def load(source: str) -> ctypes.CDLL:
     """The library built from `source`, which may include the headers in `include/`."""
-    command = _command()
-    name = cache.digest(source, _headers(), _processor(), *command) + ".so"
     try:
-        return ctypes.CDLL(str(_build_at(cache.folder() / name, source, command)))
-    except OSError as error:  # It is full or read-only, or mounted so that nothing in it may run.
-        return ctypes.CDLL(str(_build_at(cache.temporary_folder(error) / name, source, command)))
+        return ctypes.CDLL(str(build(source)))
+    except OSError as error:  # The cache is full or read-only, or mounted so that nothing in it may run.
+        return ctypes.CDLL(str(build(source, folder=cache.temporary_folder(error))))
+
+
+def build(source: str, *flags: str, folder: Path | None = None) -> Path:
+    """The file of that library, by default in the cache."""
+    command = [*_command(), *flags]
+    name = cache.digest(source, _headers(), _processor(), *command) + ".so"
+    return _build_at((folder or cache.folder()) / name, source, command)
 
 
 def _build_at(path: Path, source: str, command: list[str]) -> Path:

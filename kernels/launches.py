@@ -1,4 +1,4 @@
-"""The operators that launch generated row kernels.
+"""The operators that launch kernels from a graph.
 
 Their first argument is the kernel's description. So a graph that comes out of Inductor's cache in another process
 needs nothing else to run. Inputs beyond those that a kernel reads only make it come after other launches.
@@ -6,22 +6,29 @@ needs nothing else to run. Inputs beyond those that a kernel reads only make it 
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from jagfuse.ir.compat.runtime import is_watched, shorten
+from jagfuse.ir.tables import Plan
+from jagfuse.kernels import cpp, native
 from jagfuse.kernels.row_kernel import RowKernel
-from jagfuse.kernels.row_launchers import CppLauncher, Launcher, TritonLauncher
+from jagfuse.kernels.row_launchers import CppLauncher, TritonLauncher
+from jagfuse.kernels.tables.operator import LookupOperator
 
+_SIGNATURE = "(str kernel, Tensor[] inputs, SymInt[] sizes) -> Tensor[]"
 _REAL = (Tensor, torch.nn.Parameter)
 _library = torch.library.Library("jagfuse", "FRAGMENT")
 _dispatchers: dict[str, Any] = {}
 
 
 @functools.cache
-def launcher_for(description: str) -> Launcher:
+def launcher_for(description: str) -> Any:
+    if description.startswith("lookup_tables "):
+        return LookupOperator.parse(description)
     kernel = RowKernel.parse(description)
     return CppLauncher(kernel) if kernel.target == "cpp" else TritonLauncher(kernel)
 
@@ -30,6 +37,19 @@ def prepare(kernel: RowKernel) -> str:
     """The description to pass to an operator. C++ starts to compile now, beside the rest of the graph."""
     launcher_for(description := kernel.description()).warm_up()
     return description
+
+
+def for_lookup(plan: Plan) -> tuple[Any, str, list[int]]:
+    """The operator, the description and the sizes that launch a grouped lookup on the CPU."""
+    lookup = LookupOperator(plan)
+    return _LAUNCH, lookup.description(), lookup.words
+
+
+def build_for_packages() -> Path:
+    """A library that defines the operators in a process with no Python."""
+    names = ", ".join(f'"{op.name().partition("::")[2]}"' for op in OPERATORS)
+    source = f'#include "package_host.h"\nconst bool defined = jf::define_operators({{{names}}}, "{_SIGNATURE}");\n'
+    return cpp.build(source, f"-I{native.TORCH_LIBRARIES.with_name('include')}")
 
 
 def bind(op: Any, description: str) -> Callable[[list[Tensor], list[int]], list[Tensor]]:
@@ -45,10 +65,11 @@ def bind(op: Any, description: str) -> Callable[[list[Tensor], list[int]], list[
 
 
 def _define(name: str, *tags: torch.Tag) -> Any:
-    schema = f"{name}(str kernel, Tensor[] inputs, SymInt[] sizes) -> Tensor[]"
-    _library.define(schema, tags=(torch.Tag.needs_fixed_stride_order, *tags))
+    _library.define(name + _SIGNATURE, tags=(torch.Tag.needs_fixed_stride_order, *tags))
     _library.impl(name, lambda kernel, inputs, sizes: launcher_for(kernel)(inputs, sizes), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"jagfuse::{name}", lambda kernel, inputs, sizes: launcher_for(kernel).allocate(sizes))
+    torch.library.register_fake(
+        f"jagfuse::{name}", lambda kernel, inputs, sizes: launcher_for(kernel).allocate(inputs, sizes)
+    )
     op = getattr(torch.ops.jagfuse, name).default
     bound = functools.cache(functools.partial(bind, op))
 

@@ -1,4 +1,4 @@
-"""Allocates results. For a short kernel the dispatcher can cost more than the data does, and for a long one, paging."""
+"""Allocates large tensors from Python. Paging can cost more than a kernel does."""
 
 import ctypes
 import mmap
@@ -7,30 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from jagfuse.ir.compat.runtime import empty_on_cpu
-
 _HUGE_PAGE = 1 << 21
 # From this size on, glibc maps fresh pages for every allocation.
 _ALWAYS_FRESH = 1 << 25
-
-
-class Allocator:
-    """Makes contiguous tensors of one shape and type, on the CPU."""
-
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
-        strides, elements = [], 1
-        for extent in reversed(shape):
-            strides.append(elements)
-            elements *= max(extent, 1)
-        self.elements = elements
-        self._arguments = tuple(shape), tuple(strides[::-1]), dtype
-        self._is_large = elements * dtype.itemsize >= _ALWAYS_FRESH
-
-    def new(self) -> Tensor:
-        tensor = empty_on_cpu(*self._arguments)
-        if self._is_large:
-            prefer_huge_pages(tensor)
-        return tensor
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,25 +1,15 @@
 """Joins requests on the CPU by copying each feature's block straight from where it lies."""
 
-import array
-import ctypes
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from jagfuse.ir.diagnostics import Kernel
-from jagfuse.kernels import cpp, watch
+from jagfuse.kernels import cpp
+from jagfuse.kernels.native import NativeKernel
 
-_KERNEL = Kernel("rebatch", "cpp", '#include "rebatch.h"\n')
-
-
-@functools.cache
-def _function() -> Any:
-    function = cpp.load(_KERNEL.source).rebatch
-    function.argtypes = (ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_void_p, ctypes.c_void_p)
-    return function
+_KERNEL = NativeKernel(Kernel("rebatch", "cpp", '#include "rebatch.h"\n'))
 
 
 def rebatch(requests: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor] | None:
@@ -44,15 +34,5 @@ def rebatch(requests: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor] 
         first.new_empty((sum(table[1::4]), *trailing)),
         first_lengths.new_empty((features, sum(table[3::4]))),
     )
-    words, item_bytes = array.array("q", table), trailing.numel() * dtype.itemsize
-    watch.launched(_KERNEL)
-    is_valid = _function()(
-        words.buffer_info()[0],
-        len(requests),
-        features,
-        item_bytes,
-        counts.itemsize,
-        values.data_ptr(),
-        lengths.data_ptr(),
-    )
-    return (values, lengths) if is_valid else None
+    sizes = features, trailing.numel() * dtype.itemsize, counts.itemsize
+    return None if _KERNEL.fails(*sizes, values.data_ptr(), lengths.data_ptr(), *table) else (values, lengths)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from jagfuse.ir.diagnostics import Kernel, Location
+from jagfuse.kernels.descriptions import body_of, described
 from jagfuse.kernels.triton_loader import NO_SPILLS
 
 TRITON_OPTIONS = NO_SPILLS | {"num_warps": 4, "enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
@@ -87,11 +88,12 @@ class RowKernel:
         )
 
     def description(self) -> str:
-        return json.dumps(asdict(self))
+        messages = [message for _, message in self.failures]
+        return described(self.name, self.source, len(self.results), messages, json.dumps(asdict(self)))
 
     @classmethod
     def parse(cls, description: str) -> "RowKernel":
-        fields = json.loads(description)
+        fields = json.loads(body_of(description))
         fields["results"] = [Result(**each) for each in fields["results"]]
         fields["schedules"] = [Schedule(**each) for each in fields["schedules"]]
         return cls(**fields)

@@ -6,8 +6,8 @@ from typing import Any
 from torch import fx
 
 from jagfuse.ir.options import Options
+from jagfuse.lowering.bypass.tables import compile_around_tables
 from jagfuse.lowering.inductor import compile_with_inductor
-from jagfuse.lowering.table_calls import compile_around_tables
 
 
 def compile_graph(

@@ -12,12 +12,12 @@ from jagfuse.ir.jagged import is_ours
 from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import fake
 from jagfuse.kernels import cache, cpp, triton_loader
-from jagfuse.lowering.direct import DirectCompiler
+from jagfuse.lowering.bypass.direct import DirectCompiler
 from jagfuse.lowering.fusing import fuse_rows
 from jagfuse.lowering.fusing.snapshots import CannotSnapshot, snapshot_changing
 
 
-class _FuseRows(CustomGraphPass):
+class FuseRows(CustomGraphPass):
     def __init__(self, options: Options, users_pass: Any) -> None:
         self._options, self._users_pass = options, users_pass
 
@@ -46,7 +46,7 @@ def compile_with_inductor(
     patches = dict(list_mode_options(mode)) if mode else {}
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     if any(is_ours(node.target) for graph in graphs for node in graph.nodes):
-        patches["joint_custom_pre_pass"] = _FuseRows(options, inductor_config.joint_custom_pre_pass)
+        patches["joint_custom_pre_pass"] = FuseRows(options, inductor_config.joint_custom_pre_pass)
         direct = DirectCompiler(example_inputs)
         try:
             compiled = compile_fx(module, example_inputs, inner_compile=direct, config_patches=patches)

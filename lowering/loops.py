@@ -57,7 +57,7 @@ OPERATIONS = {
     "load": "array offset [mask]",
     # On a CPU: bounds and memory,
     "fits": "start [count] bound",
-    "zero": "array count",
+    "fill": "array count value",
     "prefetch": "array offset count",
     "prefetch_next_page": "array offset",
     "write_lines": "address line past_the_caches",
@@ -228,11 +228,28 @@ Statement = Let | Declare | Allocate | Update | Store | Do | Return | Assert | I
 
 
 @dataclass(frozen=True)
+class Input:
+    """The parameters after it are its strides, but for that of `unit_dim`, which is 1."""
+
+    rank: int
+    unit_dim: int | None
+
+
+@dataclass(frozen=True)
+class Result:
+    """A contiguous tensor that the launch makes. It starts as a copy of the input numbered `copy`, if there is one."""
+
+    shape: tuple[Value, ...]
+    copy: int | None
+
+
+@dataclass(frozen=True)
 class Parameter:
     var: Var
     is_written: bool = False
     varies: bool = False
     """Whether the kernel must not be specialised on its value or its alignment."""
+    tensor: Input | Result | None = None
 
 
 @dataclass
@@ -244,8 +261,6 @@ class Nest:
     body: Block
     survey: tuple[int, int, int] = (0, 0, 0)
     """How many prefixes, runs and totals it keeps."""
-    zeroed: frozenset[str] = frozenset()
-    """The results that it clears itself, where that proves necessary."""
 
 
 def blocks_of(statement: Statement) -> list[Block]:

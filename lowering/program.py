@@ -170,6 +170,10 @@ class Output:
     shape: tuple[Expr, ...] | None = None
     """The shape that it is returned in, if not the buffer's."""
 
+    @property
+    def returned_shape(self) -> tuple[Expr, ...]:
+        return self.buffer.shape if self.shape is None else self.shape
+
 
 @dataclass(frozen=True)
 class Store:

@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 import jagfuse
 from jagfuse.capture import records
 from jagfuse.kernels import triton_loader
-from jagfuse.lowering import direct, inductor
+from jagfuse.lowering import inductor
+from jagfuse.lowering.bypass import direct
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 ARCHITECTURES = (80, 90, 100)

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from jagfuse.ir.diagnostics import Journal
 from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Plan, lookup_tables
-from jagfuse.lowering.table_calls import compile_around_tables
+from jagfuse.lowering.bypass.tables import compile_around_tables
 from jagfuse.passes.exchanges.merge import merge_exchanges
 from jagfuse.passes.tables.group import group_lookups
 

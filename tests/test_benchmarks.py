@@ -7,7 +7,7 @@ import torch
 from support import ragged
 
 from jagfuse.ir.errors import BugWarning
-from jagfuse.kernels import row_launchers
+from jagfuse.kernels import native
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def pooled(values, lengths):
 def test_a_kernel_that_fails_is_not_timed(contest, monkeypatch):
     calls = contest.forward(contest.Workload(pooled, ragged([2, 1, 3])[:2], {}))
     assert contest.OURS in contest.hold(calls, 0).milliseconds
-    monkeypatch.setattr(row_launchers.CppLauncher, "_input_arguments", None)
+    monkeypatch.setattr(native.NativeKernel, "__call__", None)
     with pytest.warns(BugWarning), pytest.raises(RuntimeError, match="ran as written"):
         contest.hold(calls, 0)
 

@@ -99,6 +99,8 @@ class Body:
         )
         graph = fx.Graph()
         copies = {operand: graph.placeholder(operand.name) for operand in operands}
+        for operand in operands:
+            copies[operand].meta["example_value"] = fake(operand)
         for node in inside:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[result.as_proxy().node] for result in self._results))

@@ -7,8 +7,8 @@ import torch
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
+from torch._inductor import aoti_compile_and_package, list_mode_options
 from torch._inductor import config as inductor_config
-from torch._inductor import list_mode_options
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import stable_topological_sort

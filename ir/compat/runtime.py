@@ -1,5 +1,6 @@
 """Short cuts for a launch, where the usual way would take longer than a small kernel does."""
 
+import ctypes
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +11,16 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_
 implementation_of = operator.attrgetter("_cdata")
 """The address of a tensor's C++ object. The address of this number is a handle for torch's stable C interface."""
 
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-"""Takes a shape, strides and a dtype, and goes past the dispatcher."""
-
+_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+_steal = torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr
 _modes, _profiler = torch._C._len_torch_dispatch_stack, torch.autograd.profiler
+
+
+def tensor_from_handle(handle: int) -> torch.Tensor:
+    """Takes over a tensor that was made through torch's stable C interface."""
+    return _steal(_capsule(handle, None, None))
 
 
 def is_watched() -> bool:

@@ -4,11 +4,10 @@
 #include <cstdlib>
 #include <initializer_list>
 
+#include "launch.h"
 #include "scalar.h"
 
 namespace jf {
-
-constexpr int kOutOfMemory = -1;
 
 // Past a few cache lines, the hardware sees the stream by itself.
 template <class T>

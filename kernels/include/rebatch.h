@@ -1,9 +1,11 @@
 // Joins requests. Each has contiguous values [items, ...] in feature order, and contiguous lengths [features, batch].
-// Returns 0, having stayed within bounds, if some lengths are negative or do not add up to their items.
+// Fails, having stayed within bounds, if some lengths are negative or do not add up to their items.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
+
+#include "launch.h"
 
 namespace jf {
 
@@ -16,13 +18,13 @@ struct Request {
 
 // Uses each request up as it goes.
 template <class Length>
-int rebatch(Request* requests, int64_t count, int64_t features, int64_t item_bytes, char* values, Length* lengths) {
+bool rebatch(Request* requests, int64_t count, int64_t features, int64_t item_bytes, char* values, Length* lengths) {
   for (int64_t feature = 0; feature < features; ++feature) {
     for (Request* request = requests; request < requests + count; ++request) {
       const Length* own = reinterpret_cast<const Length*>(request->lengths) + feature * request->batch;
       const int64_t before = request->items;
       for (int64_t sample = 0; sample < request->batch; ++sample) {
-        if (own[sample] < 0 || own[sample] > request->items) return 0;
+        if (own[sample] < 0 || own[sample] > request->items) return false;
         request->items -= *lengths++ = own[sample];
       }
       if (const int64_t bytes = (before - request->items) * item_bytes) {
@@ -33,15 +35,18 @@ int rebatch(Request* requests, int64_t count, int64_t features, int64_t item_byt
     }
   }
   for (int64_t at = 0; at < count; ++at) {
-    if (requests[at].items) return 0;
+    if (requests[at].items) return false;
   }
-  return 1;
+  return true;
 }
 
 }  // namespace jf
 
-extern "C" int rebatch(jf::Request* requests, int64_t count, int64_t features, int64_t item_bytes,
-                       int64_t length_bytes, char* values, void* lengths) {
-  return length_bytes == 4 ? jf::rebatch(requests, count, features, item_bytes, values, static_cast<int32_t*>(lengths))
-                           : jf::rebatch(requests, count, features, item_bytes, values, static_cast<int64_t*>(lengths));
+// Its words: the features, the bytes of an item and of a length, where the two results go, and then the requests.
+extern "C" int rebatch(jf::Call& call) {
+  const int64_t features = call.words()[0], item_bytes = call.words()[1], count = (call.word_count - 5) / 4;
+  const auto run = [&](auto* lengths) {
+    return !jf::rebatch(reinterpret_cast<jf::Request*>(call.words() + 5), count, features, item_bytes, call.word<char*>(3), lengths);
+  };
+  return call.words()[2] == 4 ? run(call.word<int32_t*>(4)) : run(call.word<int64_t*>(4));
 }

@@ -62,10 +62,10 @@ struct Survey {
   int64_t* prefixes_ = nullptr;
 };
 
-template <class T>
-void zero(T* data, int64_t count, int threads) {
+template <class T, class Value>
+void fill(T* data, int64_t count, Value value, int threads) {
 #pragma omp parallel for simd num_threads(threads) if (parallel : threads > 1)
-  for (int64_t place = 0; place < count; ++place) data[place] = 0;
+  for (int64_t place = 0; place < count; ++place) data[place] = value;
 }
 
 // The status of the first row to fail.

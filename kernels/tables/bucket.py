@@ -21,6 +21,8 @@ from torch import Tensor
 
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.ir.tables import Plan
+from jagfuse.kernels import on_device
+from jagfuse.kernels.native import NativeKernel
 from jagfuse.kernels.tables.faults import find_fault
 from jagfuse.kernels.tables.layout import Batch, Layout
 from jagfuse.kernels.tables.on_aten import Items
@@ -28,7 +30,7 @@ from jagfuse.kernels.tables.on_triton import USUAL
 from jagfuse.kernels.tables.operands import address, upload
 from jagfuse.kernels.tables.records import FORMATS, Place
 from jagfuse.kernels.tables.shards import block_rows
-from jagfuse.kernels.tables.sources import cpp_function, cpp_source, launch_triton, triton_kernel, triton_source
+from jagfuse.kernels.tables.sources import cpp_source, triton_kernel, triton_source
 
 
 class Census(NamedTuple):
@@ -106,10 +108,10 @@ class Bucketer:
         return operands, bags
 
     @functools.cached_property
-    def _cpp_kernel(self) -> Callable[..., int]:
+    def _cpp_kernel(self) -> NativeKernel:
         real = "double" if self.layout.real == torch.float64 else "float"
         source, twins = cpp_source("bucket.cpp", f"using Real = {real};"), (self.triton_kernel,)
-        return cpp_function(Kernel("bucket_ids", "cpp", source, on_cuda=twins, tables=self.plan.table_names), 11)
+        return NativeKernel(Kernel("bucket_ids", "cpp", source, on_cuda=twins, tables=self.plan.table_names))
 
     @functools.cached_property
     def triton_kernel(self) -> Kernel:
@@ -119,15 +121,15 @@ class Bucketer:
     def _on_cpp(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> None:
         records = *map(address, (self.layout.features, batch.operands, places)), len(places)
         outputs = cells.data_ptr(), cells.shape[1], self.ranks, words.data_ptr(), gaps.data_ptr(), len(words)
-        if self._cpp_kernel(*records, *outputs, torch.get_num_threads()):
+        if self._cpp_kernel.fails(*records, *outputs):
             raise find_fault(self.plan, batch.tensors)
 
     def _on_triton(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> Tensor:
         """The other targets raise for bad input. That would take a wait here, so this returns a status."""
         records = [upload(record, cells.device) for record in (self.layout.features, batch.operands, places)]
-        status, blocks = cells.new_zeros(1, dtype=torch.int32), -(-int(batch.bags.max()) // USUAL.lanes)
+        status, blocks = on_device.new_status(cells.device), -(-int(batch.bags.max()) // USUAL.lanes)
         outputs = cells, cells.shape[1], self.ranks, words, gaps, len(words)
-        launch_triton(self.triton_kernel, len(places) * blocks, *records, status, blocks, *outputs)
+        on_device.launch(self.triton_kernel, (len(places) * blocks,), [*records, status, blocks, *outputs])
         return status
 
     def _on_aten(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> None:

@@ -64,26 +64,11 @@ class KernelLauncher(Launcher):
         self._scratch = Scratch()
 
     @abc.abstractmethod
-    def _pool(self, batch: Batch, places: np.ndarray) -> None: ...
-
-    @abc.abstractmethod
     def _sum_rows(self, batch: Batch, places: np.ndarray, sinks: np.ndarray) -> None:
         """Also sets the count of each sparse sink."""
 
     @abc.abstractmethod
     def _dot_rows(self, batch: Batch, places: np.ndarray) -> None: ...
-
-    def pool(self, operands: Sequence[Tensor], find_winners: bool) -> tuple[list[Tensor], Tensor | None]:
-        batch, device = self.layout.batch(operands), operands[0].device
-        results = [
-            empty(shape, result.dtype, device)
-            for shape, result in zip(self.layout.result_shapes(batch), self.plan.results, strict=True)
-        ]
-        winners = None
-        if find_winners and self.layout.takes_max:
-            winners = torch.empty(int(batch.bags @ self.layout.max_widths), dtype=torch.int32, device=device)
-        self._pool(batch, self.layout.places(batch, results, winners))
-        return results, winners
 
     def table_gradients(
         self,

@@ -44,21 +44,20 @@ class Layout:
 
         ids, offsets, factors = (self.features[:, field] for field in (Feature.ids, Feature.offsets, Feature.factors))
         self._bag_slots = np.where(offsets < 0, ids, offsets)
-        self._closed = np.array([feature.bags == "bounds" for feature in plan.features], np.int64)
+        self._closed = self.features[:, Feature.closed].copy()
         self._weighted = ids[factors >= 0], factors[factors >= 0]
         self._in_rows = [int(slot) for slot in (*ids[offsets < 0], *factors[offsets < 0]) if slot >= 0]
         self._scales = factors[self.features[:, Feature.weighting] == Weighting.scale].tolist()
 
         self._firsts = np.array([members.start for members in plan.members()])
         self._leader = self._firsts[self.result_of]
-        self._stacked = np.array([result.stacked for result in plan.results])[self.result_of]
+        self._stacked = self.features[:, Feature.stacked] != 0
         self._any_stacked = bool(self._stacked.any())
         self._peer = np.where(self._stacked, np.arange(len(ids)), self._leader)
         self._columns = self._starts_in_result(self.widths)
         self._result_widths = np.add.reduceat(self.widths, self._firsts).tolist()
         self._element_sizes = np.array([result.dtype.itemsize for result in plan.results])[self.result_of]
         self._checked = b""
-        self._last_places: tuple[object, np.ndarray] = None, np.empty(0)
 
     def _records(self) -> tuple[np.ndarray, list[tuple[int, ...]]]:
         """The features, and each distinct (format, width, result format, rounded, takes max, weighted) among them."""
@@ -69,7 +68,8 @@ class Layout:
             traits = (feature.mode == "max", feature.weighting in ("scale", "mask"))
             variant = variants.setdefault((formats[0], table.width, *formats[1:], *traits), len(variants))
             pooling = (Mode[feature.mode], Weighting[feature.weighting], feature.padding, feature.reads_padding)
-            records.append((feature.table, *slots, *pooling, table.width, *formats, variant))
+            placing = (feature.bags == "bounds", k, result.stacked)
+            records.append((feature.table, *slots, *pooling, table.width, *formats, variant, *placing))
         return np.array(records, np.int64), list(variants)
 
     def _starts_in_result(self, sizes: np.ndarray) -> np.ndarray:
@@ -119,17 +119,6 @@ class Layout:
     ) -> np.ndarray:
         """Where each feature lies in `blocks`, which are the results or their gradients."""
         located = [(0, 0) if block is None else (block.data_ptr(), block.stride(0)) for block in blocks]
-        if gradients or winners is not None:
-            return self._places(batch, located, winners, gradients)
-        # In serving, the allocator tends to hand back the results of the call before.
-        key, (last_key, places) = (located, batch.bags.tobytes()), self._last_places
-        if key != last_key:
-            self._last_places = key, (places := self._places(batch, located, None, False))
-        return places
-
-    def _places(
-        self, batch: Batch, located: list[tuple[int, int]], winners: Tensor | None, gradients: bool
-    ) -> np.ndarray:
         addresses, strides = np.array(located, np.int64)[self.result_of].T
         starts = self._columns
         if self._any_stacked:

@@ -1,6 +1,7 @@
 """Launches the Triton kernels of a grouped lookup."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +10,13 @@ from torch import Tensor
 
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.ir.tables import Plan
-from jagfuse.kernels import cache, triton_loader
+from jagfuse.kernels import cache, on_device, triton_loader
+from jagfuse.kernels.memory import empty
 from jagfuse.kernels.tables.launcher import KernelLauncher
 from jagfuse.kernels.tables.layout import Batch
 from jagfuse.kernels.tables.operands import upload
 from jagfuse.kernels.tables.records import Feature, Operand, Place, Sink
-from jagfuse.kernels.tables.sources import alignment_of, failed, launch_triton, triton_kernel, triton_source
+from jagfuse.kernels.tables.sources import alignment_of, triton_kernel, triton_source
 from jagfuse.kernels.tuning import LONG_ROW_ELEMENTS, Tuner
 
 
@@ -82,10 +84,24 @@ class TritonLauncher(KernelLauncher):
         if device not in self._features:
             self._features[device] = upload(self.layout.features, device)
         records = self._features[device], upload(batch.operands, device), upload(places, device)
-        status = torch.zeros(1, dtype=torch.int32, device=device)
-        launch_triton(kernel, len(places) * blocks * tiles, *records, status, blocks, *more)
-        if failed(status, self._check, "jagfuse: a table got a bad id or offset; options={'check': True} names it"):
+        status = on_device.new_status(device)
+        on_device.launch(kernel, (len(places) * blocks * tiles,), [*records, status, blocks, *more])
+        if on_device.status_of(
+            status, self._check, "jagfuse: a table got a bad id or offset; options={'check': True} names it"
+        ):
             self._raise_fault(batch)
+
+    def pool(self, operands: Sequence[Tensor], find_winners: bool) -> tuple[list[Tensor], Tensor | None]:
+        batch, device = self.layout.batch(operands), operands[0].device
+        results = [
+            empty(shape, result.dtype, device)
+            for shape, result in zip(self.layout.result_shapes(batch), self.plan.results, strict=True)
+        ]
+        winners = None
+        if find_winners and self.layout.takes_max:
+            winners = torch.empty(int(batch.bags @ self.layout.max_widths), dtype=torch.int32, device=device)
+        self._pool(batch, self.layout.places(batch, results, winners))
+        return results, winners
 
     def _pool(self, batch: Batch, places: np.ndarray) -> None:
         device, alignment = batch.tensors[0].device, self._alignment(batch, places)
@@ -124,6 +140,6 @@ class TritonLauncher(KernelLauncher):
         arguments = keys, order, shares, scales, runs, first_runs, upload(sinks, device), carries, count
         for lanes, carrying in ((chunks, 1), (count, 0)):
             programs = -(-lanes // USUAL.lanes) * self._tiles
-            launch_triton(self.kernel("sum_shares", alignment), programs, *arguments, carrying)
+            on_device.launch(self.kernel("sum_shares", alignment), (programs,), [*arguments, carrying])
         if sinks[:, Sink.rows].any():  # The size of a sparse gradient depends on the data.
             sinks[:, Sink.count] = first_runs.diff().cpu().numpy()

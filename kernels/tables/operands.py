@@ -2,31 +2,28 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from jagfuse.ir.compat.runtime import implementation_of
+from jagfuse.ir.diagnostics import Kernel
 from jagfuse.kernels import cpp
+from jagfuse.kernels.native import NativeKernel
 from jagfuse.kernels.tables.records import FORMATS, Operand
 from jagfuse.kernels.tables.sources import cpp_source
 
-_GETTERS = ("data_ptr", "dim", "sizes", "strides", "dtype", "device_type", "device_index")
 # A CUDA graph copies from the same host memory at every replay.
 _read_by_cuda_graphs: list[Tensor] = []
 
 
 def describe(tensors: Sequence[Tensor]) -> np.ndarray:
     """One `Operand` for each tensor. The caller keeps the tensors alive while the addresses are in use."""
-    if (native := _native()) is None:
+    if cpp.compiler() is None:
         return describe_in_python(tensors)
-    count = len(tensors)
-    handles = np.fromiter(map(implementation_of, tensors), np.int64, count)
-    operands = np.empty((count, len(Operand)), np.int64)
-    native(address(handles), count, address(operands))
+    operands = np.empty((len(tensors), len(Operand)), np.int64)
+    _describer()(tensors, [address(operands)])
     return operands
 
 
@@ -63,12 +60,5 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _native() -> Callable[[int, int, int], None] | None:
-    libraries = sorted((Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"))
-    if cpp.compiler() is None or not libraries:
-        return None
-    library = ctypes.CDLL(str(libraries[0]))
-    getters = [ctypes.cast(library[f"aoti_torch_get_{name}"], ctypes.c_void_p) for name in _GETTERS]
-    function = cpp.load(cpp_source("describe.cpp")).describe
-    function.argtypes, function.restype = [ctypes.c_void_p] + [ctypes.c_int64] * 3, None
-    return functools.partial(function, (ctypes.c_void_p * len(getters))(*getters))
+def _describer() -> NativeKernel:
+    return NativeKernel(Kernel("describe", "cpp", cpp_source("describe.cpp")), is_reported=False)

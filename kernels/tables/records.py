@@ -32,6 +32,9 @@ class Feature(IntEnum):
     result_format = 10
     rounded = 11
     variant = 12
+    closed = 13  # Whether the offsets end with the last bag's stop.
+    result = 14
+    stacked = 15
 
 
 class Place(IntEnum):

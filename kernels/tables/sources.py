@@ -2,16 +2,13 @@
 
 import functools
 import re
-from collections.abc import Callable, Collection
-from ctypes import c_int64
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
-import torch
 
-from jagfuse.ir.compat.targets import assert_on_device
 from jagfuse.ir.diagnostics import Kernel
-from jagfuse.kernels import cpp, triton_loader, watch
+from jagfuse.kernels import triton_loader
 from jagfuse.kernels.tables.records import CHOICES, RECORDS, Format
 
 _FOLDER = Path(__file__).parent
@@ -26,7 +23,7 @@ _TRITON_TYPES |= dict.fromkeys(["blocks", "count", "carrying", "cell_count", "ra
 
 def cpp_source(file: str, before: str = "", after: str = "") -> str:
     """One self-contained text, so that the cache key covers the headers and a report can show all of it."""
-    lines = ["#include <stdint.h>"]
+    lines = ["#include <launch.h>"]
     lines += [f"struct {record.__name__} {{ int64_t {', '.join(record.__members__)}; }};" for record in RECORDS]
     lines += [
         f"enum {{ {', '.join(f'{choice.__name__}_{member.name} = {member.value}' for member in choice)} }};"
@@ -53,21 +50,6 @@ def _inlined(reference: re.Pattern[str], path: str, name: str, included: set[str
     return reference.sub(lambda match: _inlined(reference, path, match[1], included), text)
 
 
-_library = functools.cache(cpp.load)
-
-
-def cpp_function(kernel: Kernel, arguments: int) -> Callable[..., int]:
-    """Its arguments are all addresses or int64."""
-    function = _library(kernel.source)[kernel.name]
-    function.argtypes, function.restype = [c_int64] * arguments, c_int64
-
-    def launch(*given: int) -> int:
-        watch.launched(kernel)
-        return function(*given)
-
-    return launch
-
-
 def alignment_of(*sizes: np.ndarray) -> int:
     """For a Triton kernel's ALIGNMENT: 16 if each of these addresses, strides and row sizes is a multiple, or 0."""
     return 0 if any((each & 15).any() for each in sizes) else 16
@@ -81,19 +63,3 @@ def triton_kernel(source: str, name: str, tables: frozenset[str] = frozenset()) 
     parameters = source.partition(f"def {name}(")[2].partition(")")[0].replace(",", " ").split()
     signature = tuple((each, types.get(each, "*i64")) for each in parameters)
     return Kernel(name, "triton", source, signature, tables=tables, options=tuple(_TRITON_OPTIONS.items()))
-
-
-def launch_triton(kernel: Kernel, programs: int, first: torch.Tensor, *others: object) -> None:
-    """Launches on the current stream of the device of `first`."""
-    if programs:
-        watch.launched(kernel)
-        with triton_loader.on_device(first.device):
-            triton_loader.launch(kernel.source, kernel.name, (programs,), [first, *others], dict(kernel.options))
-
-
-def failed(status: torch.Tensor, check: bool, message: str) -> bool:
-    """Whether a Triton kernel set `status`. On CUDA, unless `check`, that is a device assert and no wait."""
-    if status.is_cuda and not check:
-        assert_on_device(status == 0, message)
-        return False
-    return bool(status)

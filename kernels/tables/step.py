@@ -1,7 +1,7 @@
 """One optimizer step over the touched rows of many tables. Nothing is written unless all of it can be."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.ir.tables import Feature, Plan, Result, Table, TableInputError
+from jagfuse.kernels import on_device
+from jagfuse.kernels.native import NativeKernel
 from jagfuse.kernels.tables.launcher import SparseRows
 from jagfuse.kernels.tables.lookup import launcher_for
 from jagfuse.kernels.tables.on_triton import tile_for
@@ -17,10 +19,7 @@ from jagfuse.kernels.tables.operands import address, describe, upload
 from jagfuse.kernels.tables.records import Format, Operand, Rule, Setting, Update
 from jagfuse.kernels.tables.sources import (
     alignment_of,
-    cpp_function,
     cpp_source,
-    failed,
-    launch_triton,
     triton_kernel,
     triton_source,
 )
@@ -122,7 +121,7 @@ def _formats(operands: np.ndarray, count: int) -> frozenset[int]:
 
 
 @functools.cache
-def _cpp_kernel(rule: Rule, formats: frozenset[int], widest: int) -> Callable[..., int]:
+def _cpp_kernel(rule: Rule, formats: frozenset[int], widest: int) -> NativeKernel:
     cases = [
         f"format == {format} ? update_rows<{format}, {'double' if format == Format.float64 else 'float'}> : "
         for format in sorted(formats)
@@ -130,13 +129,13 @@ def _cpp_kernel(rule: Rule, formats: frozenset[int], widest: int) -> Callable[..
     chooser = f"Variant variant_for(int64_t format) {{ return {''.join(cases)}Variant(nullptr); }}"
     source = cpp_source("step.cpp", f"constexpr int kRule = Rule_{rule.name};", chooser)
     twins = triton_step_kernels(rule, formats, tile_for(widest), 0 if widest % 8 else 16)
-    return cpp_function(Kernel("update_tables", "cpp", source, on_cuda=twins), 5)
+    return NativeKernel(Kernel("update_tables", "cpp", source, on_cuda=twins))
 
 
 def _on_cpp(rule: Rule, steps: Sequence[TableStep]) -> bool:
     updates, operands, settings, _alive = _records(rule, steps)
     kernel = _cpp_kernel(rule, _formats(operands, len(steps)), int(operands[: len(steps), Operand.inner].max()))
-    return not kernel(address(updates), address(operands), address(settings), len(steps), torch.get_num_threads())
+    return not kernel.fails(address(updates), address(operands), address(settings), len(steps))
 
 
 @functools.cache
@@ -155,11 +154,11 @@ def _on_triton(rule: Rule, steps: Sequence[TableStep]) -> bool:
     tile = tile_for(int(wide[:, Operand.inner].max()))
     check_rows, update_tables = triton_step_kernels(rule, _formats(operands, count), tile, alignment)
     blocks = -(-max(len(step.values) for step in steps) // _ROWS_PER_PROGRAM)
-    status = torch.zeros(1, dtype=torch.int32, device=device)
+    status = on_device.new_status(device)
     arguments = upload(updates, device), upload(operands, device), status, blocks
-    launch_triton(check_rows, count * blocks, *arguments)
-    launch_triton(update_tables, count * blocks, *arguments, upload(settings, device))
-    return not failed(status, False, "jagfuse: a gradient names a row outside its table")
+    on_device.launch(check_rows, (count * blocks,), [*arguments])
+    on_device.launch(update_tables, (count * blocks,), [*arguments, upload(settings, device)])
+    return not on_device.status_of(status, False, "jagfuse: a gradient names a row outside its table")
 
 
 def _rows_are_sound(step: TableStep) -> bool:

@@ -17,17 +17,15 @@ def describe(program: Program, target: str, device: torch.device, waits: bool, t
     def size(expr: Expr) -> Size:
         return expr.attr if expr.op == "const" else f"size{program.sizes.index(expr)}"
 
-    def result(output: Output, filled_by_kernel: bool) -> Result:
-        initial = None if filled_by_kernel else output.initial
-        fill = initial.attr if isinstance(initial, Expr) else None
-        copy = program.inputs.index(initial) if isinstance(initial, Buffer) else None
-        shape = output.buffer.shape if output.shape is None else output.shape
-        return Result(_name(output.buffer.dtype), [size(extent) for extent in shape], fill, copy)
+    def result(output: Output) -> Result:
+        fill = output.initial.attr if isinstance(output.initial, Expr) else None
+        copy = program.inputs.index(output.initial) if isinstance(output.initial, Buffer) else None
+        return Result(_name(output.buffer.dtype), [size(extent) for extent in output.returned_shape], fill, copy)
 
     reports = bool(program.failures) and (waits or device.type == "cpu")
     ways = schedule(program, target, reports, tuned)
     schedules = [_on_gpu(way) for way in ways] if target == "triton" else []
-    source, zeroed = schedules[0].source if schedules else render(ways[0].nest, target), ways[0].nest.zeroed
+    source = schedules[0].source if schedules else render(ways[0].nest, target)
     return RowKernel(
         name=program.name,
         target=target,
@@ -35,7 +33,7 @@ def describe(program: Program, target: str, device: torch.device, waits: bool, t
         source=source,
         parameters={name: None if dtype is None else _name(dtype) for name, dtype in program.parameters()},
         unit_dims=[buffer.unit_dim for buffer in program.inputs],
-        results=[result(output, program.names[output.buffer] in zeroed) for output in program.outputs],
+        results=[result(output) for output in program.outputs],
         rows=size(program.row.extent),
         schedules=list({each.source: each for each in schedules}.values()),
         work_per_element=program.work_per_element() if schedules else [],

@@ -1,11 +1,13 @@
 """Prints a loop nest as C++, over the headers in `kernels/include/`."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 
 import torch
 
+from jagfuse.kernels.native import DTYPE_NUMBERS
 from jagfuse.lowering import loops
 from jagfuse.lowering.loops import Const, Op, Value, Var, op
 from jagfuse.lowering.rendering.text import INFIX, Renderer
@@ -29,7 +31,7 @@ _FORMATS = {
     "where": "{0} ? {1} : {2}",
     "larger": "{1} > {0} ? {1} : {0}",
     "smaller": "{1} < {0} ? {1} : {0}",
-    "zero": "jf::zero({0}, {1}, threads)",
+    "fill": "jf::fill({0}, {1}, {2}, threads)",
     "total": "{type}(survey.totals[{0}])",
     "set_total": "survey.totals[{0}] = {1}",
     "add_run": "survey.runs[{0}].add({1}, {2})",
@@ -56,11 +58,32 @@ class CppRenderer(Renderer):
             elif isinstance(loop, loops.Parallel):
                 parameters = "const Survey& survey, int64_t {}, jf::Scratch& scratch, const jf::Share& share"
                 self._outlined(loop, "JF_OUTLINE int run_row", parameters)
-        with self._function(f'extern "C" int {self.nest.name}', "int threads"):
+        with self._function("static int run", "int threads"):
             self.line("Survey survey;")
             if self.nest.survey[2]:
                 self.line("jf::Scratch scratch;")
             self.block(self.nest.body)
+        self.line()
+        with self.indented(f'extern "C" int {self.nest.name}(jf::Call& call) {{', "}"):
+            self._entry()
+
+    def _entry(self) -> None:
+        """Declares the parameters, in their order."""
+        parameters = self.nest.parameters
+        inputs = [(each.var, each.tensor) for each in parameters if isinstance(each.tensor, loops.Input)]
+        results = [(each.var, each.tensor) for each in parameters if isinstance(each.tensor, loops.Result)]
+        self.line(f"int64_t packed[{len(parameters) + 1}];")
+        self.line(f"jf::Handle copies[{len(inputs) + 1}] = {{}};")
+        self.line(f"jf::Arguments arguments(call, packed, copies, {len(inputs)});")
+        for place, size in enumerate(itertools.takewhile(lambda each: not each.var.is_array, parameters)):
+            self.line(f"const int64_t {size.var.name} = arguments.size({place});")
+        for place, (var, given) in enumerate(inputs):
+            unit_dim = -1 if given.unit_dim is None else given.unit_dim
+            self.line(f"arguments.input({place}, {_dtype(var)}, {given.rank}, {unit_dim});")
+        for place, (var, made) in enumerate(results):
+            copy = -1 if made.copy is None else made.copy
+            self.line(f"arguments.result({place}, {_dtype(var)}, {{{self.listed(*made.shape)}}}, {copy});")
+        self.line("return arguments.status ? arguments.status : run(packed, arguments.threads());")
 
     def _outlined(self, loop: loops.Survey | loops.Parallel, head: str, parameters: str) -> None:
         with self._function(head, parameters.format(loop.index.name)):
@@ -174,3 +197,7 @@ class CppRenderer(Renderer):
 
 def _element_type(array: Var) -> str:
     return "uint8_t" if array.dtype == torch.bool else _TYPES[array.dtype]
+
+
+def _dtype(array: Var) -> str:
+    return f"{DTYPE_NUMBERS[array.dtype]} /* {str(array.dtype).removeprefix('torch.')} */"

@@ -39,21 +39,33 @@ class Scheduler(Generic[S]):
 
     def value(self, expr: Expr, scope: S) -> Value:
         """All the axes of `expr` must be open in `scope`."""
-        if expr.op == "const":
-            return Const(expr.attr, expr.dtype)
-        if expr.op == "size":
-            return self._vars[f"size{self.program.sizes.index(expr)}"]
+        if expr.op in ("const", "size"):
+            return self.size(expr)
         if expr not in scope.values:
             scope.values[expr] = self.compute(expr, scope)
         return scope.values[expr]
+
+    def size(self, expr: Expr) -> Value:
+        """A constant, or a size that is given at launch."""
+        return (
+            Const(expr.attr, expr.dtype) if expr.op == "const" else self._vars[f"size{self.program.sizes.index(expr)}"]
+        )
 
     def pointwise(self, expr: Expr, scope: S) -> Op:
         operands = tuple(self.value(arg, scope) for arg in expr.args)
         return Op("add", operands) if expr.op == "flat" else Op(expr.op, operands, expr.dtype, expr.attr)
 
     def parameters(self) -> list[Parameter]:
-        written, varying = self.program.results.values(), self.program.varying_parameters()
-        return [Parameter(var, name in written, name in varying) for name, var in self._vars.items()]
+        program, varying = self.program, self.program.varying_parameters()
+        tensors: dict[str, loops.Input | loops.Result] = {
+            program.names[buffer]: loops.Input(len(buffer.shape), buffer.unit_dim) for buffer in program.inputs
+        }
+        for output in program.outputs:
+            shape = tuple(map(self.size, output.returned_shape))
+            copy = program.inputs.index(output.initial) if isinstance(output.initial, Buffer) else None
+            tensors[program.names[output.buffer]] = loops.Result(shape, copy)
+        written = program.results.values()
+        return [Parameter(var, name in written, name in varying, tensors.get(name)) for name, var in self._vars.items()]
 
     def add(self, statement: loops.Statement) -> None:
         self.block.append(statement)

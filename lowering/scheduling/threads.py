@@ -13,7 +13,19 @@ import torch
 
 from jagfuse.lowering import loops
 from jagfuse.lowering.loops import Const, Do, If, Loop, Return, Update, Value, Var, chained, op
-from jagfuse.lowering.program import INDEX, ZERO, Buffer, Expr, Failure, Program, Requirement, Store, run_of, walk
+from jagfuse.lowering.program import (
+    INDEX,
+    ZERO,
+    Buffer,
+    Expr,
+    Failure,
+    Output,
+    Program,
+    Requirement,
+    Store,
+    run_of,
+    walk,
+)
 from jagfuse.lowering.scheduling.plan import (
     MAX_STACK_ELEMENTS,
     STREAMED_BYTES,
@@ -73,15 +85,21 @@ class ThreadScheduler(Scheduler[_Scope]):
         if plan.prefixes or plan.runs:
             with self.inside(loops.Survey(index, rows)):
                 self._survey(known.inside(row, index))
-        for store in plan.gapless:
-            with self.inside(If(op("not", self._covers(store)))):
-                self.add(Do(op("zero", self.array(store.buffer), self._product(store.buffer.shape, scope))))
+        for output in self.program.outputs:
+            self._start(output, scope)
         is_safe = Const(False, torch.bool) if plan.is_serial else op("runs_in_order")
         with self.inside(loops.Parallel(index, rows, only_if=is_safe, shares_steps=bool(plan.split))):
             self._row(known.inside(row, index))
         survey = len(plan.prefixes), len(plan.runs), len(plan.totals)
-        zeroed = frozenset(self.program.names[store.buffer] for store in plan.gapless)
-        return loops.Nest(self.program.name, self.parameters(), self.block, survey, zeroed)
+        return loops.Nest(self.program.name, self.parameters(), self.block, survey)
+
+    def _start(self, output: Output, scope: _Scope) -> None:
+        """Gives a result its first value, unless the survey has shown that the rows will write all of it."""
+        if isinstance(output.initial, Expr):
+            count = self._product(output.buffer.shape, scope)
+            fill = Do(op("fill", self.array(output.buffer), count, self.value(output.initial, scope)))
+            store = next((each for each in self._plan.gapless if each.buffer == output.buffer), None)
+            self.add(If(op("not", self._covers(store)), [fill]) if store else fill)
 
     def _survey(self, scope: _Scope) -> None:
         for place, prefix in enumerate(self._plan.prefixes):

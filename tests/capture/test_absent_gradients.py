@@ -57,6 +57,13 @@ def written(values, lengths, weight):
     return out
 
 
+def added_in_place(values, lengths, weight):
+    total = weight.new_zeros(4)
+    for row in rows(values, lengths):
+        total += pooled(row, weight)
+    return total
+
+
 def inner_loop(values, lengths, weight):
     out = []
     for row in rows(values, lengths):
@@ -98,6 +105,7 @@ def best_of_the_long_rows(values, lengths, weight):
         after_continue,
         default_that_is_then_dropped,
         written,
+        added_in_place,
         inner_loop,
         second_loop,
         loser_of_max,
@@ -113,6 +121,16 @@ def test_a_weight_that_only_some_batches_use(function):
 
 def test_a_pick_from_items_that_all_use_the_weight():
     assert_batched(best_of_the_long_rows, arguments(SOME_EMPTY))
+
+
+def test_a_use_in_place_counts_beside_one_in_a_branch():
+    def function(values, lengths, weight):
+        total = values.new_zeros(4)
+        for row in rows(values, lengths):
+            total.add_(row.sum(0) * weight)
+        return total, default(values, lengths, weight)
+
+    assert_batched(function, arguments(NONE_EMPTY))
 
 
 def test_a_weight_that_only_lends_its_type():

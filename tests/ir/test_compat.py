@@ -1,4 +1,4 @@
-"""What jagfuse takes each private name of torch to do. Those of `distributed` are tested on ranks."""
+"""What jagfuse takes each private name of torch to do. Ranks test `distributed`, and kernels test handles."""
 
 import pytest
 import torch
@@ -129,8 +129,6 @@ def test_graphs():
 
 
 def test_run_time():
-    tensor = runtime.empty_on_cpu((2, 3), (1, 2), torch.int16)
-    assert (tensor.stride(), tensor.dtype) == ((1, 2), torch.int16)
     assert not runtime.is_watched()
     for watcher in (torch.profiler.profile(), dispatch.FakeTensorMode()):
         with watcher:

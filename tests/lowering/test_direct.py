@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import assert_same, observe, ragged
 
-from jagfuse.lowering import direct
+from jagfuse.lowering.bypass import direct
 
 
 @pytest.fixture

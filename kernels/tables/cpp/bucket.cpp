@@ -7,9 +7,14 @@
 #include "bags.h"
 #include "chunks.h"
 
-extern "C" int64_t bucket_ids(const Feature* features, const Operand* operands, const Place* places, int64_t count,
-                              int64_t* cells, int64_t cell_count, int64_t ranks, int64_t* words, const int64_t* gaps,
-                              int64_t word_count, int64_t threads) {
+extern "C" int bucket_ids(jf::Call& call) {
+  const auto* features = call.word<const Feature*>(0);
+  const auto* operands = call.word<const Operand*>(1);
+  const auto* places = call.word<const Place*>(2);
+  int64_t *const cells = call.word<int64_t*>(4), *const words = call.word<int64_t*>(7);
+  const auto* gaps = call.word<const int64_t*>(8);
+  const int64_t count = call.words()[3], cell_count = call.words()[5], ranks = call.words()[6];
+  const int64_t word_count = call.words()[9], threads = call.threads;
   return !for_chunks(features, operands, places, count, threads, [&](int64_t f, int64_t first, int64_t last) {
     const Bags bags(features[f], operands, places[f].bags);
     const uint64_t rows = operands[features[f].table].size, block = (rows + ranks - 1) / ranks;

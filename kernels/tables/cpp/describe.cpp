@@ -1,36 +1,19 @@
-// Reads the address and layout of many tensors in one call, through torch's stable C interface.
+// Reads the address and layout of many tensors in one call, into the `Operand`s at the address in its one word.
 
-using Handle = const void*;
-
-struct Getters {
-  int32_t (*data)(Handle, void**);
-  int32_t (*dim)(Handle, int64_t*);
-  int32_t (*sizes)(Handle, int64_t**);
-  int32_t (*strides)(Handle, int64_t**);
-  int32_t (*dtype)(Handle, int32_t*);
-  int32_t (*device_type)(Handle, int32_t*);
-  int32_t (*device_index)(Handle, int32_t*);
-};
-
-// A handle is the address of a pointer to the tensor's implementation.
-extern "C" void describe(const Getters* get, const void* const* tensors, int64_t count, Operand* operands) {
+extern "C" int describe(jf::Call& call) {
+  Operand* const operands = call.word<Operand*>(0);
   // The address lies in another object than the rest. In a short loop of its own, the cache misses overlap.
-  for (int64_t k = 0; k < count; ++k) {
-    void* data;
-    operands[k] = {get->data(tensors + k, &data) ? 0 : int64_t(data), 0, 0, 0, 0, -1};
+  for (int64_t k = 0; k < call.tensor_count; ++k)
+    call.torch->get_data_ptr(call.handle(k), reinterpret_cast<void**>(&operands[k].address));
+  for (int64_t k = 0; k < call.tensor_count; ++k) {
+    const jf::Tensor tensor = call.describe(call.handle(k));
+    int32_t device_index;
+    operands[k] = {0, 0, 0, 0, 0, -1};
+    if (tensor.rank < 1 || tensor.rank > 2 || call.torch->get_device_index(call.handle(k), &device_index)) continue;
+    const int64_t inner = tensor.rank == 2 ? tensor.sizes[1] : 1;
+    const bool readable = !tensor.elements() || inner == 1 || tensor.strides[1] == 1;
+    const int64_t form = tensor.rank + 4 * (tensor.device_type + 256 * (device_index + 1));
+    operands[k] = {int64_t(tensor.data), tensor.sizes[0], inner, tensor.strides[0], tensor.dtype, readable ? form : -1};
   }
-  for (int64_t k = 0; k < count; ++k) {
-    const Handle tensor = tensors + k;
-    const int64_t data = operands[k].address;
-    int64_t dim, *sizes, *strides;
-    int32_t dtype, device_type, device_index;
-    operands[k].address = 0;
-    if (get->dim(tensor, &dim) || dim < 1 || dim > 2 || get->sizes(tensor, &sizes) || get->strides(tensor, &strides) ||
-        get->dtype(tensor, &dtype) || get->device_type(tensor, &device_type) || get->device_index(tensor, &device_index))
-      continue;
-    const int64_t inner = dim == 2 ? sizes[1] : 1;
-    const bool readable = sizes[0] * inner == 0 || (data && (inner == 1 || strides[1] == 1));
-    const int64_t form = dim + 4 * (device_type + 256 * (device_index + 1));
-    operands[k] = {data, sizes[0], inner, strides[0], dtype, readable ? form : -1};
-  }
+  return 0;
 }

@@ -32,8 +32,11 @@ bool dot_rows(const Feature& feature, const Operand* operands, const Place place
 using Variant = bool (*)(const Feature&, const Operand*, Place, int64_t, int64_t);
 extern const Variant variants[] __attribute__((visibility("hidden")));
 
-extern "C" int64_t factor_gradients(const Feature* features, const Operand* operands, const Place* places,
-                                    int64_t count, int64_t threads) {
+extern "C" int factor_gradients(jf::Call& call) {
+  const auto* features = call.word<const Feature*>(0);
+  const auto* operands = call.word<const Operand*>(1);
+  const auto* places = call.word<const Place*>(2);
+  const int64_t count = call.words()[3], threads = call.threads;
   return !for_chunks(features, operands, places, count, threads, [&](int64_t f, int64_t first, int64_t last) {
     const bool wanted = places[f].address && places[f].items;
     return !wanted || variants[features[f].variant](features[f], operands, places[f], first, last);

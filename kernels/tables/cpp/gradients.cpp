@@ -137,8 +137,13 @@ int64_t sum_runs_in_parts(Variant variant, const Sorted sorted, const Sink sink,
   return slots[parts];
 }
 
-extern "C" int64_t table_gradients(const Feature* features, const Operand* operands, const Place* places,
-                                   const int64_t* members, Sink* sinks, int64_t tables, int64_t threads) {
+extern "C" int table_gradients(jf::Call& call) {
+  const auto* features = call.word<const Feature*>(0);
+  const auto* operands = call.word<const Operand*>(1);
+  const auto* places = call.word<const Place*>(2);
+  const auto* members = call.word<const int64_t*>(3);
+  Sink* const sinks = call.word<Sink*>(4);
+  const int64_t tables = call.words()[5], threads = call.threads;
   constexpr int64_t kIdsWorthThreads = 4096;
   const auto ids_of = [&](const Sink& sink) {
     int64_t count = 0;
@@ -173,5 +178,5 @@ extern "C" int64_t table_gradients(const Feature* features, const Operand* opera
     sink.count = sum_runs_in_parts(variants[features[members[sink.first]].variant], sorted, sink, parts);
     free(keys);
   }
-  return status;
+  return status == 2 ? jf::kOutOfMemory : status;
 }

@@ -6,6 +6,7 @@
 // Sums are kept in Real and rounded once. Returns 1 for a bad id or offset, which is never followed.
 #include "bags.h"
 #include "chunks.h"
+#include "entry.h"
 
 // How far ahead rows are requested. On a Zen 3, 16 rows beat 8, 32 and 64 for float and 8-bit rows of width 64.
 constexpr int64_t kRowsAhead = 16, kLinesAhead = 96;
@@ -101,9 +102,13 @@ bool pool(const Feature& feature, const Operand* operands, const Place place, in
 using Variant = bool (*)(const Feature&, const Operand*, Place, int64_t, int64_t);
 extern const Variant variants[] __attribute__((visibility("hidden")));
 
-extern "C" int64_t lookup_tables(const Feature* features, const Operand* operands, const Place* places, int64_t count,
-                                 int64_t threads) {
-  return !for_chunks(features, operands, places, count, threads, [&](int64_t f, int64_t first, int64_t last) {
+extern "C" int lookup_tables(jf::Call& call) {
+  Group group(call);
+  if (const int status = group.prepare()) return status;
+  const Feature* const features = group.features;
+  const Operand* const operands = group.operands.get();
+  const Place* const places = group.places.get();
+  return !for_chunks(features, operands, places, group.count, call.threads, [&](int64_t f, int64_t first, int64_t last) {
     return variants[features[f].variant](features[f], operands, places[f], first, last);
   });
 }

@@ -106,8 +106,11 @@ bool rows_are_sound(const Update& update, const Operand* operands) {
   return !falls && rows[0] >= update.first_row && rows[count - 1] - update.first_row < operands[update.table].size;
 }
 
-extern "C" int64_t update_tables(const Update* updates, const Operand* operands, const double* settings, int64_t count,
-                                 int64_t threads) {
+extern "C" int update_tables(jf::Call& call) {
+  const auto* updates = call.word<const Update*>(0);
+  const auto* operands = call.word<const Operand*>(1);
+  const auto* settings = call.word<const double*>(2);
+  const int64_t count = call.words()[3], threads = call.threads;
   const auto chunk_rows = [&](int64_t t) {
     return 1 + kChunkElements / greater<int64_t>(operands[updates[t].table].inner, 1);
   };

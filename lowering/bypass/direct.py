@@ -1,4 +1,4 @@
-"""Runs an inference graph that is little more than launches as a plain function.
+"""Keeps all of an inference graph out of Inductor, if it is little more than launches.
 
 Inductor has nothing to fuse in such a graph, and its wrapper and AOTAutograd's can take longer than the kernels.
 """
@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, fx
 
 from jagfuse.ir.compat.inductor import autograd_config, boxed, compile_fx_inner, needs_no_wrappers
+from jagfuse.ir.editor import Editor
 from jagfuse.ir.symbols import SYMBOLIC, fake
 from jagfuse.kernels import launches
+from jagfuse.lowering.bypass.parts import Parts
 
 # A few eager ops on lengths and offsets cost less than the wrapper that would fuse them.
 MAX_INTEGER_OPS = 6
@@ -29,7 +31,7 @@ class DirectCompiler:
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
         if not (settings.get("is_inference") and _is_direct(module.graph)):
             return compile_fx_inner(module, inputs, **settings)
-        function = _as_function(module.graph)
+        function = _as_function(module, inputs)
         if len(inputs) == len(self._inputs) and needs_no_wrappers(self._inputs):
             self.whole = function
         return boxed(function)
@@ -68,20 +70,16 @@ def _is_integer_op(node: fx.Node) -> bool:
     return all(isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64) for value in values)
 
 
-def _as_function(source: fx.Graph) -> Callable[..., Any]:
-    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-
-    def returned(node: fx.Node) -> fx.Node:
-        """To autograd, a view of a result that nobody else can see must be a tensor of its own."""
-        is_view = isinstance(fake(node), Tensor) and getattr(node.target, "is_view", False)
-        return graph.call_method("detach", (copies[node],)) if is_view else copies[node]
-
-    for node in source.nodes:
-        if node.op == "output":
-            graph.output(fx.map_arg(node.args[0], returned))
-        elif node.target in launches.OPERATORS:
-            description, *operands = fx.map_arg(node.args, copies.__getitem__)
-            copies[node] = graph.call_function(launches.bind(node.target, description), tuple(operands))
-        elif not _is_settled(node):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-    return fx.GraphModule({}, graph).forward
+def _as_function(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    output = module.graph.output_node()
+    for view in (node for node in output.all_input_nodes if getattr(node.target, "is_view", False)):
+        # To autograd, a view of a result that nobody else can see must be a tensor of its own.
+        if isinstance(fake(view), Tensor):
+            output.replace_input_with(view, Editor(output).call("detach", view, value=fake(view)))
+    parts = Parts(module, inputs, compile_fx_inner)
+    for node in module.graph.nodes:
+        if node.target in launches.OPERATORS:
+            parts.keep(node, launches.bind(node.target, node.args[0]), node.args[1:])
+        elif node.op != "placeholder" and not _is_settled(node):
+            parts.keep(node)
+    return parts.finish()

@@ -1,4 +1,8 @@
-"""Cuts a graph into consecutive parts, compiles each, and joins them in a plain Python function."""
+"""The one way round Inductor: a plain Python function that makes some calls itself, and has the rest compiled.
+
+FX's `split_module` does not serve. It enters a mode again in each part, where these must be compiled in the mode that
+they run in, and it needs a node for every symbol.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -145,7 +149,9 @@ def _bounds_of(nodes: Sequence[fx.Node]) -> set[Any]:
 
 
 def _named(function: Callable[..., Any]) -> Callable[..., Any]:
-    """FX finds a call's target by its module and name, which a closure or a compiled graph does not have."""
+    """FX spells a call's target by its module and name, which a method or a compiled graph does not have."""
+    if "<locals>" in getattr(function, "__qualname__", ""):
+        return function
 
     def call(*args: Any) -> Any:
         return function(*args)

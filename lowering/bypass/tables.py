@@ -1,4 +1,4 @@
-"""Runs grouped lookups and merged exchanges outside Inductor, between the compiled parts of a graph.
+"""Keeps grouped lookups and merged exchanges out of Inductor, between the compiled parts of a graph.
 
 Inductor's wrapper is slow for an op with hundreds of tensors, and AOTAutograd would have to know at compile time
 whether a gradient is sparse. Cutting the graph acts like a graph break that needs no guards.
@@ -18,7 +18,7 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Plan, lookup_tables
 from jagfuse.kernels.tables.lookup import GroupedLookup
-from jagfuse.lowering.table_parts import CompileRest, Parts
+from jagfuse.lowering.bypass.parts import CompileRest, Parts
 
 _CALLS = (lookup_tables, lookup_shards, exchange_all)
 

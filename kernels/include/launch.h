@@ -1,0 +1,170 @@
+// The one interface of every C++ kernel: `extern "C" int name(jf::Call&)`, which gives 0 or a status.
+// A kernel declares its tensors through the call, which checks them, and makes its results. It reaches torch only
+// through the stable C interface, so its caller may be Python or a package that runs without it.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <initializer_list>
+
+namespace jf {
+
+constexpr int kOutOfMemory = -1;
+constexpr int kBadArgument = -4;
+constexpr int kCpu = 0;
+
+using Handle = void*;
+
+// The functions `aoti_torch_...` of the same names. Each gives 0 if it succeeds.
+struct Torch {
+  int32_t (*get_data_ptr)(Handle, void**);
+  int32_t (*get_dim)(Handle, int64_t*);
+  int32_t (*get_sizes)(Handle, int64_t**);
+  int32_t (*get_strides)(Handle, int64_t**);
+  int32_t (*get_dtype)(Handle, int32_t*);
+  int32_t (*get_device_type)(Handle, int32_t*);
+  int32_t (*get_device_index)(Handle, int32_t*);
+  int32_t (*empty_strided)(int64_t, const int64_t*, const int64_t*, int32_t, int32_t, int32_t, Handle*);
+  int32_t (*copy_)(Handle, Handle, int32_t);
+  int32_t (*delete_tensor_object)(Handle);
+};
+
+struct Tensor {
+  void* data = nullptr;
+  int64_t rank = -1;  // Stays so for a tensor that has no memory to read.
+  int64_t *sizes, *strides;
+  int32_t dtype, device_type;
+
+  int64_t elements() const {
+    int64_t count = 1;
+    for (int64_t dim = 0; dim < rank; ++dim) count *= sizes[dim];
+    return count;
+  }
+};
+
+// In memory, this is followed by room for the results, by the tensors, and by the words.
+// The caller owns the results that are made, also if the kernel fails.
+struct Call {
+  const Torch* torch;
+  int64_t threads, result_count, tensor_count, word_count;
+
+  Handle* results() { return reinterpret_cast<Handle*>(this + 1); }
+  // A handle is the address of a pointer to the tensor's implementation, and the call holds those pointers.
+  Handle handle(int64_t place) { return results() + result_count + place; }
+  int64_t* words() { return reinterpret_cast<int64_t*>(results() + result_count + tensor_count); }
+  template <class T>
+  T word(int64_t place) {
+    return T(words()[place]);
+  }
+
+  __attribute__((noinline)) Tensor describe(Handle of) const {
+    Tensor found;
+    if (torch->get_data_ptr(of, &found.data) || torch->get_dim(of, &found.rank) || torch->get_sizes(of, &found.sizes) ||
+        torch->get_strides(of, &found.strides) || torch->get_dtype(of, &found.dtype) ||
+        torch->get_device_type(of, &found.device_type) || (!found.data && found.elements()))
+      found.rank = -1;
+    return found;
+  }
+
+  // A new tensor, contiguous but that dimension `inner` is innermost. Its rank is -1 if there is no memory for it.
+  __attribute__((noinline)) Tensor make(Handle& made, int32_t dtype, int64_t rank, const int64_t* sizes, int64_t inner) const {
+    int64_t strides[rank + 1], stride = 1;
+    for (int64_t at = rank; at >= 0 && rank; --at) {
+      const int64_t dim = at == rank ? inner : at;
+      if (at != inner) strides[dim] = stride, stride *= sizes[dim] > 1 ? sizes[dim] : 1;
+    }
+    if (torch->empty_strided(rank, sizes, strides, dtype, kCpu, -1, &made)) return {};
+    const Tensor tensor = describe(made);
+    prefer_huge_pages(tensor);
+    return tensor;
+  }
+
+  Tensor make_result(int64_t place, int32_t dtype, std::initializer_list<int64_t> sizes) {
+    return make(results()[place], dtype, sizes.size(), sizes.begin(), int64_t(sizes.size()) - 1);
+  }
+
+  // A copy of the tensor at `place`, laid out as by `make`.
+  Tensor make_copy(Handle& made, int64_t place, int32_t dtype, int64_t inner) {
+    const Tensor source = describe(handle(place)), copy = make(made, dtype, source.rank, source.sizes, inner);
+    return copy.rank < 0 || torch->copy_(made, handle(place), 0) ? Tensor{} : copy;
+  }
+
+ private:
+  // From 32 MiB on, glibc maps fresh pages for every allocation, and their faults can cost more than the kernel.
+  static void prefer_huge_pages(const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+    constexpr int64_t kPage = 1 << 21, kAlwaysFresh = 1 << 25;
+    // Bytes for an element of each of torch's types, by its number.
+    constexpr int8_t kBytes[] = {1, 1, 2, 4, 8, 2, 4, 8, 4, 8, 16, 1, 1, 1, 4, 2};
+    const int64_t address = int64_t(tensor.data), bytes = tensor.elements() * kBytes[tensor.dtype];
+    const int64_t start = (address + kPage - 1) / kPage * kPage;
+    if (bytes >= kAlwaysFresh) madvise(reinterpret_cast<void*>(start), (address + bytes - start) / kPage * kPage, MADV_HUGEPAGE);
+#endif
+  }
+};
+
+// Tensors that last as long as one launch. `slots` start as null.
+struct Temporaries {
+  const Torch* torch;
+  Handle* slots;
+  int64_t count;
+
+  ~Temporaries() {
+    for (int64_t place = 0; place < count; ++place) {
+      if (slots[place]) torch->delete_tensor_object(slots[place]);
+    }
+  }
+};
+
+// Packs the arguments of a generated kernel, in the order in which it declares them. After a fault, it does nothing.
+class Arguments {
+ public:
+  int status = 0;
+
+  Arguments(Call& call, int64_t* packed, Handle* copies, int inputs)
+      : call_(call), next_(packed), copies_{call.torch, copies, inputs} {}
+
+  __attribute__((noinline)) int64_t size(int place) {
+    if (place >= call_.word_count) status = kBadArgument;
+    return status ? 0 : *next_++ = call_.words()[place];
+  }
+
+  // Its address, and its strides but that of `unit_dim`, which the kernel takes to be 1. That may be -1 for none.
+  __attribute__((noinline)) void input(int place, int32_t dtype, int rank, int unit_dim) {
+    Tensor tensor = place < call_.tensor_count ? call_.describe(call_.handle(place)) : Tensor{};
+    if (tensor.rank != rank || tensor.dtype != dtype || tensor.device_type != kCpu) status = kBadArgument;
+    if (status) return;
+    // Inductor may choose another layout than the one that was traced.
+    if (unit_dim >= 0 && tensor.strides[unit_dim] != 1) tensor = call_.make_copy(copies_.slots[place], place, dtype, unit_dim);
+    add(tensor);
+    for (int dim = 0; dim < tensor.rank; ++dim) {
+      if (dim != unit_dim) *next_++ = tensor.strides[dim];
+    }
+  }
+
+  // A contiguous result, which starts as a copy of the input `source` unless that is -1.
+  __attribute__((noinline)) void result(int place, int32_t dtype, std::initializer_list<int64_t> sizes, int source) {
+    if (place >= call_.result_count) status = kBadArgument;
+    if (status) return;
+    add(call_.make_result(place, dtype, sizes));
+    if (!status && source >= 0 && call_.torch->copy_(call_.results()[place], call_.handle(source), 0)) status = kBadArgument;
+  }
+
+  // With few elements in its largest tensor, a kernel is done before a second thread wakes.
+  int threads() const { return largest_ < 32768 ? 1 : call_.threads; }
+
+ private:
+  void add(const Tensor& tensor) {
+    if (tensor.rank < 0) status = kOutOfMemory;
+    *next_++ = int64_t(tensor.data);
+    largest_ |= tensor.elements();
+  }
+
+  Call& call_;
+  int64_t* next_;
+  Temporaries copies_;
+  int64_t largest_ = 0;
+};
+
+}  // namespace jf

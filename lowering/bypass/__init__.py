@@ -1,0 +1,1 @@
+"""Runs kernels from a plain Python function, where the wrappers of Inductor would cost more than they do."""
