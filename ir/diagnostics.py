@@ -101,13 +101,13 @@ class Kernel:
     signature: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """For Triton, each parameter's name and type, so that the kernel can be compiled without a launch."""
     lines: tuple[Location, ...] = field(default=(), repr=False)
-    """Of the nodes that it was made from."""
+    """The source lines of the nodes that the kernel was made from."""
     on_cuda: tuple["Kernel", ...] = field(default=(), repr=False)
     """For C++, the Triton kernels that would take its place."""
     tables: frozenset[str] = field(default=frozenset(), repr=False)
     """The names of the tables whose lookup it serves."""
     options: tuple[tuple[str, Any], ...] = field(default=(), repr=False)
-    """For Triton, those of its compiler."""
+    """For Triton, the options of its compiler."""
 
 
 @dataclass

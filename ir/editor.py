@@ -36,7 +36,7 @@ class Editor:
 
     @classmethod
     def after(cls, node: fx.Node) -> "Editor":
-        """As early as the value of `node` can be used."""
+        """An editor at the earliest place where the value of `node` can be used."""
         last = node.graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
         return cls(last.next, node)
 
@@ -96,7 +96,7 @@ def replace(old: fx.Node, new: fx.Node) -> None:
 
 
 def erase_unused(nodes: Iterable[fx.Node]) -> None:
-    """Those that only others among `nodes` use go too."""
+    """Erases each of `nodes` that nothing uses, or only others of them that are erased."""
     for node in sorted(set(nodes), reverse=True):
         if not node.users:
             node.graph.erase_node(node)

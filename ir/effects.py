@@ -38,7 +38,7 @@ def name_of(node: Any) -> str:
 
 
 def _package_of(node: fx.Node) -> str:
-    """For an operator, its namespace."""
+    """The top-level package of the node's function, or the namespace of its operator."""
     module = getattr(node.target, "__module__", None) or "torch"
     return module.removeprefix("torch._ops.").split(".")[0]
 
@@ -67,7 +67,7 @@ def written(node: fx.Node) -> list[fx.Node]:
 
 
 def evident_writes(node: fx.Node) -> tuple[fx.Node, ...]:
-    """Those that are known without running a Python function. This is cheap enough to ask of every node."""
+    """The writes that are known without running a Python function, which is cheap enough for every node."""
     return effects.writes if (effects := call_of(node).evident) else ()
 
 

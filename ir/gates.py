@@ -38,7 +38,7 @@ gated_product.register_fake(lambda rows, weight: rows.new_empty(rows.shape[0], w
 
 
 def _nonzeros(gradient: Tensor) -> Tensor:
-    """For each row, how many there are."""
+    """How many elements of each row are not zero."""
     flags = (gradient != 0).float()
     return flags.sum(list(range(1, flags.dim()))) if flags.dim() > 1 else flags
 

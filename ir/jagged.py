@@ -21,7 +21,7 @@ PLAIN_DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 )
-"""Those that the batching rules and the kernels are written for."""
+"""The dtypes that the batching rules and the kernels are written for."""
 INDEX_OUT_OF_RANGE = "index out of range in a batched lookup"
 LENGTHS_OUT_OF_RANGE = "row lengths are negative or do not add up to the number of items"
 

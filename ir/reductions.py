@@ -18,13 +18,13 @@ class Reduction:
     identity: Callable[[torch.dtype], float]
     """What an empty row gives."""
     gradient: Callable[[Tensor, Any, Tensor, int], Tensor]
-    """That of the items, from that of the result, the items, the lengths and the number of items."""
+    """The items' gradient, from the result's gradient, the items, the lengths and the number of items."""
     dense: Callable[[Tensor, list[int], bool], Tensor]
-    """The same along dense dimensions, which are kept if the last argument says so."""
+    """Reduces along dense dimensions, which are kept if the last argument says so."""
     scatter: str
-    """Its name to `scatter_reduce`, which is the reference."""
+    """The name that `scatter_reduce`, the reference, has for this reduction."""
     operators: Sequence[Any] = ()
-    """Those of ATen that do it, and take `(tensor, dims, keepdim)`."""
+    """The ATen operators that it batches. They take `(tensor, dims, keepdim)`."""
     picks: bool = False
     """Whether the result is one of the items. Eager then refuses an empty row, and nothing is rounded."""
     reads_items: bool = True
@@ -83,7 +83,7 @@ def _each_in_turn(reduce: Callable[..., Tensor], tensor: Tensor, dims: list[int]
 
 
 def _extremes(name: str, identity: Callable[[torch.dtype], float]) -> dict[str, Reduction]:
-    """Ties share the gradient of `amax`, and the first gets that of `max`."""
+    """Two records: ties share the gradient of `amax`, and the first of them gets all of it under `max`."""
     tied, extreme = f"a{name}", functools.partial(Reduction, f"{name}imum", identity, picks=True)
     with_place = functools.partial(_each_in_turn, lambda *args: getattr(torch, name)(*args).values)
     return {

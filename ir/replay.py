@@ -72,7 +72,7 @@ def is_traced(value: Any) -> bool:
 
 
 def replay(node: fx.Node, computes: bool) -> Replay | None:
-    """None if torch cannot make the call again.
+    """What the call of `node` dispatches, or None if torch cannot make it again.
 
     Most calls are one operator, whose result the node already holds. Without `computes`, any other gives None.
     """

@@ -63,7 +63,7 @@ class Plan(NamedTuple):
     results: tuple[Result, ...]
 
     def plain(self) -> tuple[Any, ...]:
-        """As a graph holds it. FX cannot write the code for one named tuple inside another."""
+        """The plan as plain tuples, for a graph. FX cannot write the code for one named tuple inside another."""
         return tuple(tuple(map(tuple, part)) for part in self)
 
     @classmethod

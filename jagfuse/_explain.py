@@ -90,7 +90,7 @@ def _with_own_history(arguments: Any) -> Any:
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
-    """With the marks of `torch._dynamo.mark_dynamic` and the like, so that the same graph serves it."""
+    """A stand-in for `tensor`, with its marks from `mark_dynamic` and the like, so that one graph serves both."""
     if tensor.is_nested or not tensor.is_floating_point():
         return tensor
     alias = tensor.clone() if tensor.requires_grad else tensor.detach()

@@ -107,7 +107,7 @@ def _works(command: list[str]) -> bool:
 
 
 def _run(command: list[str], source: str) -> subprocess.CompletedProcess[str]:
-    """Its messages are read, so they must not be translated."""
+    """Runs the compiler. Its messages are read, so they must not be translated."""
     environment = os.environ | {"LC_ALL": "C"}
     return subprocess.run(command, input=source, capture_output=True, text=True, env=environment)
 

@@ -10,7 +10,7 @@ from jagfuse.kernels import cache
 
 
 def library_name(source: str) -> str:
-    """That of a C++ kernel's file in a package."""
+    """The name of a C++ kernel's file in a package."""
     return f"{cache.digest(source)}.so"
 
 

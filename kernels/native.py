@@ -22,7 +22,7 @@ DTYPE_NUMBERS = {
     **{torch.uint8: 0, torch.int8: 1, torch.int16: 2, torch.int32: 3, torch.int64: 4},
     **{torch.float16: 5, torch.float32: 6, torch.float64: 7, torch.bool: 11, torch.bfloat16: 15},
 }
-"""Those of torch's C interface."""
+"""The number of each dtype in torch's C interface."""
 
 _TORCH_FUNCTIONS = (
     *(f"get_{name}" for name in ("data_ptr", "dim", "sizes", "strides", "dtype", "device_type", "device_index")),
@@ -40,7 +40,7 @@ def _torch() -> array:
 
 
 class NativeKernel:
-    """It is compiled on first use."""
+    """A C++ kernel, which is compiled on first use."""
 
     def __init__(self, kernel: Kernel, results: int = 0, is_reported: bool = True) -> None:
         self._kernel, self._is_reported, self._room = kernel, is_reported, [0] * results

@@ -85,7 +85,7 @@ def compile_launch(
 
 @functools.cache
 def _worker(owner: int) -> subprocess.Popen[bytes]:
-    """One for each process. It ends when its input closes."""
+    """The compiling process that serves `owner`. It ends when its input closes."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-P", str(Path(__file__).with_name("triton_worker.py"))]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
@@ -104,7 +104,7 @@ def _module(source: str, interpreted: bool) -> Any:
 
 @functools.cache
 def _mend_interpreter() -> None:
-    """It spreads a comparison of two scalars as integers, which from Triton 3.9 on it then refuses as a mask."""
+    """The interpreter spreads a comparison of scalars as integers, and from Triton 3.9 on refuses that as a mask."""
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle, interpreter_builder
 

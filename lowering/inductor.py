@@ -13,6 +13,7 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import fake
 from jagfuse.kernels import cache, cpp, triton_loader
 from jagfuse.lowering.bypass.direct import DirectCompiler
+from jagfuse.lowering.bypass.plain import as_plain_function
 from jagfuse.lowering.fusing import fuse_rows
 from jagfuse.lowering.fusing.snapshots import CannotSnapshot, snapshot_changing
 
@@ -39,9 +40,9 @@ def compile_with_inductor(
 ) -> Any:
     devices = {each.device.type for each in example_inputs if isinstance(each, torch.Tensor)}
     if devices <= {"cpu"} and not cpp.available():
-        return module.forward  # On the CPU, Inductor needs a compiler too.
+        return as_plain_function(module)  # On the CPU, Inductor needs a compiler too.
     if any(isinstance(value, torch.Tensor) and value.is_neg() for value in map(fake, module.graph.nodes)):
-        return module.forward  # Generated kernels read memory, and would miss the sign of `z.conj().imag`.
+        return as_plain_function(module)  # Kernels read memory, and would miss the sign of `z.conj().imag`.
     cache.make_room_for_inductor()
     patches = dict(list_mode_options(mode)) if mode else {}
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
@@ -52,6 +53,6 @@ def compile_with_inductor(
             compiled = compile_fx(module, example_inputs, inner_compile=direct, config_patches=patches)
         except CannotSnapshot as reason:
             warn_once(f"plain PyTorch ops stand in for fused kernels, since {reason}")
-            return module.forward
+            return as_plain_function(module)
         return direct.whole or compiled
     return compile_fx(module, example_inputs, config_patches=patches)

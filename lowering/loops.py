@@ -184,7 +184,7 @@ class If:
 
 @dataclass
 class Loop:
-    """Its steps run in order, unless it `is_vector`. It may then only combine values into what it carries."""
+    """Runs its steps in order, unless it `is_vector`. It may then only combine values into what it carries."""
 
     index: Var
     start: Value
@@ -260,7 +260,7 @@ class Nest:
     parameters: list[Parameter]
     body: Block
     survey: tuple[int, int, int] = (0, 0, 0)
-    """How many prefixes, runs and totals it keeps."""
+    """How many prefixes, runs and totals the survey keeps."""
 
 
 def blocks_of(statement: Statement) -> list[Block]:
@@ -268,7 +268,7 @@ def blocks_of(statement: Statement) -> list[Block]:
 
 
 def statements(block: Block) -> Iterator[Statement]:
-    """At any depth."""
+    """The statements of `block`, at any depth."""
     for statement in block:
         yield statement
         for inner in blocks_of(statement):
@@ -276,7 +276,7 @@ def statements(block: Block) -> Iterator[Statement]:
 
 
 def values_of(statement: Statement) -> Iterator[Var | Const | Op]:
-    """All that it reads itself, at any depth."""
+    """The values that `statement` reads, with their parts, but not those that its blocks read."""
     pending = [value for name, value in vars(statement).items() if name not in ("var", "index")]
     while pending:
         if isinstance(value := pending.pop(), Var | Const | Op):

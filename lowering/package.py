@@ -40,7 +40,7 @@ class _CopyingKernels(FuseRows):
 
 
 def write_package(module: fx.GraphModule, inputs: Sequence[Any], folder: Path) -> None:
-    """It serves the shapes of `inputs`. Its lookups become launches, which changes `module`."""
+    """Writes a package for the shapes of `inputs`. The lookups in `module` are changed into launches."""
     for node in module.graph.find_nodes(op="call_function", target=lookup_tables):
         plan, operands = node.args
         operator, description, words = launches.for_lookup(Plan.of(plan))

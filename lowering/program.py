@@ -275,7 +275,7 @@ class Program:
         return [None if dim == buffer.unit_dim else f"{name}_stride{dim}" for dim in range(len(buffer.shape))]
 
     def varying_parameters(self) -> list[str]:
-        """Those on whose value a kernel must not be specialised. Ids and offsets are often cut from a larger tensor."""
+        """The parameters that a kernel must not be specialised on. Ids and offsets are often cut from a tensor."""
         names = [f"size{k}" for k in range(len(self.sizes))]
         for buffer in self.inputs:
             names += [] if buffer.dtype.is_floating_point else [self.names[buffer]]

@@ -15,6 +15,7 @@ from jagfuse.capture import records
 from jagfuse.kernels import triton_loader
 from jagfuse.lowering import inductor
 from jagfuse.lowering.bypass import direct
+from jagfuse.lowering.bypass.plain import as_plain_function
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 ARCHITECTURES = (80, 90, 100)
@@ -88,7 +89,7 @@ def _compile_for_gpus(kernel):
 @contextlib.contextmanager
 def without_inductor():
     """Runs the rewritten graph as it is, on the reference ops. That tests capture and the passes, and is quick."""
-    with mock.patch.object(inductor, "compile_fx", lambda module, inputs, **settings: module.forward):
+    with mock.patch.object(inductor, "compile_fx", lambda module, inputs, **settings: as_plain_function(module)):
         yield
 
 

@@ -67,8 +67,8 @@ class Waits(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         caller = sys._getframe(1)
         is_ours = caller.f_globals.get("__name__", "").startswith("jagfuse.")
-        # `failed` reads a status only in the interpreter, or under `check`. On a GPU it asserts on the device.
-        if is_ours and function.__name__ in self.READS | self.UPLOADS and caller.f_code.co_name != "failed":
+        # `status_of` reads a status only in the interpreter, or under `check`. On a GPU it asserts on the device.
+        if is_ours and function.__name__ in self.READS | self.UPLOADS and caller.f_code.co_name != "status_of":
             self.calls.append(f"{function.__name__} in {caller.f_code.co_name}")
         return function(*args, **(kwargs or {}))
 

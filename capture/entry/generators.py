@@ -13,7 +13,7 @@ from jagfuse.ir.symbols import fake
 
 
 def generators_of(module: fx.GraphModule) -> list[torch.Generator]:
-    """Those that the graph may draw from, its inputs aside. It is empty for a graph that draws nothing."""
+    """The generators that the graph may draw from, but for those among its inputs."""
     parts = [part for part in module.modules() if isinstance(part, fx.GraphModule)]
     nodes = [node for part in parts for node in part.graph.nodes]
     if not any(map(_may_draw, nodes)):

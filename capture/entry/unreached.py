@@ -14,9 +14,9 @@ class Flags(NamedTuple):
     """Each tuple has the places, among a graph's results, of flags of which one must be true."""
 
     inputs: dict[tuple[int, ...], list[int]]
-    """For the inputs at these places to be used."""
+    """The flags that decide whether some inputs are used, and the places of those inputs."""
     results: set[tuple[int, ...]]
-    """For some result to require a gradient, as it was traced to."""
+    """The flags that decide whether a result requires a gradient, as it was traced to."""
 
 
 def dropping_unreached(graph: Callable[..., Any], flags: Flags, may_retry: bool) -> Callable[..., Any]:

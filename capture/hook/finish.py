@@ -139,7 +139,7 @@ def _raise_if_strict(session: Session) -> None:
 
 @contextlib.contextmanager
 def reporting(session: Session, code: types.CodeType) -> Iterator[None]:
-    """Also when Dynamo gives the frame up, the loops that were left are reported."""
+    """Reports the loops that were left in the block, also if Dynamo gives the frame up."""
     try:
         yield
     except Exception as error:

@@ -50,7 +50,7 @@ class Body:
         self.is_open = self.is_ending = False
 
     def nodes(self) -> list[fx.Node]:
-        """Those that have been traced since the last body was opened."""
+        """The nodes that have been traced since the last body was opened."""
         return [node for node in self._output.graph.nodes if node not in self._earlier]
 
     def draws_random_numbers(self) -> bool:

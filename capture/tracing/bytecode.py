@@ -18,9 +18,9 @@ class LoopShape:
     body: frozenset[int]
     stored: tuple[str, ...]
     carried: frozenset[str]
-    """Those of `stored` that an iteration may read before it stores them."""
+    """The variables among `stored` that an iteration may read before it stores them."""
     updated_in_place: frozenset[str]
-    """Those that are only stored by an operator like `+=`."""
+    """The variables that are only stored by an operator like `+=`."""
     used_after: frozenset[str]
 
 
@@ -137,7 +137,7 @@ class Flow:
 
 
 def flow_of(tx: Any) -> Flow:
-    """That of the frame which Dynamo's translator `tx` is tracing."""
+    """The control flow of the frame that Dynamo's translator `tx` is tracing."""
     if not hasattr(tx, "jagfuse_flow"):
         tx.jagfuse_flow = Flow(tx.instructions)
     return tx.jagfuse_flow

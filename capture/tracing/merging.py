@@ -16,7 +16,7 @@ from jagfuse.ir import row_loop
 
 
 def merged(loops: list[Loop], first: Branch, chosen: Any, second: Branch, other: Any) -> VariableTracker | None:
-    """None if they are of different kinds."""
+    """The value that is `chosen` after the arm `first`, and `other` after `second`. None if their kinds differ."""
     if chosen is None or other is None or is_identical(chosen, other):
         return chosen and other
     if type(chosen) is type(other) is TupleVariable and len(chosen.items) == len(other.items):

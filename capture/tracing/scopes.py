@@ -60,7 +60,7 @@ class Scope:
     tx: Any
     handle: Value
     symbols: set[Any]
-    """Those that there were before it."""
+    """The symbols that existed before this scope was opened."""
     appends: dict[int, Appended] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -102,7 +102,7 @@ class Loop(Scope):
     initial: dict[str, Value] = field(default_factory=dict)
     """The carried variables before the loop."""
     gains: dict[tuple[str, Any], Value] = field(default_factory=dict)
-    """For each of them and each trait, the flag that says whether a row gives it that trait."""
+    """For each carried variable and each trait, the flag that says whether a row gives it that trait."""
     updated_in_place: set[str] = field(default_factory=set)
     """The carried numbers that an operator like `+=` makes a tensor. From the second row on, it changes that tensor."""
     growing: dict[str, Value] = field(default_factory=dict)

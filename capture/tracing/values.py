@@ -145,7 +145,7 @@ def at_least_zero(value: Value) -> Value:
 
 @contextlib.contextmanager
 def outside_trace() -> Iterator[None]:
-    """For work on the frame's real tensors."""
+    """Turns the trace's modes off, for work on the frame's real tensors."""
     with without_modes(), without_torch_function():
         yield
 
@@ -155,7 +155,7 @@ def is_parameter(value: Value) -> bool:
 
 
 def symbols_in(value: Value) -> set[Any]:
-    """Those that can differ by row, in a number or in the place in memory of a 0-d tensor."""
+    """The symbols that can differ by row, in a number or in the place in memory of a 0-d tensor."""
     if is_tensor(value):
         return set(free_unbacked_symbols(example(value).storage_offset()))
     return set(free_unbacked_symbols(example(value))) if is_number(value) else set()

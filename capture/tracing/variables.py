@@ -141,7 +141,7 @@ def _flattened(content: RowSequence) -> tuple[lists.Layout, list[values.Value]]:
 
 
 def _flags_to_unpack(content: rows.Stacked | rows.Pieces) -> list[values.Value]:
-    """For floats, those that say which are integers. For tensors, those that say which require a gradient."""
+    """The flags that say which of the numbers are integers, or which of the tensors require a gradient."""
     tensor = values.example(content.tensor)
     are_floats = content.listed and isinstance(content, rows.Stacked) and tensor.dim() == 1
     if Trait.WIDE in content.flags and (not are_floats or content.flags[Trait.WIDE] is UNKNOWN):

@@ -14,7 +14,7 @@ def node_number(node: Any) -> int:
 
 
 def gradient_hooks(tensor: Tensor) -> list[Any]:
-    """Those from `register_hook`, which run before the gradient is stored."""
+    """The hooks from `register_hook`, which run before the gradient is stored."""
     return list((tensor._backward_hooks or {}).values())
 
 

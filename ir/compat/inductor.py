@@ -25,7 +25,7 @@ def boxed(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
 
 
 def needs_no_wrappers(inputs: Sequence[Any]) -> bool:
-    """Of the graph that AOTAutograd is compiling.
+    """Whether the graph that AOTAutograd is compiling can run bare.
 
     Its wrappers unpack subclasses, write inputs back, rebuild views of inputs and switch the gradient mode.
     """

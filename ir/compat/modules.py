@@ -8,7 +8,7 @@ from jagfuse.ir.compat.autograd import accumulation_hooks, gradient_hooks
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Of any sort: forward, backward or state dict."""
+    """Whether `module` has a hook of any sort: forward, backward or state dict."""
     return any(value for name, value in vars(module).items() if name.startswith("_") and name.endswith("_hooks"))
 
 
@@ -31,7 +31,7 @@ def registries(module: nn.Module) -> list[dict[str, Any]]:
 
 
 def unsaved_buffers(module: nn.Module) -> set[str]:
-    """The names of those that its state dict leaves out. This is the module's own set."""
+    """The names of the buffers that its state dict leaves out. This is the module's own set."""
     return module._non_persistent_buffers_set
 
 

@@ -9,7 +9,7 @@ from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
 
 
 def version_of(tensor: Tensor) -> int:
-    """How often it was written. An inference tensor does not count, and gives 0."""
+    """How often `tensor` was written. An inference tensor does not count, and gives 0."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -37,7 +37,7 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def nested_values(nested: Any) -> Tensor:
-    """Those of a jagged nested tensor, with no operator called."""
+    """The values of a jagged nested tensor, with no operator called."""
     return nested._values
 
 

@@ -28,7 +28,7 @@ def explain_script(script: Path, arguments: Sequence[str], folder: Path | None, 
 
 
 def _run(script: Path, arguments: Sequence[str]) -> int:
-    """As `python script` does."""
+    """Runs `script` as `python script` does."""
     sys.argv[:] = [str(script), *arguments]
     sys.path[: not sys.flags.safe_path] = [str(script.resolve().parent)]
     try:

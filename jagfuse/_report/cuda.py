@@ -15,7 +15,7 @@ class CudaKernel:
     name: str
     architecture: str
     registers: int
-    """For each thread."""
+    """The registers that each thread uses."""
     spilled_bytes: int
     """The local memory of each thread, which is where registers spill to."""
     source: str = field(repr=False)

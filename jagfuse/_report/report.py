@@ -16,7 +16,7 @@ from jagfuse.ir.diagnostics import Finding, Journal, Kernel, Stage
 class Report:
     graphs: list[Graph]
     kernels: list[Kernel]
-    """Those that ran, in the order of their first launch."""
+    """The kernels that ran, in the order of their first launch."""
     cuda: list[CudaKernel] = field(default_factory=list)
     """Filled by `for_cuda`."""
 

@@ -17,7 +17,7 @@ _MOST_NUDGED_RUNS = 16
 @dataclass(frozen=True)
 class Precision:
     eps: float
-    """Of the coarsest float type that the code computes in."""
+    """The epsilon of the coarsest float type that the code computes in."""
     terms: int
     """The most that any of its sums can have."""
 

@@ -94,7 +94,7 @@ class Verifier:
     def check_frame(
         self, original: Callable[..., Any], compiled: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> None:
-        """For a frame whose only effects are those of its graph."""
+        """Compares a whole frame, whose only effects must be those of its graph."""
         self._frame_calls += 1
         signature, weights, changed = inspect.signature(original), dict[str, Tensor](), set[str]()
         arguments = signature.bind(*args, **kwargs).arguments

@@ -120,7 +120,7 @@ def _like(module: nn.Embedding | nn.EmbeddingBag, rows: Tensor, bits: int) -> nn
 
 
 def _pack(name: str, module: nn.Embedding | nn.EmbeddingBag, bits: int) -> Tensor:
-    """With torch's own packer, a few rows at a time, so that no float copy of the table is made."""
+    """Packs a table with torch's own packer, a few rows at a time, so that no float copy of it is made."""
     weight = module.weight.detach()
     rows = weight.new_empty((len(weight), row_bytes(weight.shape[1], bits)), dtype=torch.uint8)
     if weight.is_meta or not weight.numel():

@@ -40,7 +40,7 @@ class Census(NamedTuple):
     places: np.ndarray
     counts: Tensor
     sizes: Tensor
-    """Of the message for each rank; all -1 if an id or offset is bad."""
+    """The size of the message for each rank; all -1 if an id or offset is bad."""
 
 
 class Messages(NamedTuple):

@@ -24,7 +24,7 @@ def claim(owner: object, tables: Sequence[Tensor]) -> None:
 
 
 def notice_ddp() -> None:
-    """For a lookup's forward. DDP has laid out dense buckets for all but the tables that say `sparse=True`."""
+    """Notes the tables that the running DDP replicates. Its buckets are dense, unless a table says `sparse=True`."""
     wrapper = running_ddp()
     if wrapper is not None and wrapper not in _wrappers:
         _wrappers.add(wrapper)

@@ -65,7 +65,7 @@ class KernelLauncher(Launcher):
 
     @abc.abstractmethod
     def _sum_rows(self, batch: Batch, places: np.ndarray, sinks: np.ndarray) -> None:
-        """Also sets the count of each sparse sink."""
+        """Adds the gradients into the sinks, and sets the count of each sparse one."""
 
     @abc.abstractmethod
     def _dot_rows(self, batch: Batch, places: np.ndarray) -> None: ...

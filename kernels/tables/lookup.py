@@ -67,7 +67,7 @@ class GroupedLookup:
         return self.launcher.pool(operands, False)[0]
 
     def snapshot(self, operands: Sequence[Tensor], needs: tuple[bool, ...]) -> Snapshot:
-        """Of what backward reads. As in eager, the ids of a feature that learns nothing may change before then."""
+        """Copies what backward reads. As in eager, the ids of a feature that learns nothing may change before then."""
         if (found := self._snapshots.get(needs)) is None:
             weighted = {k for k, need in zip(self.scales, needs[len(self.plan.tables) :], strict=True) if need}
             learning = [k for k, feature in enumerate(self.plan.features) if needs[feature.table] or k in weighted]
@@ -78,7 +78,7 @@ class GroupedLookup:
     def gradients(
         self, operands: Sequence[Tensor], winners: Tensor | None, gradients: Gradients, needs: Sequence[bool]
     ) -> Gradients:
-        """Those of the `differentiable` operands, from those of the results."""
+        """The gradients of the `differentiable` operands, from those of the results."""
         tables = operands[: len(self.plan.tables)]
         reached = set().union(*(used for used, g in zip(self.sources, gradients, strict=True) if g is not None))
         found: list[Tensor | None] = [None] * len(needs)

@@ -39,7 +39,7 @@ class CppLauncher(KernelLauncher):
 
     @functools.cached_property
     def _lookups(self) -> list[NativeKernel]:
-        """Without and with the winners."""
+        """The lookup's kernel, without and with a result for the winners."""
         return [NativeKernel(self.lookup_kernel, len(self.plan.results) + more) for more in (0, 1)]
 
     @functools.cached_property

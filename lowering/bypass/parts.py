@@ -18,6 +18,8 @@ from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.effects import is_stock, name_of, storages, written
 from jagfuse.ir.modes import is_check
 from jagfuse.ir.symbols import SYMBOLIC, expression, fake
+from jagfuse.kernels import launches
+from jagfuse.lowering.bypass.plain import as_plain_function
 
 CompileRest = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
@@ -54,7 +56,7 @@ class Parts:
             self._values[node] = self._outer.call_function(_named(target), fx.node.map_arg(args, self._outside))
 
     def finish(self) -> Callable[..., Any]:
-        return fx.GraphModule(self._module, self._outer).forward
+        return as_plain_function(fx.GraphModule(self._module, self._outer))
 
     def _outside(self, node: fx.Node) -> fx.Node:
         if node not in self._values:
@@ -150,7 +152,7 @@ def _bounds_of(nodes: Sequence[fx.Node]) -> set[Any]:
 
 def _named(function: Callable[..., Any]) -> Callable[..., Any]:
     """FX spells a call's target by its module and name, which a method or a compiled graph does not have."""
-    if "<locals>" in getattr(function, "__qualname__", ""):
+    if getattr(function, "__module__", None) == launches.__name__:
         return function
 
     def call(*args: Any) -> Any:

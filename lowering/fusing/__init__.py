@@ -22,7 +22,7 @@ from jagfuse.ir.jagged import is_ours, ops
 from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import expression, fake
 from jagfuse.kernels import launches, targets
-from jagfuse.lowering.fusing.describe import describe
+from jagfuse.lowering.fusing.description import describe
 from jagfuse.lowering.fusing.gates import remove_gates
 from jagfuse.lowering.fusing.host import ask_on_host, is_catchable
 from jagfuse.lowering.fusing.inline import RULES

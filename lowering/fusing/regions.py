@@ -45,13 +45,13 @@ def is_backward(node: fx.Node) -> bool:
 class Region:
     def __init__(self, graph: fx.Graph) -> None:
         self.layouts: dict[fx.Node, fx.Node | None] = {}
-        """Its nodes. For those that hold items, the `lengths` that cut them into rows."""
+        """The region's nodes. For those that hold items, the `lengths` that cut them into rows."""
         self.cuts: set[fx.Node] = set()
         """Nodes that are always stored, and read from memory."""
         self.absorbed: set[fx.Node] = set()
         """Ordinary nodes that feed it, and are cheaper to compute there than to store."""
         self.anchors: set[fx.Node] = set()
-        """Its nodes that are computed by one kernel only: reductions, and what is stored anyway."""
+        """The nodes that are computed by one kernel only: reductions, and what is stored anyway."""
 
         depths: dict[fx.Node, int] = {}
         for node in graph.nodes:

@@ -12,7 +12,7 @@ INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 
 class Renderer:
-    """It has a method for each kind of statement, and may have one named `op_...` for an operation."""
+    """A renderer has a method for each kind of statement, and may have one named `op_...` for an operation."""
 
     indent = "    "
     infix: ClassVar[Mapping[str, str]] = INFIX

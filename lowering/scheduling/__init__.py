@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from jagfuse.lowering.loops import Nest
 from jagfuse.lowering.program import Program
 from jagfuse.lowering.scheduling import blocks, long_rows
-from jagfuse.lowering.scheduling.check import check
+from jagfuse.lowering.scheduling.checking import check
 from jagfuse.lowering.scheduling.threads import ThreadScheduler
 
 OTHER_BLOCK_ITEMS = (2, 64)

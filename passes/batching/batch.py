@@ -27,7 +27,7 @@ class Batch(Memory):
         self.scopes: dict[sympy.Basic, Level] = {}
         """The level of each loop and branch on the tape."""
         self.opened: list[int] = []
-        """For each that is open, the number of accesses made before it."""
+        """For each open loop or branch, the number of accesses made before it."""
         self.written: set[int | None] = set()
         """The memory of the tape's tensors that are changed in place."""
         self.learning: set[int | None] = set()

@@ -86,7 +86,7 @@ class Dataflow:
         return affected, readers
 
     def analyse(self, start: Step) -> Carry:
-        """For the `carried` marker `start`."""
+        """What the loop does with the variable of the `carried` marker `start`."""
         name, out = start.args[2], self._ends[_one_key(start.result)]
         affected, readers = self._affected(start, out)
         chain: set[Step] = set()

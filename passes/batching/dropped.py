@@ -54,7 +54,7 @@ Scope = tuple[Step, ...]
 
 
 def learning_memory(steps: Sequence[Step], learning: Collection[Tensor]) -> set[int | None]:
-    """Of the tensors that may need a gradient. A carried variable is taken to, since a later row may give it one."""
+    """The memory of the tensors that may need a gradient. A carried one may, since a later row can give it one."""
     found = set(map(memory, learning))
     for step in steps if found else ():
         is_made_from_them = not found.isdisjoint(map(memory, _floats((step.args, step.kwargs))))
@@ -85,7 +85,7 @@ def find_unread(steps: Sequence[Step], used: Collection[Tensor]) -> None:
     for step in reversed(steps):
         own, results = around[step], tensors_in(step.result)
         is_read = any(scope == own[: len(scope)] for result in results for scope in read_in[id(result)])
-        step.is_read_whole = is_read or step.writes or not results
+        step.is_read_whole = is_read or step.writes or step.op is row_loop.when
         if step.is_read_whole and step.op is not row_loop.last:
             for operand, closed in _operands(step, tensors_in):
                 if _packet(step) not in _READ_A_PART or operand is not step.args[0]:
@@ -97,7 +97,7 @@ def _packet(step: Step) -> Any:
 
 
 def _scopes(steps: Sequence[Step]) -> tuple[dict[Step, Scope], dict[int, Scope]]:
-    """That around each step, and that within each loop or branch, by the `id` of its symbol."""
+    """The scope around each step, and the scope within each loop or branch, by the `id` of its symbol."""
     around, inside, scope = {}, {}, Scope()
     for step in steps:
         around[step] = scope
@@ -109,7 +109,7 @@ def _scopes(steps: Sequence[Step]) -> tuple[dict[Step, Scope], dict[int, Scope]]
 
 
 def _operands(step: Step, select: Callable[[Any], list[Tensor]]) -> Iterator[tuple[Tensor, Any]]:
-    """Each with the closed scope that it is read in, if there is one."""
+    """The tensors that `select` finds among the operands, each with the closed scope that it is read in, if any."""
     if step.op is row_loop.either:
         pairs = [(step.args[1], step.args[0]), (step.args[3], step.args[2])]
     elif step.op in (row_loop.collect, row_loop.concatenate):
@@ -129,7 +129,7 @@ class Gates:
     def __init__(self, batch: Batch, view: Callable[[Tensor], View]) -> None:
         self._batch, self._view = batch, view
         self._tokens: dict[int, dict[Tensor, Level]] = {}
-        """For each tensor of the tape, those of the gates that it was computed from."""
+        """For each tensor of the tape, the tokens of the gates that it was computed from."""
 
     def arguments(self, step: Step) -> tuple[Any, Any]:
         if step.op in _HAND_OVER:

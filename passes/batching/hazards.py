@@ -18,7 +18,7 @@ from jagfuse.passes.batching.views import Storage, Term, View
 
 
 def separate_rows(batch: Batch, index: sympy.Symbol, accesses: Sequence[Access]) -> None:
-    """For the loop over `index`, which made `accesses`."""
+    """Makes sure that no row of the loop over `index` touches what another writes, among `accesses`."""
     loop = batch.loops[index]
     by_storage: dict[Storage, list[Access]] = defaultdict(list)
     for access in accesses:

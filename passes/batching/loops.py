@@ -199,7 +199,7 @@ def _refuse_aliases(written: fx.Node, loop: fx.Node) -> None:
 
 
 def _may_overlap_itself(tensor: Tensor) -> bool:
-    """It does not if the dimensions have an order in which each steps over all that the earlier ones span."""
+    """False if the dimensions have an order in which each steps over all that the earlier ones span."""
     dims = [(size, stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if not is_one(size)]
     if is_known_dense(tensor):
         return False

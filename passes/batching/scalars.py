@@ -47,7 +47,7 @@ class Scalars:
     def __init__(self, root: Level, emitter: Emitter) -> None:
         self.root, self._emitter, self._sizes = root, emitter, emitter.editor.sizes
         self.level = root
-        """That of the innermost open loop or branch."""
+        """The level of the innermost open loop or branch."""
         self.floor = root
         """The outermost level that work may move to: beyond it, the code might not have run at all."""
         self.loops: dict[sympy.Symbol, Level] = {}

@@ -42,7 +42,7 @@ class Storage:
     owner: Level
     """Where it was made. Each element of this level has a tensor of its own, even while `data` is shared."""
     borrowed: list[tuple["Storage", int]] = field(default_factory=list)
-    """In eager this is a view of these, but here it is a copy made at the given versions."""
+    """The storages that this is a view of in eager. Here it is a copy, made at the given versions."""
     version: int = 0
 
     def whole(self) -> "View":

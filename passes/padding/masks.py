@@ -34,7 +34,7 @@ class Mask(NamedTuple):
 
 
 def masks_that_meet(graph: fx.Graph, grids: Iterable[fx.Node], rows: Any, length: Any) -> dict[fx.Node, Mask]:
-    """Those over `rows` rows of `length` places that are combined with something computed from `grids`."""
+    """The masks over `rows` rows of `length` places that meet something computed from `grids`."""
     reached = set(grids)
     for node in graph.nodes:
         if not is_scalar(node) and any(source in reached for source in node.all_input_nodes):

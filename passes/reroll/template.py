@@ -51,7 +51,7 @@ def _outline(value: Any) -> Any:
 
 
 def _sizes_of(split: fx.Node) -> Any:
-    """None for an `unbind`."""
+    """The size or sizes that `split` cuts by, or None if it is an `unbind`."""
     arguments = call_of(split).arguments
     return arguments.get("split_sizes", arguments.get("split_size"))
 
@@ -96,7 +96,7 @@ class Template:
         self.members: dict[fx.Node, int] = {}
         """Each node of the loop, and the first iteration that uses it."""
         self.repeated: set[fx.Node] = set()
-        """Those that stand in more than one place, so that the body computes them more than once."""
+        """The nodes that stand in more than one place, so that the body computes them more than once."""
         self.splits: set[fx.Node] = set()
         self.picks_rows = False
         self.body = fx.Graph()

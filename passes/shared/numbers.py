@@ -50,7 +50,7 @@ def sized_by_scalars(graph: fx.Graph) -> dict[fx.Node, None]:
 
 
 def unneeded(movable: Collection[fx.Node], checked: Container[fx.Node]) -> list[fx.Node]:
-    """Those that only the asserts in `checked` use, which something else makes again.
+    """The nodes that only the asserts in `checked` use, which something else makes again.
 
     Such an assert stays while the number it is about is needed.
     """

@@ -16,7 +16,7 @@ from jagfuse.passes.shared.numbers import is_assert
 
 @contextlib.contextmanager
 def hidden(graph: fx.Graph) -> Iterator[None]:
-    """In the block, each such node calls a function of its own that no pass knows."""
+    """In the block, each node of such a region calls a function of its own that no pass knows."""
     calls = {node: (node.op, node.target) for node in graph.nodes if _must_hide(node)}
     for node in calls:
         retarget(node, "call_function", _unknown())

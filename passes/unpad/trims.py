@@ -100,7 +100,7 @@ def _may_divide_by_zero(node: fx.Node) -> bool:
 
 
 def _is_also_shared(operand: fx.Node, node: fx.Node) -> bool:
-    """As `h` is in `linear(h, h)`, which needs all of it."""
+    """Whether `node` also reads all of `operand` for each row, as `linear(h, h)` does."""
     layer = match(node, _LAYERS)
     return layer is not None and sum(value is operand for value in layer.arguments.values()) > 1
 

@@ -143,10 +143,11 @@ def test_gates_on_kernels(target, device):
     "use",
     [
         lambda found, table: table[0] * len(found),
+        lambda found, table: table[0] * len(found / found.sum().item()),
         lambda found, table: found[1:].sum(0),
         lambda found, table: found.sum(0) if len(found) > 3 else found.new_zeros(4),
     ],
-    ids=["its length", "a slice", "one arm"],
+    ids=["its length", "a dead number", "a slice", "one arm"],
 )
 def test_a_bad_id_raises_though_its_row_is_never_read(use):
     def function(table, ids, lengths):

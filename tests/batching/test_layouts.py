@@ -130,3 +130,14 @@ def test_a_product_of_mixed_types_raises_as_in_eager(product):
     for call in (function, torch.compile(function, backend="jagfuse")):
         with pytest.raises(RuntimeError, match="same dtype"):
             call(*args)
+
+
+def test_a_scatter_of_another_type_raises_as_in_eager():
+    def function(out, places, values):
+        for i in range(len(places)):
+            out[i, places[i]] = values[i]
+
+    args = torch.zeros(3, 4, dtype=torch.float64), torch.tensor([[0, 1], [2, 3], [1, 3]]), torch.ones(3, 2)
+    for call in (function, torch.compile(function, backend="jagfuse")):
+        with pytest.raises(RuntimeError, match="dtypes match"):
+            call(*args)

@@ -8,7 +8,7 @@ from jagfuse.lowering.loops import Const, Declare, Let, Loop, Nest, Parallel, Pa
 from jagfuse.lowering.program import Buffer, Output, Program, Store, const, make
 from jagfuse.lowering.rendering import render
 from jagfuse.lowering.scheduling import schedule
-from jagfuse.lowering.scheduling.check import MalformedNest, check
+from jagfuse.lowering.scheduling.checking import MalformedNest, check
 
 
 def row_products():

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from pass_support import assert_as_eager, learning
-from support import assert_batched, assert_same, ragged, without_inductor
+from support import assert_batched, assert_falls_back, assert_same, ragged, without_inductor
 
 import jagfuse
 
@@ -113,3 +113,73 @@ def test_keyed_jagged_tensor_to_dict(torchrec):
         return {key: each.values().sum() for key, each in features.to_dict().items()}
 
     assert assert_reads_do_not_grow(function, lambda keys: (keyed(torchrec, keys),)).rewrites
+
+
+def sums_up_to(values, *numbers):
+    return [values[:number].sum(0) for number in numbers]
+
+
+def one_element_twice(values, ends):
+    return sums_up_to(values, ends[0].item(), ends[-2].item(), ends[1].item())
+
+
+def a_strided_vector(values, ends):
+    every_other = torch.stack([ends, ends * 9], 1).flatten()[::2]
+    return sums_up_to(values, every_other[0].item(), every_other[1].item())
+
+
+def negative_sizes(values, ends):
+    return sums_up_to(values, (back := -ends)[0].item(), back[1].item())
+
+
+def on_both_sides_of_no_grad(values, ends):
+    with torch.no_grad():
+        first = sums_up_to(values, ends[0].item())
+    return first, sums_up_to(values, ends[1].item())
+
+
+def around_a_random_draw(values, ends):
+    first, noise = ends[0].item(), torch.rand(2)
+    return noise, sums_up_to(values, first, ends[1].item())
+
+
+def with_an_element_that_is_returned(values, ends):
+    return (first := ends[0]), sums_up_to(values, first.item(), ends[1].item())
+
+
+def around_a_write(values, ends):
+    first = ends[0].item()
+    ends += 1
+    return sums_up_to(values, first, ends[1].item())
+
+
+def around_a_write_through_a_view(values, ends):
+    first = ends[0].item()
+    ends[1:].sub_(3)
+    return sums_up_to(values, first, ends[1].item())
+
+
+def around_a_write_through_data(values, ends):
+    first = ends[0].item()
+    ends.data.fill_(4)
+    return sums_up_to(values, first, ends[1].item())
+
+
+MERGED = [
+    *(one_element_twice, a_strided_vector),
+    *(on_both_sides_of_no_grad, around_a_random_draw, with_an_element_that_is_returned),
+]
+
+
+@pytest.mark.parametrize(
+    "function", [*MERGED, around_a_write, around_a_write_through_a_view, around_a_write_through_data]
+)
+def test_reads_move_only_where_nothing_can_tell(function):
+    with without_inductor():
+        assert_as_eager(function, lambda: (learning(9, 2), torch.tensor([2, 7])), "scalars", function in MERGED)
+
+
+@pytest.mark.falls_back
+def test_a_negative_size_counts_from_the_end():
+    with without_inductor():
+        assert_falls_back(negative_sizes, (torch.randn(9, 2), torch.tensor([2, 7])), ">= 0")

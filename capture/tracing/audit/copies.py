@@ -24,7 +24,7 @@ class Copy:
     tensor: Tensor
     version: int
     originals: list[tuple[Tensor, int]]
-    """Each with its version when it was copied."""
+    """The tensors that it stands for, each with its version at the time of the copy."""
     is_list: bool
     repeats: bool
     """Whether, in eager, its items may share memory with each other."""
@@ -67,7 +67,7 @@ class Copies:
         return memory(tensor) in self._sources
 
     def sites(self, tensor: Tensor) -> set[Site]:
-        """Those that made `tensor`, or the copies that it is a copy of."""
+        """The sites that made `tensor`, or the copies that it is a copy of."""
         return {site for key in self._roots(tensor) if key in self._copies for site in self._copies[key].sites}
 
     def may_share(self, tensors: Sequence[Tensor]) -> bool:

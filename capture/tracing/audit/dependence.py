@@ -39,7 +39,7 @@ class Chosen:
 
 @dataclass(frozen=True)
 class InSomeRow:
-    """It is not known in which rows of `loop` this holds, but it does in one if `condition` is true."""
+    """Holds in at least one row of `loop` if `condition` is true. In which rows is not known."""
 
     loop: fx.Node
     condition: "Condition"
@@ -52,7 +52,7 @@ class Unknown:
 
 
 Condition = frozenset[Ran | Chosen | InSomeRow | Unknown | bool]
-"""It holds if one of its terms does."""
+"""A condition holds if one of its terms does."""
 Sources = dict[fx.Node, Condition]
 """When a value is computed from each input. A `carried` marker stands for what earlier rows left in its variable."""
 

@@ -38,7 +38,7 @@ def return_flags(trace: Trace, conditions: Sources, results: Sequence[Sources]) 
 
 
 def require_flags(trace: Trace, conditions: Sources) -> None:
-    """For a subgraph, whose results are fixed by its caller."""
+    """Makes a subgraph check its conditions, since its caller fixes what it returns."""
     writer, edit = _Writer(trace), Editor(trace.output)
     for nodes in dict.fromkeys(writer.flags(each, fake(source).device) for source, each in conditions.items()):
         some = edit.call(torch.any, edit.call(torch.stack, nodes))
@@ -52,7 +52,7 @@ class _Writer:
         self._made: dict[Ran | Chosen, fx.Node] = {}
 
     def flags(self, condition: Any, device: torch.device) -> tuple[fx.Node, ...]:
-        """One for each term. The order is fixed, so that equal programs give equal graphs."""
+        """A node for each term of `condition`. The order is fixed, so that equal programs give equal graphs."""
         return tuple(self._flag(term, device) for term in sorted(condition, key=self._order))
 
     def _order(self, term: Any) -> list[Any]:

@@ -29,7 +29,7 @@ class Ledger:
 
 
 def ledger() -> Ledger:
-    """That of the trace which is under way."""
+    """The ledger of the trace that is under way."""
     output = values.translator().output
     if not hasattr(output, "jagfuse_ledger"):
         output.jagfuse_ledger = Ledger()

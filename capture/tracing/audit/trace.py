@@ -42,7 +42,7 @@ class Trace:
 
     @functools.cached_property
     def scopes(self) -> dict[fx.Node, Scopes]:
-        """Those that each node is in. A marker is in the one that it opens."""
+        """The loops and branches that each node is in. A marker is in the one that it opens."""
         found, scopes = {}, Scopes()
         for node in self.nodes:
             scopes += (node,) if node.target in (row_loop.each, row_loop.when) else ()

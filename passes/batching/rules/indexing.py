@@ -63,6 +63,8 @@ def _read(batch: Batch, step: Step, view: View, indices: Sequence[View | None], 
 def _write(
     batch: Batch, step: Step, view: View, indices: Sequence[View | None], wraps: bool, values: View, accumulate: bool
 ) -> View:
+    if values.dtype != view.dtype:  # Eager raises, though fake tensors do not.
+        raise Declined(f"the loop scatters {values.dtype} into {view.dtype}", "convert the values")
     target = _indexed(batch, step, view, indices, wraps)
     (batch.add if accumulate else batch.write)(target, prepared(batch, values, target))
     return view

@@ -373,3 +373,17 @@ def test_torchrec_collections_run_unmodified(pooled, fullgraph):
             run(compiled, *batch)
         assert "lookup_tables" in [kernel.name for kernel in kernels]
         assert not [event.name for event in profile.events() if "aten::" in event.name and "embedding" in event.name]
+
+
+@pytest.mark.parametrize("region", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_a_bad_id_inside_a_region_leaves_the_modes_as_they_were(region):
+    tables = [nn.EmbeddingBag(5, 4) for _ in range(2)]
+
+    def function(ids):
+        with region():
+            return torch.cat([table(ids) for table in tables], 1)
+
+    with pytest.raises(IndexError, match="table") as caught:
+        torch.compile(function, backend="jagfuse")(torch.tensor([[1, 5]]))
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
+    assert modes == (True, False, False), caught
