@@ -28,7 +28,15 @@ class Model(nn.Module):
 def build_runner(folder):
     libraries, runner = native.TORCH_LIBRARIES, folder / "run_package"
     includes = [f"-I{libraries.with_name('include')}", "-std=c++20"]
-    links = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu", "-lc10", "-ldl"]
+    links = [
+        f"-L{libraries}",
+        f"-Wl,-rpath,{libraries}",
+        "-Wl,--no-as-needed",
+        "-ltorch",
+        "-ltorch_cpu",
+        "-lc10",
+        "-ldl",
+    ]
     subprocess.run(
         [*cpp.compiler(), *includes, Path(__file__).with_name("run_package.cpp"), *links, "-o", runner], check=True
     )
