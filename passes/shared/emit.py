@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.node import map_aggregate
 
 from jagfuse.ir import gates
 from jagfuse.ir.compat.dispatch import TorchDispatchMode, enable_python_dispatcher, without_modes, without_view_tracking
 from jagfuse.ir.compat.operators import operator_behind, schema_of
 from jagfuse.ir.compat.targets import enter_autocast, exit_autocast
 from jagfuse.ir.compat.tensors import version_of
-from jagfuse.ir.compat.trees import tree_map
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.editor import Editor, erase_unused, set_fake
 from jagfuse.ir.effects import name_of
@@ -26,7 +26,6 @@ from jagfuse.ir.symbols import SYMBOLIC, expression, fake, fake_mode_of, is_one
 
 aten = torch.ops.aten
 
-_VIEWS = (aten.unsqueeze, aten.squeeze, aten.view, aten._unsafe_view, aten.expand, aten.permute, aten.alias)
 _NEVER_SHARED = (aten.clone.default, operator_behind(gates.gate))
 
 
@@ -128,8 +127,8 @@ class Emitter(TorchDispatchMode):
             return op(*args, **kwargs)
         if op is aten.detach.default and not args[0].is_floating_point():
             return args[0]
-        if op.overloadpacket in _VIEWS and _only_moves_ones(op, args, result := op(*args, **kwargs)):
-            return self._with_ones(self._origins.get(id(args[0]), args[0]), [is_one(size) for size in result.shape])
+        if (shape := _shape_with_moved_ones(op, *args)) is not None:
+            return self._with_ones(self._origins.get(id(args[0]), args[0]), [is_one(size) for size in shape])
         return self._call(op, args, kwargs)
 
     def _with_ones(self, origin: Tensor, ones: list[bool]) -> Tensor:
@@ -144,7 +143,7 @@ class Emitter(TorchDispatchMode):
         return result
 
     def _call(self, op: Any, args: Any, kwargs: Any) -> Any:
-        node_args, node_kwargs = tree_map(self.node, (args, kwargs))
+        node_args, node_kwargs = map_aggregate(args, self.node), map_aggregate(kwargs, self.node)
         key = (op, repr(node_args), repr(node_kwargs))
         if key in self._results and not schema_of(op).is_mutable and op not in _NEVER_SHARED:
             return self._results[key]
@@ -169,9 +168,24 @@ class Emitter(TorchDispatchMode):
         return tensor
 
 
-def _only_moves_ones(op: Any, args: Any, result: Tensor) -> bool:
-    if op.overloadpacket is aten.permute:
-        order = [dim % result.dim() for dim in args[1] if not is_one(args[0].shape[dim])]
-        return order == sorted(order)
-    before, after = ([expression(size) for size in each.shape if not is_one(size)] for each in (args[0], result))
-    return before == after and result.dtype == args[0].dtype
+def _shape_with_moved_ones(op: Any, tensor: Any = None, spec: Any = (), *rest: Any) -> list[Any] | None:
+    """The shape of a view that only adds, drops or moves dimensions of size 1. Asking the fake tensor is slow."""
+    if op is aten.alias.default:
+        return list(tensor.shape)
+    if op is aten.unsqueeze.default:
+        place = spec % (tensor.dim() + 1)
+        return [*tensor.shape[:place], 1, *tensor.shape[place:]]
+    if op is aten.permute.default:
+        order = [dim % tensor.dim() for dim in spec if not is_one(tensor.shape[dim])]
+        return [tensor.shape[dim] for dim in spec] if order == sorted(order) else None
+    if op in (aten.squeeze.dim, aten.squeeze.dims) and tensor.dim():
+        dropped = {dim % tensor.dim() for dim in ([spec] if op is aten.squeeze.dim else spec)}
+        shape = [size for dim, size in enumerate(tensor.shape) if dim not in dropped]
+    elif op is aten.expand.default:
+        shape = [tensor.shape[dim] if expression(size) == -1 else size for dim, size in enumerate(spec, -len(spec))]
+    elif op in (aten.view.default, aten._unsafe_view.default):
+        shape = spec
+    else:
+        return None
+    before, after = ([expression(size) for size in each if not is_one(size)] for each in (tensor.shape, shape))
+    return shape if before == after else None
