@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from jagfuse.ir.compat.runtime import implementation_of, tensor_from_handle
+from jagfuse.ir.compat.runtime import implementation_of, tensors_from_handles
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.kernels import cpp, watch
 
@@ -55,7 +55,7 @@ class NativeKernel:
         call = array("q", [*header, *self._room, *map(implementation_of, tensors)])
         call.extend(words)
         status = (self._function or self._load())(call.buffer_info()[0])
-        results = [tensor_from_handle(each) for each in call[_HEADER_WORDS : _HEADER_WORDS + len(self._room)] if each]
+        results = tensors_from_handles(call[_HEADER_WORDS : _HEADER_WORDS + len(self._room)])
         if status == OUT_OF_MEMORY:
             raise MemoryError(f"the kernel {self._kernel.name} could not allocate memory")
         return status, results

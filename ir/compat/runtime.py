@@ -2,7 +2,7 @@
 
 import ctypes
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,13 +14,14 @@ implementation_of = operator.attrgetter("_cdata")
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
-_steal = torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr
+# Its sibling for one handle never frees that, and so never the tensor.
+_steal = torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs
 _modes, _profiler = torch._C._len_torch_dispatch_stack, torch.autograd.profiler
 
 
-def tensor_from_handle(handle: int) -> torch.Tensor:
-    """Takes over a tensor that was made through torch's stable C interface."""
-    return _steal(_capsule(handle, None, None))
+def tensors_from_handles(handles: Iterable[int]) -> list[torch.Tensor]:
+    """Takes over the tensors that were made through torch's stable C interface. Null handles are passed over."""
+    return _steal([_capsule(handle, None, None) for handle in handles if handle])
 
 
 def is_watched() -> bool:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import assert_same, observe, ragged
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from jagfuse.lowering.bypass import direct
 
@@ -60,3 +61,11 @@ def test_other_work_and_training_still_reach_inductor(function, grad, inductor_r
     args = ragged([2, 1, 3])[::2]
     assert_same(observe(torch.compile(function, backend="jagfuse"), args, grad), observe(function, args, grad))
     assert inductor_runs
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_what_a_kernel_made_is_freed_with_its_last_reference(grad):
+    result, _, gradients = observe(torch.compile(sums, backend="jagfuse"), ragged([2, 1, 3])[::2], grad)
+    memory = [StorageWeakRef(each.untyped_storage()) for each in (result, *gradients)]
+    del result, gradients
+    assert [each.expired() for each in memory] == [True] * (1 + grad)

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Feature, Plan, Result, Table, TableInputError, lookup_tables
@@ -184,6 +185,11 @@ def test_gradients_that_are_still_held_keep_their_memory():
     assert [gradient._values().unique().tolist() for gradient in held] == [[1], [2], [3]]
     place = held.pop()._values().data_ptr()
     assert torch.autograd.grad(run(plan, [table, ids], "cpp")[0].sum(), table)[0]._values().data_ptr() == place
+
+
+def test_results_are_freed_with_their_last_reference(target, device):
+    memory = [StorageWeakRef(each.untyped_storage()) for each in run(MIXED, operands_for(MIXED, 5, device), target)]
+    assert [each.expired() for each in memory] == [True] * len(MIXED.results)
 
 
 def test_a_result_larger_than_the_caches():
