@@ -1,6 +1,6 @@
 """Times other commits of jagfuse beside the working tree, in one run.
 
-    python benchmarks/compare.py HEAD~10 HEAD~50 [--only TEXT]
+    python benchmarks/compare.py HEAD~10 HEAD~50 [--only PATTERN]
 
 Each is a process of its own that runs this tree's workloads. They take turns, and only one works at a time.
 A figure is the working tree's median time over that commit's.
@@ -9,6 +9,7 @@ A figure is the working tree's median time over that commit's.
 import argparse
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -75,14 +76,14 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("commits", nargs="+")
-    parser.add_argument("--only", default="", help="run the rows whose name holds this text")
+    parser.add_argument("--only", default="", help="run the rows whose name this regular expression is found in")
     parser.add_argument("--turns", type=int, default=12)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="jagfuse-compare-") as scratch:
         others = [checked_out(commit, Path(scratch, f"tree{k}")) for k, commit in enumerate(options.commits)]
         workers = [start(package, Path(scratch, str(k))) for k, package in enumerate([ROOT / "jagfuse", *others])]
         print(f"{'':34}{'ms':>8}", *(f"{commit:>10}" for commit in options.commits))
-        for target in (each for each in TARGETS if options.only in each.name):
+        for target in (each for each in TARGETS if re.search(options.only, each.name)):
             ask(workers, target.name)
             turns: dict[subprocess.Popen, list[float]] = {worker: [] for worker in workers}
             for _ in range(options.turns):

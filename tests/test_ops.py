@@ -53,6 +53,17 @@ def test_rebatch_and_back_eagerly(dtype):
 
 
 @pytest.mark.parametrize(
+    "change", [lambda x: x.repeat_interleave(2, -1)[..., ::2], lambda x: x.double(), lambda x: x * 1j, torch._neg_view]
+)
+def test_requests_that_cannot_be_copied_as_bytes_are_joined_too(change):
+    requests = [(torch.randn(3, 2), torch.tensor([[1], [2]])) for _ in range(2)]
+    requests[1] = change(requests[1][0]), requests[1][1]
+    values, _ = ops.rebatch(requests)
+    (first, _), (second, _) = requests
+    assert values.tolist() == torch.cat([first[:1], second[:1], first[1:], second[1:]]).tolist()
+
+
+@pytest.mark.parametrize(
     "function", [ops.rebatch, rebatch_by_loops, lambda requests: ops.unbatch(*ops.rebatch(requests), [2, 0, 5])]
 )
 def test_rebatch_compiled_with_gradients(function, target, device):

@@ -163,7 +163,7 @@ class _Check:
                 for test in tests:
                     if not test(value):
                         return False
-        except (LookupError, TypeError):
+        except (AttributeError, LookupError, TypeError):
             return False
         return self._tensors.check(*itertools.chain.from_iterable(values[place] for place in self._tensor_places))
 
@@ -184,7 +184,7 @@ class _Check:
 
 
 def _getter(key: Key) -> Callable[[Any], Any]:
-    return vars if key is None else operator.itemgetter(key)
+    return operator.attrgetter("__dict__") if key is None else operator.itemgetter(key)
 
 
 def _each(function: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
@@ -197,4 +197,9 @@ def _test(column: _Column, expected: list[Any]) -> Test:
     types = _each(type, expected)
     if column.kind == _TYPE:
         return lambda found: _each(type, found) == types
-    return lambda found: _each(type, found) == types and list(found) == expected
+
+    def are_equal(found: Any) -> bool:
+        """Settings are seldom set again, so most calls need only the first pass."""
+        return all(map(operator.is_, found, expected)) or (_each(type, found) == types and list(found) == expected)
+
+    return are_equal

@@ -41,6 +41,22 @@ struct Tensor {
     for (int64_t dim = 0; dim < rank; ++dim) count *= sizes[dim];
     return count;
   }
+
+  // 0 for a type that is not a plain real number or flag.
+  int64_t element_bytes() const {
+    constexpr int8_t kByNumber[] = {1, 1, 2, 4, 8, 2, 4, 8, 0, 0, 0, 1, 0, 0, 0, 2};
+    return uint32_t(dtype) < sizeof kByNumber ? kByNumber[dtype] : 0;
+  }
+  int64_t bytes() const { return elements() * element_bytes(); }
+
+  // Whether its elements are the `bytes()` at `data`, in order.
+  bool can_be_copied() const {
+    if (rank < 0 || device_type != kCpu || !element_bytes()) return false;
+    for (int64_t dim = rank - 1, stride = 1; dim >= 0; stride *= sizes[dim--]) {
+      if (sizes[dim] != 1 && strides[dim] != stride) return !elements();
+    }
+    return true;
+  }
 };
 
 // In memory, this is followed by room for the results, by the tensors, and by the words.
@@ -76,7 +92,7 @@ struct Call {
     }
     if (torch->empty_strided(rank, sizes, strides, dtype, kCpu, -1, &made)) return {};
     const Tensor tensor = describe(made);
-    prefer_huge_pages(tensor);
+    if (tensor.rank > 0) prefer_huge_pages(tensor);
     return tensor;
   }
 
@@ -95,9 +111,7 @@ struct Call {
   static void prefer_huge_pages(const Tensor& tensor) {
 #ifdef MADV_HUGEPAGE
     constexpr int64_t kPage = 1 << 21, kAlwaysFresh = 1 << 25;
-    // Bytes for an element of each of torch's types, by its number.
-    constexpr int8_t kBytes[] = {1, 1, 2, 4, 8, 2, 4, 8, 4, 8, 16, 1, 1, 1, 4, 2};
-    const int64_t address = int64_t(tensor.data), bytes = tensor.elements() * kBytes[tensor.dtype];
+    const int64_t address = int64_t(tensor.data), bytes = tensor.bytes();
     const int64_t start = (address + kPage - 1) / kPage * kPage;
     if (bytes >= kAlwaysFresh) madvise(reinterpret_cast<void*>(start), (address + bytes - start) / kPage * kPage, MADV_HUGEPAGE);
 #endif

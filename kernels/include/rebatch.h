@@ -1,9 +1,9 @@
 // Joins requests. Each has contiguous values [items, ...] in feature order, and contiguous lengths [features, batch].
-// Fails, having stayed within bounds, if some lengths are negative or do not add up to their items.
+// Fails, having stayed within bounds, if they are not alike, or if some lengths are negative or do not add up.
 #pragma once
 
-#include <cstdint>
 #include <cstring>
+#include <memory>
 
 #include "launch.h"
 
@@ -40,13 +40,38 @@ bool rebatch(Request* requests, int64_t count, int64_t features, int64_t item_by
   return true;
 }
 
+// Whether `tensor` can be copied as `first` can, and differs from it at most in the size of dimension `free`.
+inline bool is_like(const Tensor& tensor, const Tensor& first, int64_t free) {
+  if (!tensor.can_be_copied() || tensor.dtype != first.dtype || tensor.rank != first.rank) return false;
+  for (int64_t dim = 0; dim < first.rank; ++dim) {
+    if (dim != free && tensor.sizes[dim] != first.sizes[dim]) return false;
+  }
+  return true;
+}
+
 }  // namespace jf
 
-// Its words: the features, the bytes of an item and of a length, where the two results go, and then the requests.
+// Its tensors are each request's values and lengths in turn, and so are its two results.
 extern "C" int rebatch(jf::Call& call) {
-  const int64_t features = call.words()[0], item_bytes = call.words()[1], count = (call.word_count - 5) / 4;
-  const auto run = [&](auto* lengths) {
-    return !jf::rebatch(reinterpret_cast<jf::Request*>(call.words() + 5), count, features, item_bytes, call.word<char*>(3), lengths);
+  constexpr int32_t kInt32 = 3, kInt64 = 4;
+  const jf::Tensor first = call.describe(call.handle(0)), grid = call.describe(call.handle(1));
+  if (first.rank < 1 || grid.rank != 2 || (grid.dtype != kInt32 && grid.dtype != kInt64)) return jf::kBadArgument;
+  const int64_t count = call.tensor_count / 2, features = grid.sizes[0];
+  const std::unique_ptr<jf::Request[]> requests(new jf::Request[count]);
+  int64_t sizes[first.rank], items = 0, batch = 0, item_bytes = first.element_bytes();
+  for (int64_t at = 0; at < count; ++at) {
+    const jf::Tensor values = call.describe(call.handle(2 * at)), lengths = call.describe(call.handle(2 * at + 1));
+    if (!jf::is_like(values, first, 0) || !jf::is_like(lengths, grid, 1)) return jf::kBadArgument;
+    requests[at] = {static_cast<char*>(values.data), values.sizes[0], static_cast<char*>(lengths.data), lengths.sizes[1]};
+    items += values.sizes[0], batch += lengths.sizes[1];
+  }
+  sizes[0] = items;
+  for (int64_t dim = 1; dim < first.rank; ++dim) item_bytes *= sizes[dim] = first.sizes[dim];
+  const jf::Tensor values = call.make(call.results()[0], first.dtype, first.rank, sizes, first.rank - 1);
+  const jf::Tensor lengths = call.make_result(1, grid.dtype, {features, batch});
+  if (values.rank < 0 || lengths.rank < 0) return jf::kOutOfMemory;
+  const auto run = [&](auto* joined) {
+    return !jf::rebatch(requests.get(), count, features, item_bytes, static_cast<char*>(values.data), joined);
   };
-  return call.words()[2] == 4 ? run(call.word<int32_t*>(4)) : run(call.word<int64_t*>(4));
+  return grid.dtype == kInt32 ? run(static_cast<int32_t*>(lengths.data)) : run(static_cast<int64_t*>(lengths.data));
 }

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from jagfuse.kernels.tables.operands import joined
+
 Gradients = Sequence[Tensor | None]
 
 
@@ -24,7 +26,7 @@ class Snapshot:
 
     def take(self, operands: Sequence[Tensor]) -> list[Tensor]:
         """The blocks, for operands of the types that this was made for."""
-        return [_joined([operands[slot] for slot in slots]) for slots in self._kinds]
+        return [joined([operands[slot] for slot in slots]) for slots in self._kinds]
 
     def restore(self, operands: Sequence[Tensor], blocks: Sequence[Tensor]) -> list[Tensor]:
         """`operands` as they were when `blocks` were taken."""
@@ -32,17 +34,12 @@ class Snapshot:
         for slots, block in zip(self._kinds, blocks, strict=True):
             tensors = [operands[slot] for slot in slots]
             # To compare is cheaper than to make a view for each, but on a GPU it would wait.
-            if block.is_cpu and torch.equal(block, _joined(tensors)):
+            if block.is_cpu and torch.equal(block, joined(tensors)):
                 continue
-            copies = block.flatten().split_with_sizes([tensor.numel() for tensor in tensors])
+            copies = block.split_with_sizes([tensor.numel() for tensor in tensors])
             for slot, tensor, copy in zip(slots, tensors, copies, strict=True):
                 restored[slot] = copy if tensor.ndim == 1 else copy.view(tensor.shape)
         return restored
-
-
-def _joined(tensors: list[Tensor]) -> Tensor:
-    is_ragged = tensors[0].ndim > 1 and len({tensor.shape[1] for tensor in tensors}) > 1
-    return torch.cat([tensor.flatten() for tensor in tensors] if is_ragged else tensors)
 
 
 def first_order(compute: Callable[[], Gradients], inputs: Gradients) -> Gradients:

@@ -1,4 +1,4 @@
-"""Describes tensors to kernels. With hundreds of tables, doing that from Python would cost more than the kernel."""
+"""Describes and joins tensors. With hundreds of tables, doing that from Python would cost more than the lookup."""
 
 import ctypes
 import functools
@@ -14,6 +14,7 @@ from jagfuse.kernels.native import NativeKernel
 from jagfuse.kernels.tables.records import FORMATS, Operand
 from jagfuse.kernels.tables.sources import cpp_source
 
+_MANY = 64
 # A CUDA graph copies from the same host memory at every replay.
 _read_by_cuda_graphs: list[Tensor] = []
 
@@ -23,7 +24,7 @@ def describe(tensors: Sequence[Tensor]) -> np.ndarray:
     if cpp.compiler() is None:
         return describe_in_python(tensors)
     operands = np.empty((len(tensors), len(Operand)), np.int64)
-    _describer()(tensors, [address(operands)])
+    _helper("describe")(tensors, [address(operands)])
     return operands
 
 
@@ -37,6 +38,17 @@ def describe_in_python(tensors: Sequence[Tensor]) -> np.ndarray:
         return tensor.data_ptr(), len(tensor), inner, tensor.stride(0), FORMATS.get(tensor.dtype, -1), form
 
     return np.array([row(tensor) for tensor in tensors], np.int64).reshape(-1, len(Operand))
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """The elements of `tensors`, which have one type and one rank, end to end. `torch.cat` takes 1 us for each."""
+    first = tensors[0]
+    if len(tensors) >= _MANY and first.is_cpu and not first.is_floating_point() and cpp.compiler():
+        status, results = _helper("join", 1)(tensors, ())
+        if not status:
+            return results[0]
+    is_ragged = first.ndim > 1 and len({tensor.shape[1] for tensor in tensors}) > 1
+    return torch.cat([tensor.flatten() for tensor in tensors] if is_ragged else list(tensors)).flatten()
 
 
 def has_whole_rows(tensor: Tensor) -> bool:
@@ -60,5 +72,5 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _describer() -> NativeKernel:
-    return NativeKernel(Kernel("describe", "cpp", cpp_source("describe.cpp")), is_reported=False)
+def _helper(name: str, results: int = 0) -> NativeKernel:
+    return NativeKernel(Kernel(name, "cpp", cpp_source(f"{name}.cpp")), results, is_reported=False)

@@ -12,7 +12,7 @@ from jagfuse.kernels import tuning, watch
 from jagfuse.kernels.tables import on_triton
 from jagfuse.kernels.tables.bucket import Bucketer
 from jagfuse.kernels.tables.lookup import GroupedLookup, launcher_for
-from jagfuse.kernels.tables.operands import describe, describe_in_python
+from jagfuse.kernels.tables.operands import describe, describe_in_python, joined
 
 pytestmark = pytest.mark.slow
 
@@ -196,6 +196,12 @@ def test_a_result_larger_than_the_caches():
     plan = Plan((Table("a", 80, torch.float32),), (Feature(0), Feature(0, "mean")), (Result(2, torch.float32),))
     operands = [tensor.detach() for tensor in operands_for(plan, 14_000, "cpu")]
     torch.testing.assert_close(tuple(run(plan, operands, "cpp")), lookup_tables(plan, operands))
+
+
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, ::2], lambda x: x.T, lambda x: x[1:, :0], torch.flatten])
+def test_many_tensors_are_joined_whatever_their_layout(view):
+    tensors = [view(torch.randint(99, (k % 4, k % 5), dtype=torch.int32)) for k in range(70)]
+    assert joined(tensors).tolist() == [each for tensor in tensors for each in tensor.flatten().tolist()]
 
 
 def test_both_ways_of_describing_tensors_agree():
