@@ -15,6 +15,7 @@ from jagfuse.kernels import cache, cpp, triton_loader
 from jagfuse.lowering.bypass.direct import DirectCompiler
 from jagfuse.lowering.bypass.plain import as_plain_function
 from jagfuse.lowering.fusing import fuse_rows
+from jagfuse.lowering.fusing.safeguards import keep_products_with_zero, keep_results_apart
 from jagfuse.lowering.fusing.snapshots import CannotSnapshot, snapshot_changing
 
 
@@ -27,6 +28,8 @@ class FuseRows(CustomGraphPass):
             self._users_pass(graph)
         snapshot_changing(graph)
         fuse_rows(graph, self._options)
+        keep_products_with_zero(graph)
+        keep_results_apart(graph)
 
     def uuid(self) -> str | None:
         """Covers all that decides what the pass does, since a cache hit skips it."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
@@ -11,6 +12,7 @@ from torch._inductor import aoti_compile_and_package, list_mode_options
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.fx_passes.post_grad import noop_registry
 from torch._inductor.pattern_matcher import stable_topological_sort
 
 
@@ -22,6 +24,16 @@ def boxed(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def passed_on_by(node: fx.Node) -> fx.Node | None:
+    """The operand that Inductor may put in the place of `node`, as one that is merely copied."""
+    if node.target not in noop_registry:
+        return None
+    _, place = noop_registry[node.target]
+    source = node.args[place] if isinstance(place, int) else place(node.args)
+    is_alike = isinstance(source, fx.Node) and getattr(source.meta["val"], "dtype", None) == node.meta["val"].dtype
+    return source if is_alike else None
 
 
 def needs_no_wrappers(inputs: Sequence[Any]) -> bool:

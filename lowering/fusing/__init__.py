@@ -18,9 +18,10 @@ from jagfuse.ir.compat.inductor import stable_topological_sort
 from jagfuse.ir.compat.operators import OpOverload
 from jagfuse.ir.diagnostics import Location, log
 from jagfuse.ir.editor import Editor
+from jagfuse.ir.editor import replace as replace_node
 from jagfuse.ir.jagged import is_ours, ops
 from jagfuse.ir.options import Options
-from jagfuse.ir.symbols import expression, fake
+from jagfuse.ir.symbols import expression, fake, memory
 from jagfuse.kernels import launches, targets
 from jagfuse.lowering.fusing.description import describe
 from jagfuse.lowering.fusing.gates import remove_gates
@@ -245,12 +246,12 @@ def _offsets_behind(lengths: fx.Node) -> Any:
 def _merge_equal_integers(graph: fx.Graph) -> None:
     """Rows are known to match when their `lengths` are the same node."""
     known: dict[Hashable, fx.Node] = {}
+    returned = {memory(fake(node)) for node in graph.output_node().all_input_nodes}
     for node in list(graph.nodes):
         value = fake(node)
         if isinstance(node.target, OpOverload) and isinstance(value, torch.Tensor):
             fixed = not node.is_impure() and "empty" not in node.target.__name__
             if fixed and value.dtype in (torch.int32, torch.int64) and "unbacked_bindings" not in node.meta:
                 first = known.setdefault((node.target, repr(node.args), repr(node.kwargs), is_backward(node)), node)
-                if first is not node:
-                    node.replace_all_uses_with(first)
-                    graph.erase_node(node)
+                if first is not node and (node.target.is_view or memory(value) not in returned):
+                    replace_node(node, first)
