@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from jagfuse.ir import row_loop
@@ -118,6 +118,16 @@ def narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
 @row_loop.marker
 def narrowed(tensor: Tensor, dim: int, start: int, length: int) -> Tensor:
     return row_loop.piece(tensor, dim, tensor, start, length)
+
+
+def expand(tensor: Tensor, *sizes: Any, size: Sequence[Any] = ()) -> Tensor:
+    """`tensor.expand(*sizes)`. Torch does not see that a slice such as `x[:1]` can only be stretched from size 1."""
+    shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes or size
+    for dim, (own, wanted) in enumerate(zip(reversed(tensor.shape), reversed(shape), strict=False), 1):
+        is_kept = expression(wanted) in (-1, expression(own))
+        if row_loop.is_data_dependent(own) and not is_kept and statically_known_true(own <= 1):
+            tensor = narrow(tensor, -dim, 0, 1)
+    return tensor.expand(shape)
 
 
 def logsumexp(input: Tensor, dim: int | list[int], keepdim: bool = False) -> Tensor:

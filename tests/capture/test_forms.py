@@ -49,6 +49,15 @@ def slices_that_are_empty_at_one_end(values, lengths, offsets, padded):
 
 
 @form
+def first_item_stretched(values, lengths, offsets, padded):
+    out = torch.zeros_like(padded)
+    for i, row in enumerate(values.split(lengths.tolist())):
+        if len(row):
+            out[i, : len(row)] = row @ row[:1].expand(4, -1)
+    return out
+
+
+@form
 def generator_expressions(values, lengths, offsets, padded):
     rows = values.split(lengths.tolist())
     return (

@@ -45,6 +45,7 @@ for _name in (
 ):
     handles(getattr(F, _name))(_with_matching_target(getattr(F, _name)))
 handles(F.scaled_dot_product_attention)(_in_body(body_ops.attention))
+handles("expand")(_in_body(body_ops.expand))
 handles("narrow", torch.narrow)(_in_body(body_ops.narrow))
 handles("logsumexp", torch.logsumexp, torch.special.logsumexp)(_in_body(body_ops.logsumexp))
 
