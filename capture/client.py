@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from torch import fx
+from torch import Tensor, fx
 
 from jagfuse.ir.diagnostics import Journal
 from jagfuse.ir.options import Options
@@ -30,3 +30,4 @@ class Client:
     """Runs the passes."""
     verifier_for: Callable[[fx.GraphModule, Journal], Verifier | None]
     """Is given each graph before the passes change it."""
+    wants_sparse_gradient: Callable[[Tensor], bool]

@@ -120,6 +120,11 @@ def narrowed(tensor: Tensor, dim: int, start: int, length: int) -> Tensor:
     return row_loop.piece(tensor, dim, tensor, start, length)
 
 
+def fresh(tensor: Tensor) -> Tensor:
+    """For a result that is put together from views: contiguous, as eager's is, and sure to be a view of nothing."""
+    return tensor.contiguous().clone()
+
+
 def expand(tensor: Tensor, *sizes: Any, size: Sequence[Any] = ()) -> Tensor:
     """`tensor.expand(*sizes)`. Torch does not see that a slice such as `x[:1]` can only be stretched from size 1."""
     shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes or size

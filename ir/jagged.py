@@ -95,12 +95,12 @@ def reduce(items: Tensor, lengths: Tensor, kind: str) -> Tensor:
 
 
 @custom_op("jagfuse::scan", mutates_args=(), tags=_WAITS)
-def scan(items: Tensor, lengths: Tensor) -> Tensor:
-    """The running sum within each row."""
+def scan(items: Tensor, lengths: Tensor, kind: str = "sum") -> Tensor:
+    """The running result of one of `REDUCTIONS` within each row. A sum has a gradient, and so has a product of no 0."""
     # Doubling steps never mix rows, as subtracting from one long running sum would for NaN and large values.
     place, sums, step = column(positions(lengths, len(items)), items), items.to(accumulator(items.dtype)), 1
     while len(lengths) and step < lengths.max():
-        sums = torch.where(place >= step, sums + sums.roll(step, 0), sums)
+        sums = torch.where(place >= step, getattr(torch, REDUCTIONS[kind].combine)(sums, sums.roll(step, 0)), sums)
         step *= 2
     return sums.to(items.dtype, copy=True, memory_format=torch.contiguous_format)
 
@@ -142,7 +142,7 @@ starts.register_fake(lambda lengths: lengths.new_empty(lengths.shape))
 positions.register_fake(_resized)
 broadcast.register_fake(lambda tensor, lengths, total: _resized(tensor, total))
 reduce.register_fake(lambda items, lengths, kind: _resized(items, lengths.shape[0]))
-scan.register_fake(lambda items, lengths: items.new_empty(items.shape))
+scan.register_fake(lambda items, lengths, kind="sum": items.new_empty(items.shape))
 take.register_fake(lambda tensor, indices: tensor.new_empty(*indices[0].shape, *tensor.shape[len(indices) :]))
 put.register_fake(lambda tensor, indices, values, accumulate: tensor.new_empty(tensor.shape))
 require.register_fake(lambda condition, error, message: None)
@@ -162,10 +162,17 @@ def _reduce_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return ctx.reduction.gradient(grad, *ctx.saved_tensors, ctx.total), None, None
 
 
-def _scan_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    (lengths,), count = ctx.saved_tensors, grad.shape[0]
+def _save_scan(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    items, lengths, kind = inputs
+    assert kind in ("sum", "prod"), f"a running {kind} has no gradient"
+    ctx.save_for_backward(lengths, *([items, output] if kind == "prod" else []))
+
+
+def _scan_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    (lengths, *of_product), count = ctx.saved_tensors, grad.shape[0]
     mirror = [broadcast(starts(lengths) + lengths - 1, lengths, count) - positions(lengths, count)]
-    return take(scan(take(grad, mirror), lengths), mirror), None
+    later = take(scan(take(grad * of_product[1] if of_product else grad, mirror), lengths), mirror)
+    return later / of_product[0] if of_product else later, None, None
 
 
 def _save_take(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -195,6 +202,6 @@ broadcast.register_autograd(
     lambda ctx, grad: (reduce(grad, ctx.saved_tensors[0], "sum"), None, None), setup_context=_save_lengths
 )
 reduce.register_autograd(_reduce_backward, setup_context=_save_reduce)
-scan.register_autograd(_scan_backward, setup_context=_save_lengths)
+scan.register_autograd(_scan_backward, setup_context=_save_scan)
 take.register_autograd(_take_backward, setup_context=_save_take)
 put.register_autograd(_put_backward, setup_context=_save_put)

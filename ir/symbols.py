@@ -1,6 +1,7 @@
 """Fake values on FX nodes, and the way back from a symbolic size to a node that computes it."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -44,6 +45,9 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     functions.IntTrueDiv: operator.truediv,
     functions.ToFloat: torch.sym_float,
     functions.TruncToInt: torch.sym_int,
+    functions.CeilToInt: math.ceil,
+    functions.FloorToInt: math.floor,
+    functions.RoundToInt: round,
     functions.OpaqueUnaryFn_sqrt: torch.sym_sqrt,
 }
 

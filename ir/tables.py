@@ -120,6 +120,10 @@ class Call(NamedTuple):
         return self.offsets.shape[0] - (self.feature.bags == "bounds")
 
 
+WANTS_SPARSE_GRADIENT = "jagfuse_wants_sparse_gradient"
+"""In the `meta` of a graph's input: whether it is a table of an optimizer that takes only the rows that were used."""
+
+
 class TableInputError(IndexError, RuntimeError):
     """Bad ids or offsets. Eager raises `IndexError` for an embedding and `RuntimeError` for a bag, so this is both."""
 

@@ -15,6 +15,7 @@ from jagfuse.capture.unhooked import compile_unhooked
 from jagfuse.ir.compat.inductor import inductor_config
 from jagfuse.ir.diagnostics import warn_once
 from jagfuse.ir.options import Options
+from jagfuse.kernels.tables.claims import is_claimed
 from jagfuse.lowering.compile import compile_graph
 from jagfuse.passes.pipeline import chosen_passes, run_passes
 
@@ -55,6 +56,7 @@ def _client(options: Options) -> Client:
         options,
         functools.partial(run_passes, options=options),
         lambda module, journal: Verifier(module, journal, options) if options.verify else None,
+        is_claimed,
     )
 
 

@@ -81,7 +81,7 @@ OPERATIONS = {
     "zeros": "; a shape",
     "broadcast": "x; a shape",
     "fold": "x; the combining operation, and a dimension",
-    "running_sum": "x; a dimension",
+    "running": "x; the combining operation, and a dimension",
     "largest": "x",
     "fetch_add": "array offset value mask",
     "reinterpret": "address",

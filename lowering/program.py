@@ -179,7 +179,7 @@ class Output:
 class Store:
     """For every point of `axes`, outermost first: `buffer[index] = value`.
 
-    Mode "add" adds to what is there, and "scan" stores the running sum along the last item axis.
+    Mode "add" adds to what is there, and "scan" stores the running result of `combine` along the last item axis.
     """
 
     buffer: Buffer
@@ -189,6 +189,7 @@ class Store:
     mode: str = "set"
     is_scatter: bool = False
     """Whether data chooses the place, so that two rows may choose the same."""
+    combine: str = "add"
 
     @property
     def operands(self) -> tuple[Expr, ...]:

@@ -38,6 +38,11 @@ def running_sum(values, lengths, per_row):
     return ops.scan(values * spread(per_row, lengths, values), lengths)
 
 
+def running_product_and_extreme(values, lengths, per_row):
+    items = values * spread(per_row, lengths, values)
+    return ops.scan(items.tanh() / 4 + 1, lengths, "prod") + ops.scan(items.detach(), lengths, "amax")
+
+
 def padded(values, lengths, per_row):
     rows = spread(torch.arange(len(lengths), device=values.device), lengths, values)
     grid = values.new_full((len(lengths), 64, values.shape[1]), -1.0)
@@ -54,7 +59,7 @@ def pairs(values, lengths, per_row):
     return ops.reduce(ops.reduce(weight * others, inner, "sum"), lengths, "sum") * per_row
 
 
-GRAPHS = [scale_and_shift, mean, extremes, attention, running_sum, padded, pairs]
+GRAPHS = [scale_and_shift, mean, extremes, attention, running_sum, running_product_and_extreme, padded, pairs]
 
 
 def arguments(device, lengths=(3, 0, 40, 1, 7), width=6, dtype=torch.float32):

@@ -31,6 +31,7 @@ from jagfuse.capture.tracing.session import Session
 from jagfuse.capture.tracing.tracer import Tracer
 from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.effects import expose_writes
+from jagfuse.ir.tables import WANTS_SPARSE_GRADIENT
 
 _thread = threading.local()
 
@@ -65,6 +66,9 @@ class _Frame:
         tracer = self.tracer(tx.output)
         if self.session.lifts and (result := tracer.call(tx, function, args, kwargs)) is not None:
             return tx.push(result)
+        if tracer.body.is_open:
+            with tracer.standing_in_on_failure(function, args, kwargs):
+                return original(tx, function, args, kwargs)
         if not (self.session.reads_scalars and tracer.reads_a_float(function)):
             return original(tx, function, args, kwargs)
         self.session.allow_data_dependence(tx.output, False)
@@ -81,12 +85,16 @@ class _Frame:
                 return packed
         result = original(builder, value)
         if isinstance(value, torch.Tensor) and values.is_tensor(result):
-            result.as_proxy().node.meta.setdefault(retry.FIRST_VERSION, version_of(values.example(result)))
+            meta = result.as_proxy().node.meta
+            meta.setdefault(retry.FIRST_VERSION, version_of(values.example(result)))
+            meta[WANTS_SPARSE_GRADIENT] = self.session.client.wants_sparse_gradient(value)
         return result
 
     def call_user_compiler(self, original: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:
         session, tracer = self.session, self.tracer(output)
         inline_constants(module)
+        if tracer.has_lifted:
+            tracer.ledger.copies.count_writes()
         expose_writes(module)
         finish.audit(tracer, module)
         verifier = session.client.verifier_for(module, session.journal)

@@ -21,6 +21,8 @@ class LoopShape:
     """The variables among `stored` that an iteration may read before it stores them."""
     updated_in_place: frozenset[str]
     """The variables that are only stored by an operator like `+=`."""
+    also_in_place: frozenset[str]
+    """The variables that are stored in both ways."""
     used_after: frozenset[str]
 
 
@@ -100,9 +102,9 @@ class Flow:
         stores = [place for place in sorted(body) if self._names(place, _STORES)]
         stored = tuple(dict.fromkeys(self.instructions[place].argval for place in stores))
         rebound = {self.instructions[place].argval for place in stores if not self.is_in_place_operator(place - 1)}
-        return LoopShape(
-            body, stored, self.live(first, stored, test), frozenset(stored) - rebound, self.live(after, stored)
-        )
+        updated = {self.instructions[place].argval for place in stores if self.is_in_place_operator(place - 1)}
+        in_place = frozenset(updated - rebound), frozenset(updated & rebound)
+        return LoopShape(body, stored, self.live(first, stored, test), *in_place, self.live(after, stored))
 
     def is_in_place_operator(self, place: int) -> bool:
         # The second half of BINARY_OP's arguments are the operators that end in "=".

@@ -73,13 +73,20 @@ class Control:
     def enter_variables(self, loop: Loop, shape: LoopShape, end: int) -> None:
         """Each variable that the body assigns starts as what the row before may have left."""
         loop.shape, loop.end, variables = shape, end, Variables(loop.tx)
+        if loop.is_first_row:
+            loop.at_start = variables.snapshot()
+            return
+        # Past the first row, `if total is None: total = x` is no longer run, and `total += x` is.
+        in_place = shape.updated_in_place | (shape.also_in_place if loop.site in self.session.peeled else set())
         for name in shape.stored:
             value = variables.get(name)
+            if name in shape.carried and (value is None or plain(value) is None):
+                loop.lacks_a_start = True
             if name not in shape.carried or value is None:
                 variables.set(name, Opaque([loop.site], f"`{name}` may be read before the row has assigned it"))
             elif loop.counter and name == loop.counter[0]:
                 variables.set(name, variable(loop.counter[1]))
-            elif values.is_number(value) or (values.is_tensor(value) and name not in shape.updated_in_place):
+            elif values.is_number(value) or (values.is_tensor(value) and name not in in_place):
                 variables.set(name, carrying.carry_in(loop, name, value))
             else:
                 loop.before[name] = value
@@ -142,6 +149,8 @@ class Control:
         lost = Opaque([loop.site], f"`{name}` is used after the loop, and holds neither a tensor nor a number")
         if loop.counter and name == loop.counter[0]:
             return lost
+        if name in loop.at_start and is_identical(value, loop.at_start[name]):
+            return value
         if name in loop.before:
             if not is_identical(value, loop.before[name]):
                 raise Declined(f"`{name}` is carried from one row to the next, and is neither a tensor nor a number")
@@ -151,9 +160,13 @@ class Control:
             if not is_data:
                 raise Declined(f"`{name}` is carried from one row to the next, and changes its type")
             return carrying.carry_out(self.body, loop, name, finals)
-        if name not in loop.shape.used_after and name not in loop.tx.f_code.co_freevars:
+        needed = loop.shape.used_after | (loop.shape.carried if loop.is_first_row else set())
+        if name not in needed and name not in loop.tx.f_code.co_freevars:
             return lost
         if not isinstance(plain(value), VariableTracker):
+            if self.scopes and not values.is_known(operator.gt, loop.count, 0):
+                ran = call(operator.gt, loop.count, 0)
+                call(row_loop.assume, ran, True, "AssumptionFailed", "a variable is used after a loop that did not run")
             return value
         if not is_data:
             return lost

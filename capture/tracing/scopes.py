@@ -115,6 +115,12 @@ class Loop(Scope):
     """How often the body reads each list. For one that the loop runs over, it is infinite."""
     picks_slices: bool = False
     """Whether its index is used on some dimension of a tensor, if not the first."""
+    lacks_a_start: bool = False
+    """Whether a variable that it carries is unset, or None, before it."""
+    is_first_row: bool = False
+    """Whether it is the first row alone of such a loop, which carries nothing and may give the variable a value."""
+    at_start: dict[str, VariableTracker] = field(default_factory=dict)
+    """For a first row, the variables as it finds them."""
     final_count: Value = None
     counter: tuple[str, Value, Value, int] | None = None
     """For a `while` loop: its counter's name, value and bound, and the instruction after the loop."""

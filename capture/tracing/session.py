@@ -29,6 +29,10 @@ class Session:
         """The loops that were seen to read a list that they append to."""
         self.ordered: set[Site] = set()
         """The loops that must check that the slices they collect do not overlap."""
+        self.stood_in: set[Site] = set()
+        """The calls in loops that torch could not trace."""
+        self.peeled: set[Site] = set()
+        """The loops whose first row gives a variable its first value."""
         self.lifts = client.options.lift
         self.reads_scalars = client.options.lift
         """Whether `.item()` stays in the graph outside a lifted loop too. It does until that is seen to be useless."""

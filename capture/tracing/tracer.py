@@ -4,8 +4,9 @@ A lifted loop's body is traced once, on a symbolic index. If anything goes wrong
 again with that loop left as written.
 """
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 from torch._dynamo import exc
@@ -20,6 +21,7 @@ from jagfuse.capture.tracing.instructions import NotOverRows
 from jagfuse.capture.tracing.scopes import Branch, Loop
 from jagfuse.capture.tracing.values import example, plain, variable
 from jagfuse.capture.tracing.variables import STALE, Opaque, Refusal, RowsVariable
+from jagfuse.ir import stand_ins
 from jagfuse.ir.diagnostics import Declined, Location, UnbatchedLoopError, is_inside_torch, log
 
 # A bound method has a variable of its own on newer versions of torch.
@@ -114,6 +116,9 @@ class Tracer(Context):
             first = not isinstance(key, str) and key.__name__ in ("select", "topk", "reshape", "pad")
             args[first:] = [variable(calls.with_integers(plain(arg))) for arg in args[first:]]
             kwargs.update({name: variable(calls.with_integers(plain(value))) for name, value in kwargs.items()})
+        if self.body.is_open and self.site() in self.session.stood_in and (name := calls.public_name(key, operands)):
+            owner = operands[:1] if isinstance(key, str) else []
+            return variable(values.call(stand_ins.torch_call, name, *owner, *args, **kwargs))
         if (handler := calls.HANDLERS.get(key)) is None or (
             isinstance(key, str) and not isinstance(operands[0], TensorVariable)
         ):
@@ -125,6 +130,18 @@ class Tracer(Context):
         self._operands = operands
         result = handler(self, *map(plain, operands), **{name: plain(value) for name, value in kwargs.items()})
         return None if result is NotImplemented else variable(result)
+
+    @contextlib.contextmanager
+    def standing_in_on_failure(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Iterator[None]:
+        """If torch cannot trace this call in a body, the trace starts again with a stand-in, where there is one."""
+        site = self.site()
+        try:
+            yield
+        except (exc.Unsupported, exc.UserError, exc.TorchRuntimeError):
+            if site in self.session.stood_in or not calls.has_stand_in(*_callee(function.realize(), args), kwargs):
+                raise
+            self.session.stood_in.add(site)
+            self.session.restart(self.output)
 
     def reads_a_float(self, function: Any) -> bool:
         """Outside a loop, only integers are worth keeping in the graph."""
@@ -172,6 +189,11 @@ class Tracer(Context):
         loop = loops[-1]
         if loop.shape is None:  # the user did not write this one
             self._leave_rows(declined)
+        for each in reversed(loops):
+            if each.lacks_a_start and not each.counter and each.site not in self.session.peeled:
+                self.session.peeled.add(each.site)
+                self.abandon()
+                self.session.restart(self.output)
         declined.where = declined.where or _users_line()
         if loop.is_row_loop or flow_of(loop.tx).subscripts_by_target(loop.end):
             self.session.leave_loop(loop.site, declined, loops[-2].site if len(loops) > 1 else None)

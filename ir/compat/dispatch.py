@@ -1,5 +1,7 @@
 """Fake tensors, dispatch modes, and switches for the layers that a call passes through."""
 
+import contextlib
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,6 +27,16 @@ without_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 
 def without_view_tracking() -> AbstractContextManager[Any]:
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView))
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Lets the body of an operator use autograd, which the dispatcher has turned off on its way there."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for name in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
+        excluded = excluded.remove(getattr(torch._C.DispatchKey, name))
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+        yield
 
 
 def current_fake_mode() -> Any:

@@ -12,3 +12,4 @@ log_api_usage = torch._C._log_api_usage_once
 
 check_that, assert_that, assert_on_device = torch._check, torch._assert, torch._assert_async
 CHECKS = (assert_that, assert_on_device, check_that, torch._check_is_size, torch._check_index, torch._check_value)
+fused_encoder_layer = torch._transformer_encoder_layer_fwd

@@ -45,6 +45,7 @@ class Case:
     written: Collection[str] | None
     precision: Precision
     options: dict[str, Any]
+    pins_draws: bool
     function: Callable[..., Any] | None = None
     """Takes `arguments["args"]` and `arguments["kwargs"]`. Without it, the case is about graphs."""
 
@@ -87,6 +88,7 @@ def replay(folder: Path) -> str | None:
         def call(given: dict[str, Any]) -> Any:
             return function(*given["args"], **given["kwargs"]) if case.function else function(*given.values())
 
+        settings["pins_draws"] = case.pins_draws
         return observe(call, case.arguments, case.written, weights=weights, changed=changed, **settings)
 
     with contextlib.ExitStack() as modes:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from jagfuse._verify.draws import PinnedDraws
 from jagfuse.ir.compat.autograd import allows_saved_tensor_hooks
 from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.compat.trees import keystr, tree_flatten_with_path, tree_leaves, tree_map_only
@@ -119,6 +120,7 @@ def observe(
     weights: dict[str, Tensor] | None = None,
     changed: set[str] | None = None,
     nudge: Nudge | None = None,
+    pins_draws: bool = False,
 ) -> Facts:
     """Calls `function(copied arguments)`. It may write those in `written`, or if that is None, all but parameters.
 
@@ -137,6 +139,7 @@ def observe(
     with (
         _leaving_no_trace(list(inputs.values())),
         _Nudging(weights.values(), nudge) if nudge else contextlib.nullcontext(),
+        PinnedDraws() if pins_draws else contextlib.nullcontext(),
         marks if is_eager else contextlib.nullcontext(),
     ):
         result = function(arguments)

@@ -15,6 +15,7 @@ from jagfuse._verify import reproduce
 from jagfuse._verify.compare import Precision, Reference
 from jagfuse._verify.trial import Facts, Nudge, observe
 from jagfuse.capture.entry import retry
+from jagfuse.capture.entry.generators import generators_of
 from jagfuse.ir.compat.autograd import gradient_hooks
 from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.diagnostics import Journal, Stage, VerificationError, log, warn_once
@@ -43,6 +44,7 @@ class Verifier:
         if torch.get_float32_matmul_precision() != "highest":
             dtypes.add(torch.bfloat16)
         self._eps = max((torch.finfo(each).eps for each in dtypes if each.is_floating_point), default=2.0**-52)
+        self._module, self._has_loops, self._pins_draws = module, len(graphs) > 1, False
         self._graph_calls = self._frame_calls = 0
         self._thread = threading.local()
 
@@ -52,6 +54,7 @@ class Verifier:
             if self._journal.rewrites:
                 warn_once(f"{self._journal.rewrites[0].where} is not verified, since its graph talks to other ranks")
             return graph
+        self._pins_draws = self._has_loops and bool(generators_of(self._module))
 
         def run(*args: Any) -> Any:
             if trial := getattr(self._thread, "trial", None):
@@ -67,8 +70,8 @@ class Verifier:
 
     def _check_graph(self, graph: Callable[..., Any], inputs: dict[str, Any]) -> None:
         def run(function: Callable[..., Any], nudge: Nudge | None = None) -> Facts:
-            is_eager = function is not graph
-            return observe(lambda own: function(*own.values()), inputs, self._written, is_eager=is_eager, nudge=nudge)
+            settings: Any = {"is_eager": function is not graph, "nudge": nudge, "pins_draws": self._pins_draws}
+            return observe(lambda own: function(*own.values()), inputs, self._written, **settings)
 
         if (actual := _unless_it_fails(lambda: run(graph))) is None:
             return
@@ -108,8 +111,8 @@ class Verifier:
                 finally:
                     self._thread.trial = None
 
-            is_eager = function is original
-            return observe(call, arguments, None, is_eager=is_eager, weights=weights, changed=changed, nudge=nudge)
+            settings: Any = {"is_eager": function is original, "nudge": nudge, "pins_draws": self._pins_draws}
+            return observe(call, arguments, None, weights=weights, changed=changed, **settings)
 
         if (actual := _unless_it_fails(lambda: run(compiled))) is None:
             return
@@ -136,7 +139,8 @@ class Verifier:
 
     def _case(self, arguments: dict[str, Any], written: list[str] | None) -> reproduce.Case:
         precision = Precision(self._eps, _most_elements(arguments))
-        return reproduce.Case(arguments, written, precision, dataclasses.asdict(self._options) | {"verify": False})
+        options = dataclasses.asdict(self._options) | {"verify": False}
+        return reproduce.Case(arguments, written, precision, options, self._pins_draws)
 
     def _fail(self, culprit: str, found: str, script: Path | None) -> NoReturn:
         rewrites = [each for each in self._journal.rewrites if each.pass_name == culprit] or self._journal.rewrites

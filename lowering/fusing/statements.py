@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
 from jagfuse.ir.jagged import ops
+from jagfuse.ir.reductions import REDUCTIONS
 from jagfuse.ir.symbols import fake, is_one
 from jagfuse.lowering.fusing import inline
 from jagfuse.lowering.fusing.inline import Index, Inliner
@@ -92,6 +94,8 @@ class ProgramBuilder:
             assert value is not None, f"{node} is not defined over its own rows"
             place = functools.reduce(inline.place_in_view, views, index)
             self._store(buffer, place, value, index, "scan" if scans else "set")
+            if scans and arguments[2:]:
+                self._stores[-1] = replace(self._stores[-1], combine=REDUCTIONS[arguments[2]].combine)
         returned = self._region.returned_as(node)
         shape = None if returned is self._region.stored_as(node) else _result_buffer(returned).shape
         self._outputs.append(Output(buffer, initial, shape))

@@ -16,7 +16,6 @@ _FORMATS = {
     "round": "{0}.to({attr}).to({type})",
     "zeros": "tl.zeros({attr}, {type})",
     "broadcast": "tl.broadcast_to({0}, {attr})",
-    "running_sum": "tl.cumsum({0}, {attr})",
     "largest": "tl.max({0})",
     "reinterpret": "{0}.to(tl.pointer_type({type}))",
 }
@@ -30,7 +29,7 @@ class TritonRenderer(Renderer):
         for text in ("import triton", "import triton.language as tl", "", ""):
             self.line(text)
         values = (value for each in loops.statements(self.nest.body) for value in loops.values_of(each))
-        folds = {value.attr[0] for value in values if isinstance(value, Op) and value.name == "fold"}
+        folds = {value.attr[0] for value in values if isinstance(value, Op) and value.name in ("fold", "running")}
         for name in sorted(folds - _FOLDS.keys()):
             self.line("@triton.jit")
             self.suite(f"def combine_{name}(a, b)", [loops.Return(op(name, Var("a"), Var("b")))])
@@ -120,6 +119,12 @@ class TritonRenderer(Renderer):
         if name in _FOLDS:
             return f"{_FOLDS[name]}({self.value(value)}, {dim}, keep_dims=True)"
         return f"tl.reduce({self.value(value)}, {dim}, combine_{name}, keep_dims=True)"
+
+    def op_running(self, running: Op, value: Value) -> str:
+        name, dim = running.attr
+        if name == "add":
+            return f"tl.cumsum({self.value(value)}, {dim})"
+        return f"tl.associative_scan({self.value(value)}, {dim}, combine_{name})"
 
     def const(self, constant: Const) -> str:
         value = constant.value

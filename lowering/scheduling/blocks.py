@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from jagfuse.ir.reductions import identity_of
 from jagfuse.kernels.tuning import LONG_ROW_ELEMENTS
 from jagfuse.lowering import loops
 from jagfuse.lowering.loops import Const, Loop, Op, Update, Value, Var, chained, op
@@ -101,14 +102,16 @@ class BlockScheduler(Scheduler[BlockScope]):
                     self._fail_unless(self.value(each.condition, inner), each.failure, each.axes, inner)
 
     def _scan(self, store: Store, item: Expr, scope: BlockScope) -> None:
-        dtype, dim = store.value.dtype, self.dims.get(item)
-        total = self.declare("total", zeros := self.zeros({self.program.row, *store.axes} - {item}, dtype))
+        dtype, dim, combine = store.value.dtype, self.dims.get(item), store.combine
+        shape = self.shape({self.program.row, *store.axes} - {item})
+        neutral = op("broadcast", loops.Const(identity_of(combine, dtype), dtype), attr=shape)
+        total = self.declare("total", neutral)
         with self._loops([item], store.operands, scope) as inner:
             mask = self._mask([item, *store.axes], (), inner)
-            terms = self.let("v", op("where", mask, self.value(store.value, inner), zeros, dtype=dtype))
-            sums = terms if dim is None else op("running_sum", terms, attr=dim)
-            self.store(store, self.let("v", op("add", total, sums, dtype=dtype)), inner)
-            self.add(Update(total, terms if dim is None else op("fold", terms, attr=("add", dim)), "add"))
+            terms = self.let("v", op("where", mask, self.value(store.value, inner), neutral, dtype=dtype))
+            partial = terms if dim is None else self.let("v", op("running", terms, attr=(combine, dim)))
+            self.store(store, self.let("v", op(combine, total, partial, dtype=dtype)), inner)
+            self.add(Update(total, terms if dim is None else op("fold", terms, attr=(combine, dim)), combine))
 
     def store(self, store: Store, value: Value, scope: BlockScope) -> None:
         axes = {self.program.row, *store.axes}

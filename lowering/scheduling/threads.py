@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from jagfuse.ir.reductions import identity_of
 from jagfuse.lowering import loops
 from jagfuse.lowering.loops import Const, Do, If, Loop, Return, Update, Value, Var, chained, op
 from jagfuse.lowering.program import (
@@ -188,10 +189,11 @@ class ThreadScheduler(Scheduler[_Scope]):
 
         def line_of_items(outer: _Scope) -> None:
             def step(inner: _Scope) -> None:
-                self.add(Update(total, self.value(store.value, inner), "add"))
+                self.add(Update(total, self.value(store.value, inner), store.combine))
                 self.add(loops.Store(self.array(store.buffer), self.offset(store.buffer, store.index, inner), total))
 
-            total = self.declare("total", Const(0, torch.float64 if store.value.dtype.is_floating_point else INDEX))
+            dtype = torch.float64 if store.value.dtype.is_floating_point else INDEX
+            total = self.declare("total", Const(identity_of(store.combine, dtype), dtype))
             self._nest([item], store.operands, outer, step)
 
         self._nest([axis for axis in store.axes if axis is not item], store.operands, scope, line_of_items)

@@ -5,10 +5,10 @@
              items = take(values, [broadcast(starts, lengths) + positions(lengths)])
              out = reduce(items, lengths, "sum")
 
-It is legal when every operator has a rule, every carried variable is a fold, and no row touches what another
+It is legal when every carried variable is a fold, and no row touches what another
 writes. What depends on data is checked by `jagfuse.require`.
 """
 
-from jagfuse.passes.batching.loops import batch_loop, batch_loops
+from jagfuse.passes.batching.loops import batch_loop, batch_loops, called_by_row
 
-__all__ = ["batch_loop", "batch_loops"]
+__all__ = ["batch_loop", "batch_loops", "called_by_row"]

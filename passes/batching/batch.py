@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.reductions import REDUCTIONS, accumulator
@@ -16,7 +16,7 @@ from jagfuse.ir.symbols import SYMBOLIC, memory
 from jagfuse.ir.transfers import moved
 from jagfuse.passes.batching.levels import Level, deepest
 from jagfuse.passes.batching.memory import Memory
-from jagfuse.passes.batching.views import ONE, Frame, Shape, View
+from jagfuse.passes.batching.views import ONE, Frame, Shape, Storage, View
 from jagfuse.passes.shared.emit import Emitter
 
 
@@ -34,6 +34,10 @@ class Batch(Memory):
         """The memory of the tape's tensors that may need a gradient."""
         self.tiles: dict[Any, Any] = {}
         """The pieces that, over a whole loop, cover a shared tensor."""
+        self.operands: dict[Storage, fx.Node] = {}
+        """The node behind each tensor that the loop is given."""
+        self.draws: dict[Any, Any] = {}
+        """The random numbers that each step has drawn on a level."""
         self._pinned = False
 
     @contextlib.contextmanager

@@ -173,6 +173,8 @@ def final(batch: Batch, view: View, level: Level) -> View:
         raise Declined("a variable that is ragged in two dimensions is used after the loop")
     if not level.is_uniform:
         batch.require(level.lengths > 0, "AssumptionFailed", "a variable is used after a loop that did not run")
+    if not batch.scope_of([view]).is_within(level):
+        return view
     every = joined(batch, view, level, ragged[0]) if ragged else stacked(batch, view, level)
     if not ragged:
         return every.selected(0, every.shape[0] - 1)

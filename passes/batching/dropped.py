@@ -35,8 +35,8 @@ _HAND_OVER = (
 )
 # Their gradient of zero is zero, whatever the operands are. Every other operator is gated.
 _ONLY_MOVE_OR_ADD = {
-    *(row_loop.piece, body_ops.narrowed, indexing.lookup, aten.cat, aten.clone, aten._to_copy, aten._unsafe_view),
-    *(aten.add, aten.sub, aten.neg, aten.where, aten.sum, aten.cumsum),
+    *(row_loop.piece, body_ops.narrowed, indexing.lookup, indexing.table_rows, aten.cat, aten.clone, aten._to_copy),
+    *(aten._unsafe_view, aten.add, aten.sub, aten.neg, aten.where, aten.sum, aten.cumsum),
 }
 
 _READ_NOTHING = {
@@ -45,8 +45,8 @@ _READ_NOTHING = {
 }
 # They may leave elements of their first operand unread.
 _READ_A_PART = _READ_NOTHING | {
-    *(row_loop.piece, body_ops.narrowed, indexing.lookup, aten.slice, aten.select, aten.diagonal, aten.unbind),
-    *(aten.split, aten.split_with_sizes),
+    *(row_loop.piece, body_ops.narrowed, indexing.lookup, indexing.table_rows, aten.slice, aten.select),
+    *(aten.diagonal, aten.unfold, aten.unbind, aten.split, aten.split_with_sizes),
 }
 
 Scope = tuple[Step, ...]

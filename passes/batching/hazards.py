@@ -4,11 +4,13 @@ It is, if no place that one row writes is read or written by another. Where the 
 each row claims the places that it touches at run time, and the batched code gives up if a claim is lost.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.passes.batching.batch import Batch
@@ -28,12 +30,7 @@ def separate_rows(batch: Batch, index: sympy.Symbol, accesses: Sequence[Access])
         if {use.kind for use in uses} in ({"read"}, {"add"}):
             continue
         columns = list(zip(*(use.view.terms for use in uses), strict=True))
-        if any(
-            is_own_row(batch, index, terms[0])
-            and len({term.start for term in terms}) == 1
-            and all(term.dim is None for term in terms)
-            for terms in columns
-        ):
+        if any(_never_meet(batch, index, terms) for terms in columns):
             continue
         if any(_is_own_piece(batch, loop, uses, axis) for axis in range(len(columns))):
             continue
@@ -48,12 +45,30 @@ def separate_rows(batch: Batch, index: sympy.Symbol, accesses: Sequence[Access])
             > 1
         ):
             raise Declined("a row reads or writes what a neighbouring row writes", "write into a new tensor")
+        # The rows of an inner loop may differ by the place that an outer one chose.
+        outermost = loop.below(storage.owner)[0]
+        axes = [axis for axis, terms in enumerate(columns) if all(_varies(batch, outermost, term) for term in terms)]
         _check_claims(batch, loop, storage, uses, axes)
 
 
 def is_own_row(batch: Batch, index: sympy.Symbol, term: Term) -> bool:
     """Whether `term` is a single place, and another for each value of `index`."""
     return term.index is None and term.dim is None and _is_affine(batch, index, term)
+
+
+def _never_meet(batch: Batch, index: sympy.Symbol, terms: Sequence[Term]) -> bool:
+    """Whether `terms` are single places that move in step, and are the same, interleaved, or a whole loop apart."""
+    if not all(is_own_row(batch, index, term) for term in terms):
+        return False
+    slope, count = abs(terms[0].start.coeff(index)), batch.loop_counts[index]
+
+    def is_clear(gap: sympy.Expr) -> bool:
+        if gap == 0 or (gap.is_Integer and gap % slope):
+            return True
+        spares = [side - slope * count for side in (gap, -gap)]
+        return any(batch.is_fixed(spare) and statically_known_true(batch.number(spare) >= 0) for spare in spares)
+
+    return all(is_clear(first - second) for first, second in itertools.combinations({t.start for t in terms}, 2))
 
 
 def _is_affine(batch: Batch, index: sympy.Symbol, term: Term) -> bool:

@@ -1,7 +1,7 @@
 """Connects a loop's batched body to the graph around it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_or_false
 
 from jagfuse.ir import row_loop
+from jagfuse.ir.by_row import RowCall
 from jagfuse.ir.compat.dispatch import DataDependentOutputException, DynamicOutputShapeException
 from jagfuse.ir.compat.tensors import is_known_dense
 from jagfuse.ir.diagnostics import Declined, Journal, log
@@ -44,15 +45,23 @@ def batch_loops(module: fx.GraphModule, journal: Journal) -> None:
     """Raises `LoopDeclined` for a loop that it cannot batch: only whoever captured it can put it back."""
     for owner in [part for part in module.modules() if isinstance(part, fx.GraphModule)]:
         for node in owner.graph.find_nodes(op="call_function", target=row_loop.row_loop):
-            origins = node.meta["origins"]
+            origins, made = node.meta["origins"], list[fx.Node]()
             try:
-                batch_loop(node)
+                batch_loop(node, made.extend)
             except Declined as declined:
                 raise row_loop.LoopDeclined(origins, declined) from declined
+            names = called_by_row(made)
+            note = f", but for {', '.join(names)}, which {'run' if names[1:] else 'runs'} row by row" if names else ""
             for origin in origins:
                 if origin.summary:
-                    journal.rewrote("batch", origin.where, origin.summary)
+                    journal.rewrote("batch", origin.where, origin.summary + note)
             owner.recompile()
+
+
+def called_by_row(nodes: Iterable[fx.Node]) -> list[str]:
+    """The functions that `nodes` call on each row in turn."""
+    calls = (RowCall.parse(str(node.args[0])) for node in nodes if node.target is ops.by_row.default)
+    return list(dict.fromkeys(call.function.removeprefix("torch.ops.") for call in calls))
 
 
 def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda nodes: None) -> list[fx.Node]:
@@ -73,6 +82,8 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
         with emitter.before(node):
             outputs = _emit(node, emitter, tensors, steps, results, learning)
         review(emitter.editor.created)
+        if has_gradients:
+            emitter.note_who_learns()
     paddings = [each.meta[PADDING] for each in node.graph.nodes if PADDING in each.meta]
     emitter.sweep(keep=[*outputs, *(part for each in paddings for part in (each.items, each.lengths))])
     erase_unused([node, *node.users])
@@ -107,6 +118,7 @@ def _emit(
                 # Backward may need the old contents after the result is copied back.
                 data = data.clone()
             inputs[operand] = batch.shared(data)
+            batch.operands[inputs[operand].storage] = operand
             batcher.bind(tensor, inputs[operand])
     batcher.run()
 

@@ -27,6 +27,9 @@ _ON_TENSORS: dict[Callable[..., Any], Callable[..., Tensor]] = {
     torch.sym_not: torch.logical_not,
     torch.sym_float: Tensor.double,
     torch.sym_int: Tensor.long,
+    math.ceil: lambda number: number.ceil().long(),
+    math.floor: lambda number: number.floor().long(),
+    round: lambda number: number.round().long(),
     torch.sym_sqrt: torch.sqrt,
     operator.truediv: lambda left, right: left.double() / right,
 }
@@ -94,6 +97,10 @@ class Scalars:
         """Whether `expr` depends on shapes alone, so that a guard can decide questions about it."""
         return not self.varies(expr) and not free_unbacked_symbols(expr)
 
+    def is_known(self, expr: sympy.Basic) -> bool:
+        """Whether every symbol in `expr` has a value, for each row or for all."""
+        return all(symbol in self._bindings or self._sizes.has(symbol) for symbol in expr.free_symbols)
+
     def number(self, expr: sympy.Basic) -> Any:
         return self._sizes.value(expr)
 
@@ -143,7 +150,7 @@ class Scalars:
         )
         if python in (operator.pow, torch.sym_sqrt) and result.is_floating_point() and not is_root_of_a_count:
             require(result.abs() < torch.inf, "AssumptionFailed", "a power of a number is not finite")
-        elif python is torch.sym_int:
+        elif python in (torch.sym_int, math.ceil, math.floor, round):
             require(operands[0].abs() < INTEGER_LIMIT, "AssumptionFailed", "a float does not fit an integer")
         elif python in (torch.sym_max, torch.sym_min) and result.is_floating_point():
             require(result == result, "AssumptionFailed", "Python orders NaN in its own way")
@@ -167,7 +174,7 @@ class Scalars:
             return bounds[0] ** bounds[1] if expr.args[1].is_Integer and 0 <= expr.args[1] <= 8 else math.inf
         if isinstance(expr, functions.Mod | functions.PythonMod):
             return bounds[1]
-        if isinstance(expr, functions.TruncToInt):
+        if isinstance(expr, functions.TruncToInt | functions.CeilToInt | functions.FloorToInt | functions.RoundToInt):
             return INTEGER_LIMIT
         return math.prod(bounds) if expr.is_Mul else sum(bounds) if expr.is_Add else max(bounds, default=1)
 

@@ -11,15 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from jagfuse.ir import row_loop
 from jagfuse.ir.compat.dispatch import TorchDispatchMode
+from jagfuse.ir.compat.inductor import inductor_config
 from jagfuse.ir.compat.operators import HigherOrderOperator, schema_of
 from jagfuse.ir.compat.targets import assert_on_device, assert_that, check_that, enter_inference_mode, set_grad_enabled
 from jagfuse.ir.compat.trees import tree_leaves, tree_map_only
 from jagfuse.ir.diagnostics import Declined, Location
 from jagfuse.ir.jagged import PLAIN_DTYPES
+from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import SYMBOLIC, memory
 from jagfuse.passes.shared.emit import is_query
 
@@ -69,6 +72,8 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.steps: list[Step] = []
         self.where = Location()
+        self.call_start = 0
+        """The number of steps before those of the body's current call."""
         self.differentiable = True
         self._decompose, self._in_marker = decompose, False
 
@@ -94,22 +99,41 @@ class Tape(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._in_marker or is_query(op):
             return op(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Declined(
-                f"{op} draws random numbers, which depend on the order of the rows", "draw them before the loop"
-            )
+        if torch.Tag.nondeterministic_seeded in op.tags and (
+            inductor_config.fallback_random or kwargs.get("generator")
+        ):
+            reason = f"{op} is to draw the random numbers that eager does, which depend on the order of the rows"
+            raise Declined(reason, "draw them before the loop, or use neither a generator nor `fallback_random`")
         for tensor in tree_leaves((args, kwargs)):
             refuse_exotic(tensor)
+        if op is aten.detach.default and self._has_just_made(args[0]):
+            op = aten.alias.default
         if schema_of(op).is_mutable:
             self._before_write(op, args, kwargs)
-        with _Reentry(self):
-            result = self._decompose(op, args, kwargs)
-        if result is NotImplemented:
+        if (result := self._decomposed(op, args, kwargs)) is NotImplemented:
             result = op(*args, **kwargs)
             for tensor in tree_leaves(result):
                 refuse_exotic(tensor)
             self.steps.append(Step(op, args, kwargs, result, self.where))
         return result if self.differentiable else tree_map_only(Tensor, self._detached, result)
+
+    def _has_just_made(self, tensor: Tensor) -> bool:
+        """A factory such as `torch.zeros` detaches what it has made, and nobody sees the original."""
+        last = self.steps[-1] if self.steps[self.call_start :] else None
+        name = getattr(last and last.op, "__name__", "")
+        return bool(last and last.result is tensor and ("_like" in name or not tensors_in(last.args)))
+
+    def _decomposed(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """NotImplemented also if the decomposition needs to know a ragged size. The operator itself may not."""
+        count = len(self.steps)
+        try:
+            with _Reentry(self):
+                return self._decompose(op, args, kwargs)
+        except GuardOnDataDependentSymNode:
+            if schema_of(op).is_mutable:
+                raise
+            del self.steps[count:]
+            return NotImplemented
 
     def _before_write(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if not self.differentiable:
@@ -144,6 +168,7 @@ class _Runner(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         if node.stack_trace:
             self._tape.where = Location.of(node)
+        self._tape.call_start = len(self._tape.steps)
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

@@ -19,10 +19,10 @@ from jagfuse.ir import row_loop
 from jagfuse.ir.calls import call_of, match
 from jagfuse.ir.diagnostics import Declined, Journal, Location
 from jagfuse.ir.editor import Editor, erase_unused
-from jagfuse.ir.effects import evident_writes, has_changed, name_of, storages
+from jagfuse.ir.effects import evident_writes, has_changed, is_random, name_of, storages
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import SYMBOLIC, fake
-from jagfuse.passes.batching import batch_loop
+from jagfuse.passes.batching import batch_loop, called_by_row
 from jagfuse.passes.reroll.assumptions import constant_checks
 from jagfuse.passes.reroll.template import NotALoop, Series, Template
 from jagfuse.passes.shared.forms import JOINS, STACK, reads_by_address
@@ -100,11 +100,17 @@ def _reroll(template: Template, seeds: Sequence[_Seed]) -> None:
     body, operands = template.finish(results)
 
     edit, passed = Editor(place, like=seeds[0].series[0]), list[fx.Node]()
+
+    def review(nodes: list[fx.Node]) -> None:
+        if names := called_by_row(nodes):  # As it stands, Inductor can at least fuse the loop.
+            raise Declined(f"{names[0]} has no batching rule")
+        passed.extend(constant_checks([*template.tables, *nodes]))
+
     with edit.all_or_nothing():
         loop = edit.call(row_loop.row_loop, *operands, value=tuple(map(fake, sinks)))
         loop.meta["body"] = body
         edit.parts(loop)
-        batched = batch_loop(loop, lambda nodes: passed.extend(constant_checks([*template.tables, *nodes])))
+        batched = batch_loop(loop, review)
     for sink, result in zip(sinks, batched, strict=True):
         replace_keeping_layout(sink, result)
     erase_unused({*passed, *sinks, *asserts, *template.members, *template.splits})
@@ -155,6 +161,8 @@ def _check_calls(template: Template, sinks: Sequence[fx.Node]) -> None:
     for node in (*template.members, *template.splits, *sinks):
         if call_of(node).steps is None:
             raise Declined(f"the loop calls {name_of(node) or node.target}, whose effects are not known")
+        if is_random(node):
+            raise Declined("the loop draws random numbers")
         if reads_by_address(node):
             raise Declined(f"the loop calls {name_of(node)}, which depends on where a row lies in memory")
         if not means_the_same_in(mode, node):

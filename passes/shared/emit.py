@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import CallMethodKey
 from torch.fx.node import map_aggregate
 
-from jagfuse.ir import gates
+from jagfuse.ir import by_row, gates
 from jagfuse.ir.compat.dispatch import TorchDispatchMode, enable_python_dispatcher, without_modes, without_view_tracking
 from jagfuse.ir.compat.operators import operator_behind, schema_of
 from jagfuse.ir.compat.targets import enter_autocast, exit_autocast
 from jagfuse.ir.compat.tensors import version_of
+from jagfuse.ir.compat.trees import SequenceKey, tree_leaves
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.editor import Editor, erase_unused, set_fake
 from jagfuse.ir.effects import name_of
@@ -121,6 +123,16 @@ class Emitter(TorchDispatchMode):
         pure = (node for node in self.editor.created if not (node.is_impure() or node.target is exit_autocast))
         erase_unused(node for node in pure if node not in keep)
 
+    def note_who_learns(self) -> None:
+        """Makes the new fake values require a gradient where the real ones will. The graph may yet be cut at one."""
+        for node in self.editor.created:
+            is_constant = node.target is aten.detach.default or name_of(node).endswith("_like")
+            operands = tree_leaves([*map(fake, node.all_input_nodes)])
+            if not is_constant and any(getattr(each, "requires_grad", False) for each in operands):
+                for value in tree_leaves(fake(node)):
+                    if id(value) in self._nodes and value.is_floating_point() and value.is_leaf:
+                        value.requires_grad_()
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if is_query(op):
@@ -145,7 +157,8 @@ class Emitter(TorchDispatchMode):
     def _call(self, op: Any, args: Any, kwargs: Any) -> Any:
         node_args, node_kwargs = map_aggregate(args, self.node), map_aggregate(kwargs, self.node)
         key = (op, repr(node_args), repr(node_kwargs))
-        if key in self._results and not schema_of(op).is_mutable and op not in _NEVER_SHARED:
+        is_unique = schema_of(op).is_mutable or op in _NEVER_SHARED or torch.Tag.nondeterministic_seeded in op.tags
+        if key in self._results and not is_unique:
             return self._results[key]
         result = self._results[key] = op(*args, **kwargs)
         node = self._add(op, node_args, node_kwargs, result)
@@ -156,8 +169,14 @@ class Emitter(TorchDispatchMode):
 
     def _add(self, target: Any, args: Any, kwargs: Any, result: Any) -> fx.Node:
         node = self.editor.add("call_function", target, args, kwargs, result)
-        if target is ops.total.default:  # AOTAutograd traces twice, and must call the result the same both times.
+        # AOTAutograd traces twice, and must call a new size the same both times.
+        if target is ops.total.default:
             node.meta["unbacked_bindings"] = {expression(result): ()}
+        elif target is operator_behind(by_row.by_row):
+            counts = {expression(each.shape[0]): place for place, each in enumerate(result)}
+            del counts[expression(result[-1].shape[0])]
+            size: Any = CallMethodKey("size"), SequenceKey(0)
+            node.meta["unbacked_bindings"] = {count: (SequenceKey(place), *size) for count, place in counts.items()}
         self.editor.sizes.learn(node)
         if isinstance(result, Tensor):
             self._track(result, node)

@@ -18,7 +18,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir import body_ops, by_row, row_loop, stand_ins
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.errors import CheckFailed
 from jagfuse.passes.batching import batch_loop
@@ -38,6 +38,22 @@ OPERATORS = {each.formatted_name: each for each in op_db if not each.name.starts
 COMMON = ("add", "amax", "argmax", "cat", "cumsum", "gather", "log_softmax", "masked_fill", "mean", "softmax", "var")
 # Torch breaks these up before jagfuse sees them, into parts that treat an empty batch otherwise than its kernels do.
 DIFFER_WHEN_EMPTY = ("nn_functional_multilabel_margin_loss", "nn_functional_scaled_dot_product_attention")
+
+
+@pytest.fixture(autouse=True)
+def exact_draws_and_small_groups(monkeypatch):
+    monkeypatch.setattr(by_row, "MIN_GROUP", 2)
+    with torch._inductor.config.patch(fallback_random=True):
+        yield
+
+
+class StandingIn(torch.overrides.TorchFunctionMode):
+    """Capture calls a stand-in only where torch cannot trace. Here, each one is always tried."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in stand_ins.STAND_INS:
+            return stand_ins.torch_call(torch.overrides.resolve_name(function), *args, **kwargs or {})
+        return function(*args, **kwargs or {})
 
 
 class Loop:
@@ -86,7 +102,8 @@ class Loop:
     def body(self, lengths, *tensors):
         index = row_loop.each(ROWS)
         length = body_ops.item(lengths.select(0, index)) if self.cut else None
-        results = self.row(tensors, index, length, body_ops.narrow)
+        with StandingIn():
+            results = self.row(tensors, index, length, body_ops.narrow)
         self.ragged = [[dim for dim, n in enumerate(each.shape) if row_loop.is_data_dependent(n)] for each in results]
         pieces, codes = list(map(_led_by, self.ragged, results)), list(map(_code, results))
         row_loop.close(index)

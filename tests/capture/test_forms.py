@@ -58,6 +58,25 @@ def first_item_stretched(values, lengths, offsets, padded):
 
 
 @form
+def writes_that_never_meet(values, lengths, offsets, padded):
+    rows = len(padded)
+    out = torch.zeros(2 * rows, 2 * rows)
+    for i in range(rows):
+        out[i, i + rows] = padded[i, 0, 0]
+        out[i + rows, i] = 1
+    return out
+
+
+@form
+def inner_loop_writes_slices(values, lengths, offsets, padded):
+    out = padded.clone()
+    for i in range(len(out)):
+        for j in range(lengths[i] // 2):
+            out[i, 2 * j : 2 * j + 1] = j
+    return out
+
+
+@form
 def generator_expressions(values, lengths, offsets, padded):
     rows = values.split(lengths.tolist())
     return (

@@ -65,7 +65,7 @@ def writes_an_alias(x):
 
 
 def has_no_rule(x):
-    return torch.stack([row[row > 0].cumprod(0).sum() for row in x])
+    return torch.stack([row.clone().as_strided((2,), (2,)).sum() for row in x])
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def has_no_rule(x):
         (returns_views, "views"),
         (changes_what_it_collected, "views"),
         (writes_an_alias, "shares memory"),
-        (has_no_rule, "cumprod"),
+        (has_no_rule, "as_strided"),
     ],
 )
 def test_loop_is_left_with_a_reason(function, reason):
@@ -94,14 +94,12 @@ def test_returned_views_still_alias_the_argument():
     assert x.sum() == 2
 
 
-@pytest.mark.parametrize("draw", [lambda: torch.rand(3), random.random])
-def test_random_numbers_come_in_eager_order(draw):
+def test_pythons_random_numbers_come_in_eager_order():
     def function(x):
-        return torch.stack([row * draw() for row in x])
+        return torch.stack([row * random.random() for row in x])
 
     x, results = torch.randn(5, 3), []
     for call in (function, torch.compile(function, backend="jagfuse")):
-        torch.manual_seed(1)
         random.seed(1)
         results.append(call(x))
     assert_same(*results)

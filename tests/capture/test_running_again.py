@@ -91,6 +91,7 @@ def logs(model, row):
         (lambda model, row: model.dropout(row), lambda model, is_on: model.train(is_on)),
     ],
 )
+@torch._inductor.config.patch(fallback_random=True)
 def test_a_refusal_ends_with_its_cause(effect, cause):
     model = Pool(effect).eval()
     compiled = torch.compile(model, backend="jagfuse")

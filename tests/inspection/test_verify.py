@@ -45,6 +45,20 @@ def comparisons(caplog):
     return lambda: sum("equals the original" in message for message in caplog.messages)
 
 
+def noisy(values, lengths):
+    rows = values.split(lengths.tolist())
+    return torch.stack([F.dropout(row[torch.randperm(len(row))] + torch.randn(3), 0.2).tanh()[0] for row in rows])
+
+
+def test_a_loop_that_draws_is_batched_and_compared(plant):
+    values, lengths = torch.randn(9, 3, requires_grad=True), torch.tensor([4, 5])
+    call = jag(noisy, verify=True, strict=True)
+    assert not torch.equal(call(values, lengths), call(values, lengths))
+    torch._dynamo.reset()
+    plant(torch.sin)
+    assert replay(failure(noisy, values, lengths).script.parent)
+
+
 def failure(function, *arguments):
     with pytest.raises(jagfuse.VerificationError) as caught:
         jag(function, verify=True)(*arguments)

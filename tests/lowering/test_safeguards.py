@@ -6,7 +6,7 @@ from support import assert_batched, only_our_kernels, ragged
 
 
 def joined_again(values, lengths):
-    return [torch.cat([row for row in values.split(lengths.tolist())])]
+    return [torch.cat([row[:] for row in values.split(lengths.tolist())])]
 
 
 def stacked_twice(values, lengths):

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from jagfuse.capture.tracing.audit.trace import Trace
+from jagfuse.capture.tracing.audit.trace import Trace, write_targets
 from jagfuse.capture.tracing.sites import Site
 from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.effects import name_of
+from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import fake, memory
 
 # Whether these copy depends on strides, and a copy's are not those of its original.
@@ -28,6 +29,8 @@ class Copy:
     is_list: bool
     repeats: bool
     """Whether, in eager, its items may share memory with each other."""
+    is_outdated: bool = False
+    """Whether torch has counted a write to an original since."""
 
 
 class Copies:
@@ -87,13 +90,19 @@ class Copies:
                 pending += self.sources(each)
         return found
 
+    def count_writes(self) -> None:
+        """Call this before `expose_writes`, after which a version no longer tells when a write was made."""
+        for copy in self._copies.values():
+            copy.is_outdated = any(version_of(original) != before for original, before in copy.originals)
+
     def detectable(self, trace: Trace) -> Copy | None:
         """A copy that a write, or the caller, could tell from its originals."""
         self._follow_reshapes(trace)
-        made, last_read = dict[Memory, int](), dict[Memory, int]()
+        made, last_read, last_written = dict[Memory, int](), dict[Memory, int](), dict[Memory, int]()
         for place, node in enumerate(trace.nodes):
             made.setdefault(memory(fake(node)), place)
             last_read |= {memory(fake(each)): place for each in trace.tensor_inputs(node)}
+            last_written |= {memory(each): place for each in tensors_in([*map(fake, write_targets(node))])}
         unpacked = [tensor for tensors in self._unpacked.values() for tensor in tensors]
         bare = [each for each in map(fake, trace.tensor_inputs(trace.output)) if id(each) not in map(id, unpacked)]
         outputs = Counter(map(memory, [*unpacked, *bare]))
@@ -105,7 +114,8 @@ class Copies:
             is_seen = repeats or not others.isdisjoint(visible)
             is_read = is_seen or any(last_read.get(other, -1) > made.get(key, -1) for other in others)
             if (
-                any(version_of(original) != before for original, before in copy.originals)
+                copy.is_outdated
+                or any(last_written.get(memory(original), -1) > made.get(key, -1) for original, _ in copy.originals)
                 or (version_of(copy.tensor) != copy.version and is_read)
                 or (key in outputs and is_seen)
                 or (copy.is_list and (outputs[key] > 1 or key in map(memory, bare)))

@@ -5,14 +5,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import fx
+from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import ListVariable, TupleVariable
 
 from jagfuse.capture.tracing import values
 from jagfuse.capture.tracing.calls.table import Handler, handles
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.values import Value, call, example, method, plain
-from jagfuse.ir import body_ops, row_loop
-from jagfuse.ir.symbols import same
+from jagfuse.ir import body_ops, row_loop, stand_ins
+from jagfuse.ir.compat.trees import tree_map_only
+from jagfuse.ir.diagnostics import log
+from jagfuse.ir.symbols import fake, same
 
 
 def _in_body(stand_in: Callable[..., Any]) -> Handler:
@@ -81,3 +85,33 @@ def with_integers(value: Value) -> Value:
     if type(value) in (ListVariable, TupleVariable):
         return type(value)([values.variable(with_integers(plain(item))) for item in value.items])
     return call(body_ops.item, value) if values.is_tensor(value) and values.is_integer(value) else value
+
+
+def public_name(callee: Any, operands: list[Value]) -> str | None:
+    """That of a function of torch, or of the method called `callee` if it is a tensor's."""
+    if isinstance(callee, str):
+        return f"torch.Tensor.{callee}" if values.is_tensor(operands[0]) else None
+    if getattr(torch, own := getattr(callee, "__name__", ""), False) is callee:
+        return f"torch.{own}"
+    name = torch.overrides.resolve_name(callee)
+    return name if name and name.startswith("torch.") else None
+
+
+def has_stand_in(callee: Any, operands: list[Value], options: dict[str, Value]) -> bool:
+    """Whether `ir/stand_ins/` can take the call. It would not follow the casts of autocast."""
+    if not (name := public_name(callee, operands)) or any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        return False
+    try:
+        args, kwargs = tree_map_only(fx.Proxy, lambda each: fake(each.node), proxy_args_kwargs(operands, options))
+        with values.translator().output.fake_mode:
+            stand_ins.torch_call(name, *args, **kwargs)
+    except Exception:
+        log.debug("%s has no stand-in", name, exc_info=True)
+        return False
+    return True
+
+
+@handles("quantile", torch.quantile)
+def _quantile(context: Context, *args: Value, **kwargs: Value) -> Any:
+    """Torch can trace this, but only into operators that reshape a tensor in place."""
+    return call(stand_ins.torch_call, "torch.quantile", *args, **kwargs) if context.body.is_open else NotImplemented

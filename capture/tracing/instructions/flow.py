@@ -54,23 +54,30 @@ def _for_iter(context: Context, tx: Any, place: int) -> bool | None:
         return None
     iterator, flow = top(tx), flow_of(tx)
     is_over = bool(context.loops) and context.loops[-1].tx is tx and context.loops[-1].end == place
+    has_begun = is_over and context.loops[-1].is_first_row
     if is_over:
         _close(context)
+        is_over = not has_begun
     elif not context.may_lift() or (tx.f_code.co_flags & inspect.CO_GENERATOR and id(tx) not in context.drained):
         iterator.refuse()
     if is_over or values.holds(operator.le, count := iterator.rows.count(), 0):
         replace(tx, 1, ListIteratorVariable([], mutation_type=ValueMutationNew()))
         return None
     content = iterator.take()
-    counts_only = isinstance(content, Range) and not row_loop.is_data_dependent(example(count))
+    is_first_row = not has_begun and context.site() in context.session.peeled
+    if is_first_row:
+        context.require_rows(content, "AssumptionFailed")
+        rest = content.part(1, values.at_least_zero(values.subtract(count, 1)), 1)
+        replace(tx, 1, iterator.derived(rest))
+    counts_only = not is_first_row and isinstance(content, Range) and not row_loop.is_data_dependent(example(count))
     target = tx.instructions[place + 1]
     if counts_only and target.opname == "STORE_FAST" and not flow.live(place + 2, [target.argval], place):
         raise NotOverRows(context.site(), iterator.sites)
-    loop = context.open_loop(tx, context.site(), count, not counts_only, SUMMARY)
-    loop.sources = iterator.sites
+    loop = context.open_loop(tx, context.site(), 1 if is_first_row else count, not counts_only, SUMMARY)
+    loop.sources, loop.is_first_row = iterator.sites, is_first_row
     loop.list_reads |= {id(source): math.inf for source, _ in iterator.reads}
     context.enter_variables(loop, flow.loop(place + 1, place, flow.target(place)), place)
-    tx.push(wrap(context.item(loop, content), iterator.sites))
+    tx.push(wrap(content.item(0) if is_first_row else context.item(loop, content), iterator.sites))
     return True
 
 

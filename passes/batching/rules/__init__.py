@@ -3,13 +3,17 @@
 from jagfuse.passes.batching.rules import (
     composites,
     creation,
+    draws,
+    fallbacks,
     indexing,
+    ordering,
     pieces,
     pointwise,
     preconditions,
     products,
     reductions,
     shapes,
+    windows,
 )
 from jagfuse.passes.batching.rules.table import decompose, rule_for
 
@@ -17,7 +21,10 @@ __all__ = [
     "composites",
     "creation",
     "decompose",
+    "draws",
+    "fallbacks",
     "indexing",
+    "ordering",
     "pieces",
     "pointwise",
     "preconditions",
@@ -25,4 +32,5 @@ __all__ = [
     "reductions",
     "rule_for",
     "shapes",
+    "windows",
 ]

@@ -10,6 +10,7 @@ from torch import Tensor
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.reductions import accumulator
+from jagfuse.ir.stand_ins.layers import fused_attention
 from jagfuse.ir.symbols import expression
 from jagfuse.passes.batching.rules.reductions import dims_of
 from jagfuse.passes.batching.rules.table import composite
@@ -62,6 +63,7 @@ def _std_mean(tensor: Tensor, dims: Any = None, correction: Any = None, keepdim:
 composite(aten.var.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
 composite(aten.std.correction)(lambda *args, **kwargs: _std_mean(*args, **kwargs)[0])
 composite(aten.logsumexp)(body_ops.logsumexp)
+composite(aten._native_multi_head_attention.default)(fused_attention)
 
 
 @composite(aten.linalg_vector_norm)
@@ -150,6 +152,18 @@ def _batch_norm(
         scale = (_wide(variance) + eps).rsqrt()
         result = _affine(_affine(_wide(tensor), None, -mean, tensor.dim() - 2), scale, None, tensor.dim() - 2)
     return _affine(result, weight, bias, tensor.dim() - 2).to(tensor.dtype), mean, scale
+
+
+@composite(aten.native_group_norm)
+def _group_norm(tensor: Tensor, weight: Any, bias: Any, samples: Any, _: Any, __: Any, groups: int, eps: float) -> Any:
+    if not any(map(row_loop.is_data_dependent, tensor.shape)) or any(
+        each is not None and each.dtype != tensor.dtype for each in (weight, bias)
+    ):
+        return NotImplemented
+    row_loop.assume(tensor.numel() > 0, True, "AssumptionFailed", "an empty row is normalised")
+    result, *statistics = _normalised(tensor.unflatten(1, (groups, -1)), list(range(2, tensor.dim() + 1)), eps)
+    result = _affine(result.flatten(1, 2), weight, bias, tensor.dim() - 2)
+    return result.to(tensor.dtype), *(each.reshape(samples, groups).to(tensor.dtype) for each in statistics)
 
 
 @composite(aten.nll_loss_forward, aten.nll_loss2d_forward)

@@ -6,7 +6,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from jagfuse.ir import body_ops
+from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.compat.dispatch import without_modes
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.row_loop import SCALAR_DTYPES, kind_of
@@ -72,6 +72,11 @@ def _arange(batch: Batch, step: Step, *bounds: Any, **options: Any) -> View:
 def _evaluate(batch: Batch, step: Step, number: Any) -> None:
     if batch.varies(expr := batch.expr(number)):
         batch.on(expr, batch.level)
+
+
+@composite(aten._assert_async)
+def _assert(condition: Tensor, message: str = "an assertion in a batched loop failed") -> None:
+    row_loop.assume(condition, True, "RuntimeError", message)
 
 
 @rule(aten._local_scalar_dense)

@@ -10,6 +10,7 @@ from torch import Tensor
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import is_one
+from jagfuse.ir.tables import WANTS_SPARSE_GRADIENT
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.levels import deepest
 from jagfuse.passes.batching.rules.pointwise import prepared
@@ -125,12 +126,37 @@ def _masked_select(tensor: Tensor, mask: Tensor) -> Tensor:
 def _embedding(
     weight: Tensor, ids: Tensor, padding: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Tensor:
-    if sparse or by_frequency:
-        raise Declined(
-            "the loop looks up a table with sparse=True or scale_grad_by_freq", "look up all ids before the loop"
-        )
-    rows = lookup(weight, [ids], False)
-    return rows if padding < 0 else torch.where((ids == padding)[..., None], rows.detach(), rows)
+    if by_frequency:
+        raise Declined("the loop looks up a table with scale_grad_by_freq", "look up all ids before the loop")
+    return table_rows(weight, ids, padding, sparse)
+
+
+@row_loop.marker
+def table_rows(weight: Tensor, ids: Tensor, padding: int, sparse: bool) -> Tensor:
+    return aten.embedding(weight, ids)
+
+
+@rule(table_rows)
+def _table_rows(batch: Batch, step: Step, weight: View, ids: View, padding: int, sparse: bool) -> View:
+    """A table that is to get a sparse gradient is looked up in one call, which the tables pass takes over."""
+    is_whole = weight == weight.storage.whole() and weight.storage in batch.operands and not weight.storage.version
+    is_wanted = sparse or (is_whole and batch.operands[weight.storage].meta.get(WANTS_SPARSE_GRADIENT))
+    if is_wanted and batch.learns(step.args[0]):
+        if not is_whole or (sparse and step.is_droppable):
+            reason = "the loop looks up a table with sparse=True, and changes the table or may drop what it finds"
+            raise Declined(reason, "look up all ids before the loop")
+        with batch.pinned():
+            ids = batch.map(Tensor.long, ids)
+        inside = batch.map(lambda at, n: (at >= 0) & (at < n), ids, batch.scalar(weight.shape[0]))
+        batch.require_all(inside, "BadLookup", "index out of range in a batched loop")
+        frame, table = batch.frame_for([ids], ids.shape), weight.storage.data.squeeze(0)
+        data = batch.read(ids, frame)
+        rows = aten.embedding(table, data.flatten(), padding, False, sparse)
+        return batch.wrap(rows.view(*data.shape, table.shape[1]), frame)
+    rows = _read(batch, step, weight, [ids], False)
+    if padding < 0:
+        return rows
+    return batch.map(lambda own, at: torch.where(at == padding, own.detach(), own), rows, ids.unsqueezed(ids.rank))
 
 
 def _along(dim: int, tensor: Tensor, index: Tensor) -> Indices:
@@ -186,6 +212,49 @@ def _index_fill(tensor: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
 def _index_fill_from_tensor(tensor: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     """A place that is named twice counts once in the gradient of `value`."""
     return tensor.masked_fill(torch.zeros_like(tensor, dtype=torch.bool).index_fill_(dim, index, True), value)
+
+
+@row_loop.marker
+def _combine(tensor: Tensor, indices: Indices, values: Tensor, reduction: str, includes_self: bool) -> Tensor:
+    """A copy of `tensor` in which `values` are reduced into the places where `lookup` reads."""
+    return tensor.clone()
+
+
+@rule(_combine)
+def _combined(
+    batch: Batch, step: Step, view: View, indices: Any, values: View, reduction: str, with_self: bool
+) -> View:
+    """Each row has a copy of its own, so one call can serve them all, by the elements' places in memory."""
+    if values.dtype != view.dtype:
+        raise Declined(f"the loop scatters {values.dtype} into {view.dtype}", "convert the values")
+    data = batch.read(view, frame := batch.frame(view.shape, batch.level))
+    numbers = batch.wrap(torch.arange(data.numel(), device=data.device).view(data.shape), frame)
+    places = _indexed(batch, step, numbers, indices, False)
+    source = batch.frame(places.shape, batch.level)
+    at, terms = (batch.read(each, source).flatten() for each in (places, batch.expand(values, places.shape)))
+    combined = data.flatten().scatter_reduce(0, at, terms, reduction, include_self=with_self)
+    return batch.wrap(combined.view(data.shape), frame)
+
+
+@composite(aten.scatter_reduce.two)
+def _scatter_reduce(
+    tensor: Tensor, dim: int, index: Tensor, source: Tensor, how: str, include_self: bool = True
+) -> Any:
+    if not (tensor.dim() and source.dim() == index.dim()):
+        return NotImplemented
+    for at, size in enumerate(index.shape):
+        source = body_ops.narrow(source, at, 0, size)
+    return _combine(tensor, _everywhere(dim, tensor, index), source, how, include_self)
+
+
+@composite(aten.masked_scatter.default)
+def _masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Any:
+    if not tensor.dim() or mask.dtype != torch.bool or source.dtype != tensor.dtype:
+        return NotImplemented
+    tensor, mask = torch.broadcast_tensors(tensor, mask)
+    places = mask.nonzero()
+    values = body_ops.narrow(source.reshape(-1), 0, 0, places.shape[0])
+    return _scatter(tensor.contiguous().clone(), places.unbind(1), False, values, False)
 
 
 def _on_a_copy(in_place: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

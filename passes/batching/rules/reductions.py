@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from jagfuse.ir import body_ops
-from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.reductions import REDUCTIONS, column
 from jagfuse.ir.row_loop import is_data_dependent
 from jagfuse.passes.batching.batch import Batch
@@ -77,16 +76,6 @@ def _place_of(extreme: Any, tensor: Tensor, dim: int | None = None, keepdim: boo
 
 composite(aten.argmax)(lambda *args: _place_of(torch.max, *args))
 composite(aten.argmin)(lambda *args: _place_of(torch.min, *args))
-
-
-@rule(aten.cumprod, aten.logcumsumexp, aten.cummax, aten.cummin)
-def _along_dense(batch: Batch, step: Step, view: View, dim: int, *args: Any, **kwargs: Any) -> Any:
-    if not view.rank or batch.varies(view.shape[dim]):
-        raise Declined(f"{step.op} has no batching rule along a dimension whose size differs from row to row")
-    dim %= view.rank
-    frame = batch.frame_for([view], view.shape)
-    result = step.op(batch.read(view, frame), dim + 1, *args, **kwargs)
-    return batch.wrap(result, frame) if isinstance(result, Tensor) else [batch.wrap(each, frame) for each in result]
 
 
 @rule(aten.cumsum)

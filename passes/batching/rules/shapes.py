@@ -140,6 +140,15 @@ def _split(tensor: Tensor, sizes: Sequence[Any], dim: int = 0) -> list[Tensor]:
     return [body_ops.narrow(tensor, dim, sum(sizes[:place]), size) for place, size in enumerate(sizes)]
 
 
+@rule(aten.diagonal.default)
+def _diagonal(batch: Batch, step: Step, view: View, offset: int = 0, first: int = 0, second: int = 1) -> View:
+    starts = {first % view.rank: max(-offset, 0), second % view.rank: max(offset, 0)}
+    length = functions.Max(functions.Min(*(view.shape[dim] - start for dim, start in starts.items())), 0)
+    along = batch.arange(batch.count(length))
+    places = {dim: batch.map(lambda at: at + start, along) for dim, start in starts.items()}  # noqa: B023
+    return batch.borrow(batch.copy(view.indexed(places, view.rank - 2, along.shape)), view)
+
+
 @composite(aten.unbind)
 def _unbind(tensor: Tensor, dim: int = 0) -> list[Tensor]:
     return [tensor.select(dim, place) for place in range(tensor.shape[dim])]
@@ -241,7 +250,7 @@ def _repeat(tensor: Tensor, repeats: Sequence[Any]) -> Tensor:
             tensor = tensor.expand(*before, count, *after)
         elif not is_one(count):
             tensor = tensor.unsqueeze(dim).expand(*before, count, size, *after).reshape(*before, count * size, *after)
-    return tensor.contiguous().clone()
+    return body_ops.fresh(tensor)
 
 
 @composite(aten.constant_pad_nd)
