@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+import jagfuse
 from jagfuse.ir.diagnostics import Journal
 from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Plan, lookup_tables
@@ -28,6 +29,7 @@ class QuickBackend:
     """The table passes and kernels, with AOTAutograd alone where Inductor would take seconds for each graph."""
 
     def __init__(self, target="auto"):
+        assert jagfuse.backend  # To ask for it hooks Dynamo, which keeps merged exchanges merged.
         self.options, self.journal, self.plans, self.shapes = Options(target, check=True), Journal(), [], []
 
     def __call__(self, module, inputs):
@@ -102,7 +104,7 @@ def collectives():
 def on_ranks(ranks, scenario, *args, timeout=120, limit=240, may_die=()):
     """Runs `scenario(rank, *args)` in a gloo group of new processes, and returns the ranks' results."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["jagfuse.distributed", "jagfuse.training"])
+    context.set_forkserver_preload(["jagfuse._backend", "jagfuse.distributed", "jagfuse.training"])
     with tempfile.TemporaryDirectory() as folder:
         place = scenario.__code__.co_filename, scenario.__name__
         settings = ranks, folder, timeout, dict(os.environ), place, args
