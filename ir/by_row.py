@@ -20,8 +20,9 @@ from torch import Tensor
 from torch.library import custom_op
 
 from jagfuse.ir.compat.dispatch import with_autograd
-from jagfuse.ir.compat.operators import without_vmap_fallback
+from jagfuse.ir.compat.operators import schema_of, without_vmap_fallback
 from jagfuse.ir.compat.trees import tree_leaves
+from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.errors import AssumptionFailed
 
 # To enter `vmap` costs about as much as this many calls of a small operator.
@@ -29,6 +30,15 @@ MIN_GROUP = 6
 
 Groups = dict[tuple[int, ...], list[int]]
 """The rows that have each combination of sizes."""
+
+
+def refuse_unrepeatable(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Backward calls the operator again, and hands on a dense gradient."""
+    given = dict(zip((each.name for each in schema_of(op).arguments), args, strict=False)) | kwargs
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        raise Declined(f"{op} draws random numbers, and has no batching rule", "draw them before the loop")
+    if given.get("sparse") is True:
+        raise Declined(f"{op} has no batching rule for sparse=True", "look up all ids before the loop")
 
 
 def function_named(name: str) -> Callable[..., Any]:
@@ -87,14 +97,15 @@ class RowCall:
 def by_row(call: str, operands: Sequence[Tensor], sizes: Tensor, shapes: Sequence[int]) -> list[Tensor]:
     """The results of a `RowCall`, and then their ragged sizes. Those and `sizes` are `[rows, columns]`."""
     plan = RowCall.parse(call)
-    state = torch.get_rng_state if sizes.is_cpu else functools.partial(torch.cuda.get_rng_state, sizes.device)
-    before = state()
+    generator = torch.default_generator if sizes.is_cpu else torch.cuda.default_generators[sizes.get_device()]
+    state = generator.get_state()
     try:
         results = _apply(plan, operands, sizes, shapes)
-    except Exception as error:  # The code as written meets it too, at the row where it belongs.
-        raise AssumptionFailed(f"{plan.function} failed on some row: {error}") from error
-    if not torch.equal(before, state()):
-        raise AssumptionFailed(f"{plan.function} draws random numbers, so backward could not repeat it")
+        if not torch.equal(state, generator.get_state()):
+            raise AssumptionFailed("it draws random numbers, so backward could not repeat it")
+    except Exception as error:  # The code as written meets an error too, at the row where it belongs.
+        generator.set_state(state)
+        raise AssumptionFailed(f"{plan.function} cannot run row by row: {error}") from error
     return results
 
 
@@ -118,7 +129,7 @@ def by_row_backward(
             return [each.new_zeros(each.shape) for each in sources]
         outputs, seeds = zip(*pairs, strict=True)
         found = torch.autograd.grad(outputs, sources, seeds, materialize_grads=True)
-    return [each.to_dense().clone(memory_format=torch.contiguous_format) for each in found]
+    return [each.clone(memory_format=torch.contiguous_format) for each in found]
 
 
 def _apply(plan: RowCall, operands: Sequence[Tensor], sizes: Tensor, shapes: Sequence[int]) -> list[Tensor]:

@@ -116,6 +116,8 @@ class Tracer(Context):
             first = not isinstance(key, str) and key.__name__ in ("select", "topk", "reshape", "pad")
             args[first:] = [variable(calls.with_integers(plain(arg))) for arg in args[first:]]
             kwargs.update({name: variable(calls.with_integers(plain(value))) for name, value in kwargs.items()})
+        if self.body.is_open and plain(kwargs.get("generator", 0)) is None and calls.public_name(key, operands):
+            del kwargs["generator"]  # To name it picks another overload, which torch may be unable to trace.
         if self.body.is_open and self.site() in self.session.stood_in and (name := calls.public_name(key, operands)):
             owner = operands[:1] if isinstance(key, str) else []
             return variable(values.call(stand_ins.torch_call, name, *owner, *args, **kwargs))

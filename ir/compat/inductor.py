@@ -32,7 +32,7 @@ def passed_on_by(node: fx.Node) -> fx.Node | None:
         return None
     _, place = noop_registry[node.target]
     source: Any = node.args[place] if isinstance(place, int) else place(node.args)
-    is_alike = isinstance(source, fx.Node) and getattr(source.meta["val"], "dtype", None) == node.meta["val"].dtype
+    is_alike = isinstance(source, fx.Node) and getattr(source.meta.get("val"), "dtype", None) == node.meta["val"].dtype
     return source if is_alike else None
 
 

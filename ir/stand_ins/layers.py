@@ -1,4 +1,4 @@
-"""Stand-ins for torch's attention, and for the fused layers that its modules call when no gradient is needed."""
+"""Stand-ins for torch's layers, and for the fused ones that its modules call when no gradient is needed."""
 
 import types
 from typing import Any
@@ -18,6 +18,29 @@ _PADDING_MASK = 1  # ATen's number for a mask of `[batch, keys]`
 _original: Any = F.multi_head_attention_forward
 _names = _original.__globals__ | {"scaled_dot_product_attention": body_ops.attention}
 stands_for(_original)(types.FunctionType(_original.__code__, _names, None, _original.__defaults__))
+
+
+@stands_for(F.embedding_bag)
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    is_plain = all(each is None for each in (offsets, max_norm, per_sample_weights)) and not scale_grad_by_freq
+    if not is_plain or input.dim() != 2 or mode not in ("sum", "mean") or weight.dtype.itemsize < 4:
+        return NotImplemented
+    row_loop.assume(input.shape[1] > 0, True, "AssumptionFailed", "a matrix of ids has no columns")
+    counts = (input != (-1 if padding_idx is None else padding_idx % weight.shape[0])).unsqueeze(2)
+    sums = torch.where(counts, F.embedding(input, weight, padding_idx, sparse=sparse), 0).sum(1)
+    return sums if mode == "sum" else sums / counts.sum(1).clamp(min=1)
 
 
 def fused_attention(

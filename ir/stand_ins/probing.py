@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 
 from jagfuse.ir import row_loop
-from jagfuse.ir.by_row import function_named
+from jagfuse.ir.by_row import function_named, refuse_unrepeatable
 from jagfuse.ir.compat.dispatch import FakeTensorMode, TorchDispatchMode, without_modes
 from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.compat.trees import tree_flatten, tree_leaves, tree_map, tree_unflatten
@@ -74,7 +74,7 @@ def _traced(name: str, args: Any, kwargs: Any, values: dict[Any, int]) -> Any:
         shape = [_under(values, size) for size in value.shape]
         return torch.empty(shape, dtype=value.dtype, device=value.device, requires_grad=value.requires_grad).clone()
 
-    with without_modes(), FakeTensorMode(shape_env=ShapeEnv()), _NoDraws():
+    with without_modes(), FakeTensorMode(shape_env=ShapeEnv()), _OnlyRepeatable():
         args, kwargs = tree_map(example, (args, kwargs))
         result = function_named(name)(*args, **kwargs)
     given, made = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)], tree_leaves(result)
@@ -85,8 +85,7 @@ def _traced(name: str, args: Any, kwargs: Any, values: dict[Any, int]) -> Any:
     return result
 
 
-class _NoDraws(TorchDispatchMode):
+class _OnlyRepeatable(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Declined(f"{op} draws random numbers")
+        refuse_unrepeatable(op, args, kwargs or {})
         return op(*args, **kwargs or {})

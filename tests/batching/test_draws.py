@@ -17,7 +17,7 @@ DRAWS = {
     "in place": lambda row: torch.empty(2).uniform_(1, 5) * torch.empty(2).normal_(3, 2),
     "bernoulli": lambda row: torch.bernoulli(row * 0.3).sum(0),
     "randint": lambda row: torch.randint(1, len(row) + 1, (2,)) + torch.randint(7, (2,)),
-    "randperm": lambda row: torch.randperm(len(row))[:2] * 1,
+    "randperm": lambda row: torch.randperm(len(row), generator=None)[:2] * 1,
     "with replacement": lambda row: torch.multinomial(WEIGHTS, 2, replacement=True),
     "without replacement": lambda row: WEIGHTS[: len(row)].multinomial(2),
 }

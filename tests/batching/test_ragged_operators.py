@@ -32,6 +32,8 @@ WITH_A_RULE = {
     "diagonal": lambda x, ids: (x @ x.T).fill_diagonal_(0).softmax(1).diagonal(1) * 1,
     "scatter in place": lambda x, ids: torch.zeros(5).scatter_add_(0, ids, x[:, 0]),
     "scatter_reduce": lambda x, ids: torch.ones(5).scatter_reduce_(0, ids, x[:, 0], "amax", include_self=False),
+    "embedding_bag": lambda x, ids: F.embedding_bag(ids[None] % 4, FILTERS[:, 0], padding_idx=-1),
+    "out=": lambda x, ids: torch.cumsum(ids, 0, out=torch.empty_like(ids)),
     "one_hot": lambda x, ids: F.one_hot(ids, 5),
     "a rounded count": lambda x, ids: x[:, 0].topk(math.ceil(len(x) / 2)).values * round(len(x) * 0.5),
     "group_norm": lambda x, ids: F.group_norm(x.T[None], 2),
@@ -90,6 +92,22 @@ def test_a_row_that_is_too_short_raises_as_in_eager(body):
     with pytest.raises(expected.type) as found:
         torch.compile(function, backend="jagfuse")(*args)
     assert str(found.value) == str(expected.value)
+
+
+@pytest.mark.falls_back
+def test_an_error_on_one_dense_row_is_eagers():
+    def function(matrices):
+        return torch.stack([torch.histc(each, 3) for each in matrices])
+
+    with pytest.raises(RuntimeError, match=r"^torch\.histc: range of .* is not finite"):
+        torch.compile(function, backend="jagfuse")(torch.tensor([[1.0, 2.0], [0.0, torch.inf]]))
+
+
+def test_an_operator_with_a_sparse_gradient_does_not_run_row_by_row():
+    bag = nn.EmbeddingBag(5, 4, sparse=True)
+    function = looped(lambda x, ids: bag(ids, ids.new_tensor([0, 1])))
+    torch.compile(function, backend="jagfuse")(*arguments()).sum().backward()
+    assert bag.weight.grad.is_sparse
 
 
 @pytest.mark.falls_back

@@ -155,15 +155,19 @@ def _batch_norm(
 
 
 @composite(aten.native_group_norm)
-def _group_norm(tensor: Tensor, weight: Any, bias: Any, samples: Any, _: Any, __: Any, groups: int, eps: float) -> Any:
-    if not any(map(row_loop.is_data_dependent, tensor.shape)) or any(
-        each is not None and each.dtype != tensor.dtype for each in (weight, bias)
-    ):
+def _group_norm(
+    tensor: Tensor, weight: Any, bias: Any, samples: Any, _: Any, area: Any, groups: int, eps: float
+) -> Any:
+    is_mixed = any(each is not None and each.dtype != tensor.dtype for each in (weight, bias))
+    if is_mixed or row_loop.is_data_dependent(tensor.shape[1]) or not row_loop.is_data_dependent(tensor.numel()):
         return NotImplemented
-    row_loop.assume(tensor.numel() > 0, True, "AssumptionFailed", "an empty row is normalised")
-    result, *statistics = _normalised(tensor.unflatten(1, (groups, -1)), list(range(2, tensor.dim() + 1)), eps)
-    result = _affine(result.flatten(1, 2), weight, bias, tensor.dim() - 2)
-    return result.to(tensor.dtype), *(each.reshape(samples, groups).to(tensor.dtype) for each in statistics)
+    is_usual = (tensor.numel() > 0) & (tensor.shape[0] == samples) & (math.prod(tensor.shape[2:]) == area)
+    row_loop.assume(is_usual, True, "AssumptionFailed", "a row that is normalised is empty, or has another size")
+    grouped = _wide(tensor).unflatten(1, (groups, -1))
+    variance, mean = _moments(grouped, list(range(2, grouped.dim())), 0, True)
+    scale = (variance + eps).rsqrt()
+    result = _affine(((grouped - mean) * scale).flatten(1, 2), weight, bias, tensor.dim() - 2)
+    return result.to(tensor.dtype), *(each.reshape(samples, groups).to(tensor.dtype) for each in (mean, scale))
 
 
 @composite(aten.nll_loss_forward, aten.nll_loss2d_forward)

@@ -67,7 +67,7 @@ composite(aten.rand.default)(lambda shape, **options: torch.rand_like(torch.empt
 composite(aten.randn.default)(lambda shape, **options: torch.randn_like(torch.empty(shape, **options)))
 composite(aten.normal_)(lambda target, *args, **_: target.copy_(aten.normal_functional(target, *args)))
 composite(aten.normal.float_float)(
-    lambda mean, deviation, shape, generator=None, **options: torch.empty(shape, **options).normal_(mean, deviation)
+    lambda mean, deviation, shape, **options: torch.empty(shape, **options).normal_(mean, deviation)
 )
 
 

@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch import Tensor
 
-from jagfuse.ir.by_row import RowCall, by_row
+from jagfuse.ir.by_row import RowCall, by_row, refuse_unrepeatable
 from jagfuse.ir.compat.operators import without_vmap_fallback
 from jagfuse.ir.compat.trees import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from jagfuse.ir.diagnostics import Declined
@@ -25,8 +25,7 @@ _HINT = "move it out of the loop, or write it with simpler operators"
 
 @rule(ANY_OTHER)
 def fall_back(batch: Batch, step: Step, *args: Any, **kwargs: Any) -> Any:
-    if torch.Tag.nondeterministic_seeded in step.op.tags:
-        raise Declined(f"{step.op} draws random numbers, and has no batching rule", "draw them before the loop")
+    refuse_unrepeatable(step.op, args, kwargs)
     leaves = tree_leaves((args, kwargs))
     views = [leaf for leaf in leaves if isinstance(leaf, View)]
     sizes = [size for view in views for size in view.shape] + [batch.expr(n) for n in leaves if isinstance(n, SYMBOLIC)]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from jagfuse.ir.compat.operators import core_aten_decompositions, schema_of
+from jagfuse.ir.compat.operators import OpOverload, core_aten_decompositions, schema_of
 
 Rule = Callable[..., Any]
 
@@ -32,7 +32,10 @@ rule, composite, precondition = _registrar(RULES), _registrar(COMPOSITES), _regi
 
 
 def _lookup(table: dict[Any, Any], op: Any) -> Any:
-    return table.get(op) or table.get(getattr(op, "overloadpacket", None))
+    """An entry for all overloads does not cover those with `out=`, which are changes in place."""
+    if op in table or not isinstance(op, OpOverload):
+        return table.get(op)
+    return None if any(each.is_out for each in schema_of(op).arguments) else table.get(op.overloadpacket)
 
 
 def _family(op: Any) -> str:
