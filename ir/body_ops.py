@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, s
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from jagfuse.ir import row_loop
+from jagfuse.ir.compat.targets import check_that
 from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.symbols import expression, is_one
 
@@ -38,7 +39,9 @@ def sliced(tensor: Tensor, dim: int = 0, start: Any = None, end: Any = None, ste
         return aten.select.int(tensor, dim, start).unsqueeze(dim)
     result = aten.slice.Tensor(tensor, dim, start, stop, step)
     bounds = (0 if start is None else start, tensor.shape[dim] if stop is None else stop, step, tensor.shape[dim])
-    row_loop.unify(result.shape[dim], tuple(map(expression, bounds)))
+    row_loop.unify(length := result.shape[dim], tuple(map(expression, bounds)))
+    if start is None and isinstance(stop, int) and stop > 0 and row_loop.is_data_dependent(length):
+        check_that(length <= stop)  # torch 2.11 does not know that.
     return result
 
 

@@ -132,6 +132,7 @@ def test_a_loop_that_drops_nothing_has_no_gates():
     assert "gate" not in report.stages[-1].code
 
 
+@pytest.mark.slow
 @pytest.mark.on_kernels
 def test_gates_on_kernels(target, device):
     report = assert_batched(other_arm, arguments(device), options={"target": target})

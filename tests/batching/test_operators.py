@@ -34,7 +34,7 @@ DTYPES = (torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
 UNDEFINED = ("empty", "new_empty", "resize", "linalg.", "svd", "pca_", "lu", "cholesky", "ormqr", "_segment", "sparse")
 UNDEFINED += ("nn.functional.max_unpool", "nn.functional.ctc", "_upsample", "searchsorted", "bucketize", "histogram")
 OPERATORS = {each.formatted_name: each for each in op_db if not each.name.startswith(UNDEFINED)}
-# These must be batched along a ragged dimension. `make test` sweeps them, and `make test-exhaustive` the rest.
+# These must be batched along a ragged dimension. `make test-all` sweeps them, and `make test-exhaustive` the rest.
 COMMON = ("add", "amax", "argmax", "cat", "cumsum", "gather", "log_softmax", "masked_fill", "mean", "softmax", "var")
 # Torch breaks these up before jagfuse sees them, into parts that treat an empty batch otherwise than its kernels do.
 DIFFER_WHEN_EMPTY = ("nn_functional_multilabel_margin_loss", "nn_functional_scaled_dot_product_attention")
@@ -234,6 +234,7 @@ def sweep(name):
     return tally
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMON)
 def test_a_common_operator_is_batched_and_equals_eager(name):
     assert sweep(name)["equal", True]

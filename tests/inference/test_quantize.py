@@ -85,6 +85,7 @@ def test_torchs_quantized_modules_keep_their_values(config):
     assert_same(torch.compile(ours, backend=QuickBackend(), fullgraph=True)(ids, offsets), theirs(ids, offsets))
 
 
+@pytest.mark.slow
 def test_a_half_precision_model_still_gives_half_precision():
     served, (ids, offsets, factors, grid) = quantize(Tables().bfloat16()), inputs()
     args = ids, offsets, factors.bfloat16(), grid
@@ -268,6 +269,7 @@ print(*sorted(name for name in sys.modules if name.startswith("jagfuse.")))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("own", "other", "setup", "finish"),
     [

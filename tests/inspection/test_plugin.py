@@ -127,10 +127,15 @@ def test_a_rule_gets_ragged_per_row_shared_and_scalar_arguments(explained):
     assert not report.declined
 
 
+def test_with_no_rule_the_operator_runs_row_by_row(explained):
+    report = explained(None)
+    assert "affine.default, which runs row by row" in report.rewrites[0].reason
+    assert not report.declined
+
+
 @pytest.mark.parametrize(
     ("rule", "reason"),
     [
-        (None, "has no batching rule"),
         (lambda *_: NotImplemented, "does not cover"),
         (lambda row, *_: (row.values, row.values), "must return Rows"),
         (lambda row, *_: (row, row), "a 2-d torch.float32 tensor, but the operator a 1-d"),

@@ -157,6 +157,7 @@ def test_another_backend_is_pointed_out():
     assert "nothing was compiled by jagfuse" in str(jagfuse.explain(torch.compile(abs, backend="eager"), torch.ones(1)))
 
 
+@pytest.mark.slow
 def test_kernels_for_other_sizes_count_as_versions():
     compiled = jag(pool)
     report = jagfuse.explain(

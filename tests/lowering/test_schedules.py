@@ -16,6 +16,7 @@ def assert_near(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("graph", [scale_and_shift, extremes, attention])
 def test_threads_share_long_rows(graph):
     compiled = compile_for("cpp", graph, dynamic=False)
@@ -81,6 +82,7 @@ def schedule(monkeypatch):
         yield force
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["triton"])
 @pytest.mark.parametrize("graph", [scale_and_shift, extremes, attention, padded])

@@ -43,6 +43,7 @@ def best_scores(values, lengths, queries):
     return torch.stack(found)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unsteady_sums")
 def test_some_item_wins_each_row(target, device):
     values, lengths, _ = ragged([3, 1, 20, 7], 50, device=device)

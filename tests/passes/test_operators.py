@@ -76,7 +76,7 @@ def operators():
     # Those that torch wraps to seed them draw random numbers, which no two runs share.
     public = (info for info in op_db if info.name.startswith("__") or not info.name.startswith("_"))
     usable = (info for info in public if torch.float32 in info.supported_dtypes("cpu"))
-    steady = (info for info in usable if not info.has_nondeterministic_output)
+    steady = (info for info in usable if not getattr(info, "has_nondeterministic_output", False))
     return [
         info for info in steady if "wrapper_set_seed" not in getattr(getattr(info.op, "__code__", None), "co_names", ())
     ]
