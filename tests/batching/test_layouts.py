@@ -118,6 +118,7 @@ def test_backward_uses_the_numbers_that_forward_read(refill):
     assert_same(gradient(torch.compile(function, backend="jagfuse", options={"strict": True})), gradient(function))
 
 
+@pytest.mark.falls_back
 @pytest.mark.parametrize(
     "product",
     [lambda row, wide: row @ wide, lambda row, wide: torch.addmv(wide[:1], row, wide.float())],

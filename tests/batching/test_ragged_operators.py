@@ -73,6 +73,8 @@ def test_an_operator_has_a_rule(name):
 
 @pytest.mark.parametrize("name", ROW_BY_ROW)
 def test_an_operator_with_no_rule_runs_row_by_row_and_is_named(name):
+    if IS_OLD and name == "_unique2":
+        pytest.skip("this torch traces the counts as floats")
     (finding,) = assert_batched(looped(ROW_BY_ROW[name]), arguments()).rewrites
     assert name in finding.reason and finding.reason.endswith("runs row by row")
 

@@ -132,8 +132,7 @@ def _runs(items: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 @composite(aten._unique2.default)
 def _unique(tensor: Tensor, _: bool = True, has_inverse: bool = False, has_counts: bool = False) -> Any:
     if tensor.is_floating_point() or not tensor.dim():  # Eager's result raises in backward, and ours would not.
-        # Torch's fake and its kernel disagree on the shapes of results that are not asked for.
-        return NotImplemented if has_inverse and has_counts else aten._unique2.default(tensor, True, True, True)
+        return NotImplemented
     ordered, order = tensor.reshape(-1).sort()
     values, runs, counts = _runs(ordered)
     inverse = torch.zeros_like(runs).scatter_(0, order, runs).reshape(tensor.shape).clone() if has_inverse else None
