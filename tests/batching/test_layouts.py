@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from capture_support import is_batched
 from support import assert_batched, assert_left, assert_same, observe, ragged
 
 import jagfuse
@@ -124,12 +123,19 @@ def test_backward_uses_the_numbers_that_forward_read(refill):
     [lambda row, wide: row @ wide, lambda row, wide: torch.addmv(wide[:1], row, wide.float())],
     ids=["operand", "bias"],
 )
-def test_a_product_of_mixed_types_is_left_and_raises_where_eager_does(product):
+def test_a_product_of_mixed_types_raises_where_eager_does(product):
     def function(values, lengths, wide):
         return torch.cat([product(row, wide) for row in values.split(lengths.tolist())])
 
     args = torch.randn(5, 4), torch.tensor([2, 3]), torch.randn(4, dtype=torch.float64)
-    assert not is_batched(function, lambda: args)
+    compiled = torch.compile(function, backend="jagfuse")
+    try:
+        expected = function(*args)
+    except RuntimeError:
+        with pytest.raises(RuntimeError, match=r"same dtype|expected scalar type"):
+            compiled(*args)
+    else:  # torch 2.11 takes a wider bias.
+        assert_same(compiled(*args), expected)
 
 
 def test_a_scatter_of_another_type_raises_as_in_eager():

@@ -85,7 +85,6 @@ def test_torchs_quantized_modules_keep_their_values(config):
     assert_same(torch.compile(ours, backend=QuickBackend(), fullgraph=True)(ids, offsets), theirs(ids, offsets))
 
 
-@pytest.mark.slow
 def test_a_half_precision_model_still_gives_half_precision():
     served, (ids, offsets, factors, grid) = quantize(Tables().bfloat16()), inputs()
     args = ids, offsets, factors.bfloat16(), grid
@@ -261,6 +260,9 @@ def test_a_table_that_is_left_keeps_its_gradient_hooks():
 
 RUN = """
 import sys, torch, jagfuse.{target}
+
+pytestmark = pytest.mark.slow
+
 bag = torch.nn.EmbeddingBag(9, 4)
 {setup}
 result = torch.compile(lambda ids: bag(ids), backend="jagfuse")(torch.ones(2, 2).long())
@@ -269,7 +271,6 @@ print(*sorted(name for name in sys.modules if name.startswith("jagfuse.")))
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("own", "other", "setup", "finish"),
     [

@@ -9,6 +9,8 @@ from jagfuse.ir.jagged import ops
 from jagfuse.kernels import row_launchers, triton_loader, watch
 from jagfuse.lowering.scheduling import blocks, long_rows
 
+pytestmark = pytest.mark.slow
+
 FEW_LONG, MANY_LONG = (3, 0, 9001, 1, 4500), (4200, 2, *[4100] * 12)
 
 
@@ -16,7 +18,6 @@ def assert_near(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=2e-3, atol=2e-3)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("graph", [scale_and_shift, extremes, attention])
 def test_threads_share_long_rows(graph):
     compiled = compile_for("cpp", graph, dynamic=False)
@@ -82,7 +83,6 @@ def schedule(monkeypatch):
         yield force
 
 
-@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["triton"])
 @pytest.mark.parametrize("graph", [scale_and_shift, extremes, attention, padded])

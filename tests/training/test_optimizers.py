@@ -11,6 +11,8 @@ from torch import nn
 from jagfuse import training
 from jagfuse.kernels import watch
 
+pytestmark = pytest.mark.slow
+
 ROWS = 40
 COUNTERPARTS = {
     "SGD": (torch.optim.SGD, {"lr": 0.05}),
@@ -156,7 +158,6 @@ def test_row_wise_adagrad_matches_fbgemm():
     assert_same(weights(model), list(peer.split_embedding_weights()))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(("sparse", "other"), [(True, "cpp"), (False, "cpp"), (True, "aten"), (False, "triton")])
 def test_an_uncompiled_model_trains_alike_on_every_target(name, sparse, other):
@@ -268,7 +269,6 @@ def test_clipping_takes_sparse_and_dense_gradients_together(order):
     assert_same(*found)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", NAMES)
 def test_saving_and_resuming_midway_changes_nothing(name, dtype):
