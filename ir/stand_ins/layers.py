@@ -72,7 +72,7 @@ def fused_attention(
 
 
 @stands_for(fused_encoder_layer)
-def _encoder_layer(tokens: Tensor, *args: Any) -> Tensor:
+def encoder_layer(tokens: Tensor, *args: Any) -> Tensor:
     attention, (uses_gelu, norms_first, eps), norms, feed = args[:6], args[6:9], args[9:13], args[13:17]
     mask, mask_kind = (*args[17:], None, None)[:2]
 

@@ -115,3 +115,12 @@ def has_stand_in(callee: Any, operands: list[Value], options: dict[str, Value]) 
 def _quantile(context: Context, *args: Value, **kwargs: Value) -> Any:
     """Torch can trace this, but only into operators that reshape a tensor in place."""
     return call(stand_ins.torch_call, "torch.quantile", *args, **kwargs) if context.body.is_open else NotImplemented
+
+
+@handles(F.embedding_bag)
+def _embedding_bag(context: Context, input: Value, *args: Value, **kwargs: Value) -> Any:
+    """Newer versions of torch can trace a ragged matrix of ids, but into a range whose step differs by row."""
+    is_matrix = context.body.is_open and values.is_tensor(input) and example(input).dim() == 2
+    if not (is_matrix and row_loop.is_data_dependent(example(input).shape[1])):
+        return NotImplemented
+    return call(stand_ins.torch_call, "torch.nn.functional.embedding_bag", input, *args, **kwargs)

@@ -10,7 +10,7 @@ from torch import Tensor
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.reductions import accumulator
-from jagfuse.ir.stand_ins.layers import fused_attention
+from jagfuse.ir.stand_ins.layers import encoder_layer, fused_attention
 from jagfuse.ir.symbols import expression
 from jagfuse.passes.batching.rules.reductions import dims_of
 from jagfuse.passes.batching.rules.table import composite
@@ -64,6 +64,7 @@ composite(aten.var.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs
 composite(aten.std.correction)(lambda *args, **kwargs: _std_mean(*args, **kwargs)[0])
 composite(aten.logsumexp)(body_ops.logsumexp)
 composite(aten._native_multi_head_attention.default)(fused_attention)
+composite(aten._transformer_encoder_layer_fwd.default)(encoder_layer)
 
 
 @composite(aten.linalg_vector_norm)
