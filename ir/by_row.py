@@ -1,6 +1,6 @@
 """The last resort for an operator that has no batching rule: one op that calls it on every row.
 
-Rows of one shape go through `torch.vmap` together, where the operator allows that. Backward runs it all again, under
+If many rows have one shape, they go through `torch.vmap` together, where it can. Backward runs it all again, under
 autograd. A tensor for each row is held as the batcher holds it: its items along dimension 0, with the ragged
 dimensions nested from left to right there, and of size 1 in their own places.
 """
@@ -11,7 +11,7 @@ import json
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -21,15 +21,18 @@ from torch.library import custom_op
 
 from jagfuse.ir.compat.dispatch import with_autograd
 from jagfuse.ir.compat.operators import schema_of, without_vmap_fallback
-from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.errors import AssumptionFailed
 
 # To enter `vmap` costs about as much as this many calls of a small operator.
 MIN_GROUP = 6
 
-Groups = dict[tuple[int, ...], list[int]]
-"""The rows that have each combination of sizes."""
+Key = tuple[int, ...]
+"""One row's sizes. The first is always 0."""
+Part = tuple[Any, Tensor]
+"""One result: the items of all rows, without the ragged dimensions, and each row's sizes along those."""
+
+_without_vmap: set[str] = set()
 
 
 def refuse_unrepeatable(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -65,25 +68,14 @@ class RowCall:
     def parse(text: str) -> "RowCall":
         return RowCall(**json.loads(text))
 
-    def bound_to(self, sizes: Sequence[int]) -> Callable[..., list[Tensor]]:
-        """The call for a row of these `sizes`, as a function of the operands."""
-        function = function_named(self.function)
+    def caller(self) -> Callable[..., list[Tensor]]:
+        """The call as a function of one row's sizes, and then of its operands."""
+        function, args = function_named(self.function), _filler(self.args)
+        kwargs = {name: _filler(value) for name, value in self.kwargs.items()}
 
-        def fill(value: Any, operands: Sequence[Tensor]) -> Any:
-            match value:
-                case list():
-                    return [fill(each, operands) for each in value]
-                case {"operand": place}:
-                    return operands[place]
-                case {"size": column}:
-                    return sizes[column]
-                case {"torch": name}:
-                    return getattr(torch, name)
-            return value
-
-        def call(*operands: Tensor) -> list[Tensor]:
-            result = function(*fill(self.args, operands), **{key: fill(v, operands) for key, v in self.kwargs.items()})
-            return [result] if isinstance(result, Tensor) else tree_leaves(result)
+        def call(*row: Any) -> list[Tensor]:
+            result = function(*args(row), **{name: fill(row) for name, fill in kwargs.items()})
+            return [result] if isinstance(result, Tensor) else list(result)
 
         return call
 
@@ -91,6 +83,21 @@ class RowCall:
         """Cuts the sizes of all results into one shape for each."""
         rest = iter(sizes)
         return [list(itertools.islice(rest, len(ragged))) for _, ragged in self.results]
+
+
+def _filler(spelled: Any) -> Callable[[Sequence[Any]], Any]:
+    """Gives an argument of a `RowCall` from a row's sizes and operands. The spelling is read once, not for each row."""
+    match spelled:
+        case list():
+            parts = [*map(_filler, spelled)]
+            return lambda row: [part(row) for part in parts]
+        case {"operand": place}:
+            return operator.itemgetter(place + 1)
+        case {"size": column}:
+            return lambda row: row[0][column]
+        case {"torch": name}:
+            spelled = getattr(torch, name)
+    return lambda row: spelled
 
 
 @custom_op("jagfuse::by_row", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -133,68 +140,96 @@ def by_row_backward(
 
 
 def _apply(plan: RowCall, operands: Sequence[Tensor], sizes: Tensor, shapes: Sequence[int]) -> list[Tensor]:
-    groups: Groups = defaultdict(list)
-    for row, own in enumerate(sizes.tolist()):
-        groups[tuple(own)].append(row)
-    order = sizes.new_tensor([*itertools.chain(*groups.values())])
-    blocks = [
-        itertools.repeat(data) if columns is None else _blocks(data, columns, sizes, groups, order)
-        for data, columns in zip(operands, plan.operands, strict=True)
-    ]
-    in_dims = tuple(None if columns is None else 0 for columns in plan.operands)
-    parts = [
-        part
-        for (own, rows), *tensors in zip(groups.items(), *blocks, strict=False)
-        for part in _on_group(plan.bound_to(own), tensors, in_dims, len(rows))
-    ]
-    results, found, back = [], [], order.argsort()
-    for place, ((dtype, ragged), shape) in enumerate(zip(plan.results, plan.dense_shapes(shapes), strict=True)):
-        empty = sizes.new_empty((0, *shape), dtype=getattr(torch, dtype))
-        items, own = _joined([part[place] for part in parts], ragged, empty)
-        results.append(_reordered(items, own.prod(1), back))
-        found.append(own[back])
-    return [*results, torch.cat(found, 1)]
-
-
-def _blocks(data: Tensor, columns: list[int | None], sizes: Tensor, groups: Groups, order: Tensor) -> Iterator[Tensor]:
-    """For each group, its rows' tensors, stacked."""
-    dims, used = [dim for dim, at in enumerate(columns, 1) if at is not None], [at for at in columns if at is not None]
-    leading = [[len(rows), *(own[at] for at in used)] for own, rows in groups.items()]
-    pieces = _reordered(data.squeeze(dims), sizes[:, used].prod(1), order).split([*map(math.prod, leading)])
-    for piece, shape in zip(pieces, leading, strict=True):
-        yield piece.view(*shape, *piece.shape[1:]).movedim([*range(1, len(shape))], dims).contiguous()
-
-
-def _on_group(
-    call: Callable[..., list[Tensor]], tensors: list[Tensor], in_dims: tuple[int | None, ...], rows: int
-) -> list[list[Tensor]]:
-    """The results for runs of rows, each stacked."""
-    if 0 not in in_dims:
-        return [[each.expand(rows, *each.shape) for each in call(*tensors)]]
-    # `vmap` misses errors on empty tensors, and some of its rules take rows of no dimensions for one vector.
-    is_usual = all(each.numel() and (dim is None or each.dim() > 1) for each, dim in zip(tensors, in_dims, strict=True))
-    if rows >= MIN_GROUP and is_usual:
-        try:
-            with without_vmap_fallback():
-                return [torch.vmap(call, in_dims)(*tensors)]
-        except RuntimeError:
-            pass
-    columns = ([each] * rows if dim is None else each.unbind() for each, dim in zip(tensors, in_dims, strict=True))
-    return [[each.unsqueeze(0) for each in call(*row)] for row in zip(*columns, strict=True)]
-
-
-def _joined(stacks: list[Tensor], ragged: list[bool], empty: Tensor) -> tuple[Tensor, Tensor]:
-    """The items of all rows, which must be like those of `empty`, and each row's ragged sizes."""
-    dims, pieces, sizes = [dim for dim, varies in enumerate(ragged, 1) if varies], [empty], []
-    for stack in stacks:
-        shape = stack.shape
-        dense = tuple(1 if varies else size for size, varies in zip(shape[1:], ragged, strict=True))
-        if (dense, stack.dtype) != (empty.shape[1:], empty.dtype):
+    keys = [*map(tuple, sizes.tolist())]
+    if not keys:
+        parts = [([], sizes.new_empty(0, sum(ragged))) for _, ragged in plan.results]
+    else:
+        parts = _in_groups(plan, operands, sizes, keys) or _one_by_one(plan, operands, sizes, keys)
+    results = []
+    for (items, _), (dtype, ragged), shape in zip(parts, plan.results, plan.dense_shapes(shapes), strict=True):
+        dense = tuple(size for size, varies in zip(shape, ragged, strict=True) if not varies)
+        items = items if keys else sizes.new_empty((0, *dense), dtype=getattr(torch, dtype))
+        if (items.shape[1:], items.dtype) != (dense, getattr(torch, dtype)):
             raise AssumptionFailed("a result has another shape or type than was traced")
-        own = [shape[dim] for dim in dims]
-        pieces.append(stack.movedim(dims, [*range(1, len(dims) + 1)]).reshape(shape[0] * math.prod(own), *dense))
-        sizes += [own] * shape[0]
-    return torch.cat(pieces), empty.new_tensor(sizes, dtype=torch.long).view(len(sizes), len(dims))
+        results.append(items.view(len(items), *shape))
+    return [*results, torch.cat([found for _, found in parts], 1)]
+
+
+def _one_by_one(plan: RowCall, operands: Sequence[Tensor], sizes: Tensor, keys: list[Key]) -> list[Part]:
+    def rows_of(data: Tensor, columns: list[int | None] | None) -> Iterable[Tensor]:
+        if columns is None:
+            return itertools.repeat(data)
+        dims, used = _ragged(columns)
+        items = data.squeeze([dim + 1 for dim in dims]).contiguous()
+        pieces = items.split(sizes[:, used].prod(1).tolist()) if dims else items.unbind()
+        if dims in ([], [0]):
+            return pieces
+        return (_unfolded(piece, [key[at] for at in used], dims) for piece, key in zip(pieces, keys, strict=True))
+
+    call, rows = plan.caller(), zip(keys, *map(rows_of, operands, plan.operands), strict=False)
+    columns = zip(*(call(*row) for row in rows), strict=True)
+    return [_joined(column, _ragged_dims(ragged)) for column, (_, ragged) in zip(columns, plan.results, strict=True)]
+
+
+def _in_groups(plan: RowCall, operands: Sequence[Tensor], sizes: Tensor, keys: list[Key]) -> list[Part] | None:
+    """None where `vmap` would not pay, or cannot be used."""
+    groups = defaultdict[Key, list[int]](list)
+    for row, key in enumerate(keys):
+        groups[key].append(row)
+    # `vmap` misses errors on empty rows, and some of its rules take rows of no dimensions for one vector.
+    is_usual = all(all(key[1:]) for key in groups) and [] not in plan.operands and all(map(Tensor.numel, operands))
+    if len(groups) * MIN_GROUP > len(keys) or not is_usual or plan.function in _without_vmap:
+        return None
+    order = sizes.new_tensor([*itertools.chain(*groups.values())])
+
+    def stacks_of(data: Tensor, columns: list[int | None] | None) -> Iterable[Tensor]:
+        if columns is None:
+            return itertools.repeat(data)
+        dims, used = _ragged(columns)
+        leading = [[len(rows), *(key[at] for at in used)] for key, rows in groups.items()]
+        items = _reordered(data.squeeze([dim + 1 for dim in dims]), sizes[:, used].prod(1), order)
+        pieces = zip(items.split([*map(math.prod, leading)]), leading, strict=True)
+        return (_unfolded(piece, shape, [0, *(dim + 1 for dim in dims)]) for piece, shape in pieces)
+
+    call, in_dims = plan.caller(), tuple(None if columns is None else 0 for columns in plan.operands)
+    stacks = zip(groups, *map(stacks_of, operands, plan.operands), strict=False)
+    try:
+        with without_vmap_fallback():
+            results = [torch.vmap(functools.partial(call, key), in_dims)(*tensors) for key, *tensors in stacks]
+    except (RuntimeError, ValueError):
+        _without_vmap.add(plan.function)
+        return None
+    parts, back = [], order.argsort()
+    for column, (_, ragged) in zip(zip(*results, strict=True), plan.results, strict=True):
+        items, found = _joined(column, [0, *(dim + 1 for dim in _ragged_dims(ragged))])
+        found = found[:, 1:].repeat_interleave(found[:, 0], 0)
+        parts.append((_reordered(items, found.prod(1), back), found[back]))
+    return parts
+
+
+def _ragged(columns: list[int | None]) -> tuple[list[int], list[int]]:
+    """An operand's ragged dimensions, and the columns of their sizes."""
+    return _ragged_dims([at is not None for at in columns]), [at for at in columns if at is not None]
+
+
+def _ragged_dims(flags: list[bool]) -> list[int]:
+    return [dim for dim, is_ragged in enumerate(flags) if is_ragged]
+
+
+def _unfolded(items: Tensor, sizes: list[int], dims: list[int]) -> Tensor:
+    """Makes the dimensions `dims`, of these `sizes`, out of the first."""
+    return items.unflatten(0, sizes).movedim([*range(len(dims))], dims).contiguous()
+
+
+def _joined(tensors: Sequence[Tensor], dims: list[int]) -> Part:
+    """Folds the dimensions `dims` of each into one first dimension, and lays them end to end."""
+    if len({(each.dtype, each.dim()) for each in tensors}) > 1:
+        raise AssumptionFailed("the results of two rows differ in type or in rank")
+    sizes = torch.tensor([each.shape[dim] for each in tensors for dim in dims], dtype=torch.long)
+    if dims[1:] or any(dims):
+        tensors = [each.movedim(dims, [*range(len(dims))]).flatten(0, len(dims) - 1) for each in tensors]
+    items = (torch.cat if dims else torch.stack)(list(tensors)).contiguous()
+    return items, sizes.view(len(tensors), len(dims)).to(items.device)
 
 
 def _reordered(items: Tensor, lengths: Tensor, order: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ DTYPES = (torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool)
 # Their results are unspecified or not unique, or they take a tensor that must be well formed, which rows are not.
 UNDEFINED = ("empty", "new_empty", "resize", "linalg.", "svd", "pca_", "lu", "cholesky", "ormqr", "_segment", "sparse")
 UNDEFINED += ("nn.functional.max_unpool", "nn.functional.ctc", "_upsample", "searchsorted", "bucketize", "histogram")
+UNDEFINED += ("nn.functional.pdist",)  # Its backward crashes eager on an empty row.
 OPERATORS = {each.formatted_name: each for each in op_db if not each.name.startswith(UNDEFINED)}
 # These must be batched along a ragged dimension. `make test-all` sweeps them, and `make test-exhaustive` the rest.
 COMMON = ("add", "amax", "argmax", "cat", "cumsum", "gather", "log_softmax", "masked_fill", "mean", "softmax", "var")
@@ -42,7 +43,7 @@ DIFFER_WHEN_EMPTY = ("nn_functional_multilabel_margin_loss", "nn_functional_scal
 
 @pytest.fixture(autouse=True)
 def exact_draws_and_small_groups(monkeypatch):
-    monkeypatch.setattr(by_row, "MIN_GROUP", 2)
+    monkeypatch.setattr(by_row, "MIN_GROUP", 1)
     with torch._inductor.config.patch(fallback_random=True):
         yield
 

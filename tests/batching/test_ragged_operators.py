@@ -1,12 +1,15 @@
 """Operators along a ragged dimension, as users spell them. `test_operators.py` sweeps their arguments."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_batched, assert_falls_back, ragged
 from torch import nn
+
+from jagfuse.ir import by_row
 
 FILTERS = torch.randn(4, 4, 3, generator=torch.Generator().manual_seed(0))
 IS_OLD, CANNOT_TRACE = torch.__version__ < "2.12", "this torch cannot trace it on a ragged size"
@@ -78,6 +81,12 @@ def test_an_operator_with_no_rule_runs_row_by_row_and_is_named(name):
         pytest.skip("this torch traces the counts as floats")
     (finding,) = assert_batched(looped(ROW_BY_ROW[name]), arguments()).rewrites
     assert name in finding.reason and finding.reason.endswith("runs row by row")
+
+
+@pytest.mark.parametrize("name", ["conv", "trapezoid"])
+def test_rows_of_one_shape_share_a_call(name):
+    with mock.patch.object(by_row, "_one_by_one", None):
+        assert_batched(looped(ROW_BY_ROW[name]), arguments([3, 5] * by_row.MIN_GROUP))
 
 
 @pytest.mark.slow
