@@ -141,8 +141,9 @@ def by_row_backward(
 
 def _apply(plan: RowCall, operands: Sequence[Tensor], sizes: Tensor, shapes: Sequence[int]) -> list[Tensor]:
     keys = [*map(tuple, sizes.tolist())]
+    parts: list[Part]
     if not keys:
-        parts = [([], sizes.new_empty(0, sum(ragged))) for _, ragged in plan.results]
+        parts = [(None, sizes.new_empty(0, sum(ragged))) for _, ragged in plan.results]
     else:
         parts = _in_groups(plan, operands, sizes, keys) or _one_by_one(plan, operands, sizes, keys)
     results = []

@@ -13,6 +13,8 @@ from torch.nn.utils import parametrize
 
 from jagfuse.inference import QuantizedEmbedding, QuantizedEmbeddingBag, quantize
 
+pytestmark = pytest.mark.slow
+
 ROWS = 30
 TORCH_OPS = {
     8: (torch.ops.quantized.embedding_bag_byte_prepack, torch.ops.quantized.embedding_bag_byte_rowwise_offsets),
@@ -260,9 +262,6 @@ def test_a_table_that_is_left_keeps_its_gradient_hooks():
 
 RUN = """
 import sys, torch, jagfuse.{target}
-
-pytestmark = pytest.mark.slow
-
 bag = torch.nn.EmbeddingBag(9, 4)
 {setup}
 result = torch.compile(lambda ids: bag(ids), backend="jagfuse")(torch.ones(2, 2).long())
