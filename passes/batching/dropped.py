@@ -58,8 +58,7 @@ def learning_memory(steps: Sequence[Step], learning: Collection[Tensor]) -> set[
     found = set(map(memory, learning))
     for step in steps if found else ():
         is_made_from_them = not found.isdisjoint(map(memory, _floats((step.args, step.kwargs))))
-        is_constant = step.op is aten.detach.default or _packet(step) in _READ_NOTHING
-        if step.op is row_loop.carried or (is_made_from_them and not is_constant):
+        if step.op is row_loop.carried or (is_made_from_them and not _stops_gradients(step)):
             found.update(map(memory, _floats(step.result)))
     return found
 
@@ -67,15 +66,32 @@ def learning_memory(steps: Sequence[Step], learning: Collection[Tensor]) -> set[
 def find_droppable(steps: Sequence[Step], used: Collection[Tensor], is_fold: Callable[[Step], bool]) -> None:
     """Sets `is_droppable` where a row may run a step whose result reaches none of the tensors `used`."""
     around, inside = _scopes(steps)
-    needed_in: defaultdict[int | None, set[Scope]] = defaultdict(set, {memory(tensor): {()} for tensor in used})
+    detached = _detached(steps)
+    needed_in: defaultdict[int | None, set[Scope]] = defaultdict(set)
+    needed_in |= {memory(tensor): {()} for tensor in used if id(tensor) not in detached}
     for step in reversed(steps):
         own, results = around[step], _floats(step.result)
         is_kept = any(scope == own[: len(scope)] for result in results for scope in needed_in[memory(result)])
         step.is_droppable = bool(results) and not is_kept
         keeps_last_row_only = step.op is row_loop.last or (step.op is row_loop.carry_out and not is_fold(step))
-        if is_kept and not keeps_last_row_only:
+        if is_kept and not keeps_last_row_only and not _stops_gradients(step):
             for operand, closed in _operands(step, _floats):
-                needed_in[memory(operand)].add(inside.get(id(closed), own))
+                if id(operand) not in detached:
+                    needed_in[memory(operand)].add(inside.get(id(closed), own))
+
+
+def _stops_gradients(step: Step) -> bool:
+    return step.op is aten.detach.default or _packet(step) in _READ_NOTHING
+
+
+def _detached(steps: Sequence[Step]) -> set[int]:
+    """The `id`s of detached tensors and of their views. They share memory with a value, and pass it no gradient."""
+    found = set[int]()
+    for step in steps:
+        operands = _floats(step.args[:1])
+        if step.op is aten.detach.default or (operands and id(operands[0]) in found):
+            found |= {id(result) for result in _floats(step.result) if memory(result) in map(memory, operands)}
+    return found
 
 
 def find_unread(steps: Sequence[Step], used: Collection[Tensor]) -> None:
@@ -136,7 +152,7 @@ class Gates:
             return self.marked(step.args), {}
         if step.writes:
             return (self._view(step.args[0]), *self.marked(step.args[1:])), self.marked(step.kwargs)
-        operands = _floats((step.args, step.kwargs))
+        operands = [] if _stops_gradients(step) else _floats((step.args, step.kwargs))
         tokens = {token: level for each in operands for token, level in self._tokens.get(id(each), {}).items()}
         is_harmless = getattr(step.op, "is_view", False) or _packet(step) in _ONLY_MOVE_OR_ADD
         gated = self._gated(step, operands, tokens) if step.is_droppable and not is_harmless else {}

@@ -158,3 +158,30 @@ def test_a_bad_id_raises_though_its_row_is_never_read(use):
     assert_batched(function, (table, torch.tensor([0, 1, 2, 3, 4, 0]), lengths), grad=False)
     with pytest.raises(IndexError), torch.no_grad():
         torch.compile(function, backend="jagfuse")(table, torch.tensor([5, 1, 2, 3, 4, 0]), lengths)
+
+
+def without_gradients(value, weight):
+    with torch.no_grad():
+        return value * weight[0]
+
+
+USES_WITH_NO_GRADIENT = {
+    "detached": lambda value, weight: value.detach() * 2,
+    "detached and collected": lambda value, weight: value.detach(),
+    "a view of the detached": lambda value, weight: value.detach()[None].nan_to_num()[0] * weight[0],
+    "under no_grad": without_gradients,
+    "for its shape": lambda value, weight: torch.ones_like(value) * weight[0],
+}
+
+
+@pytest.mark.parametrize("name", USES_WITH_NO_GRADIENT)
+def test_a_use_that_passes_no_gradient_keeps_no_row(name):
+    def function(values, lengths, weight):
+        seen = []
+        for row in values.split(lengths.tolist()):
+            value = row.mean(0) * weight[1]
+            seen.append(USES_WITH_NO_GRADIENT[name](value, weight))
+        return torch.stack(seen), value
+
+    assert all(each is None or each.isfinite().all() for each in observe(function, arguments())[2])
+    assert_batched(function, arguments())
