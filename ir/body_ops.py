@@ -1,5 +1,7 @@
 """Stand-ins for what torch cannot trace with a data-dependent integer. A loop body calls these instead."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -123,6 +125,21 @@ def narrowed(tensor: Tensor, dim: int, start: int, length: int) -> Tensor:
     return row_loop.piece(tensor, dim, tensor, start, length)
 
 
+@row_loop.marker
+def unflattened(items: Tensor, shape: Sequence[Any]) -> Tensor:
+    """`items.view(shape)`, for sizes that are known to fit."""
+    for size in shape:
+        check_that(size >= 0)
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    return items.as_strided(shape, strides, items.storage_offset())
+
+
+@row_loop.marker
+def flattened(tensor: Tensor, scope: torch.SymInt) -> Tensor:
+    """`tensor.flatten()`, as if within the closed `scope`."""
+    return tensor.new_empty([tensor.numel()]).requires_grad_(tensor.requires_grad).clone()
+
+
 def fresh(tensor: Tensor) -> Tensor:
     """For a result that is put together from views: contiguous, as eager's is, and sure to be a view of nothing."""
     return tensor.contiguous().clone()
@@ -163,6 +180,15 @@ def attention(
         scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
     weights = aten._safe_softmax.default(scores, -1).to(value.dtype)
     return (torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ value
+
+
+def pad_sequence(tensors: Sequence[Tensor], batch_first: bool, value: Any, side: str) -> Tensor:
+    """For a few tensors of one dtype, whose lengths differ by row."""
+    longest = functools.reduce(torch.sym_max, (each.shape[0] for each in tensors))
+    padded = tensors[0].new_full((len(tensors), longest, *tensors[0].shape[1:]), value)
+    for place, each in enumerate(tensors):
+        narrow(padded[place], 0, longest - each.shape[0] if side == "left" else 0, each.shape[0]).copy_(each)
+    return padded if batch_first else fresh(padded.transpose(0, 1))
 
 
 @row_loop.marker

@@ -33,6 +33,7 @@ Part = tuple[Any, Tensor]
 """One result: the items of all rows, without the ragged dimensions, and each row's sizes along those."""
 
 _without_vmap: set[str] = set()
+"""The functions that `vmap` has failed on, for rows that they then took one by one."""
 
 
 def refuse_unrepeatable(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -59,6 +60,8 @@ class RowCall:
     """For each dimension of each operand, the column of the sizes that it has. None for an operand that rows share."""
     results: list[tuple[str, list[bool]]]
     """The dtype of each, and which of its dimensions are ragged."""
+    is_exception: bool = False
+    """Whether the function has a rule, which leaves it only a few odd rows."""
 
     def text(self) -> str:
         return json.dumps(asdict(self))
@@ -198,8 +201,9 @@ def _in_groups(plan: RowCall, operands: Sequence[Tensor], sizes: Tensor, keys: l
         with without_vmap_fallback():
             results = [torch.vmap(functools.partial(call, key), in_dims)(*tensors) for key, *tensors in stacks]
     except (RuntimeError, ValueError):
+        parts = _one_by_one(plan, operands, sizes, keys)  # This raises if the rows were at fault.
         _without_vmap.add(plan.function)
-        return None
+        return parts
     parts, back = [], order.argsort()
     for column, (_, ragged) in zip(zip(*results, strict=True), plan.results, strict=True):
         items, found = _joined(column, [0, *(dim + 1 for dim in _ragged_dims(ragged))])

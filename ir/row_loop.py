@@ -137,6 +137,11 @@ def assume(condition: Tensor | Scalar, expected: bool, error: str, message: str)
     """The batched code raises `error` if, in any row that gets here, the truth of `condition` is not `expected`."""
 
 
+def require(condition: Tensor | Scalar, message: str) -> None:
+    """Where `condition` does not hold throughout, the code as written runs, and raises its own error if it has one."""
+    assume(condition.all() if isinstance(condition, Tensor) else condition, True, "AssumptionFailed", message)
+
+
 @marker
 def either(first: torch.SymInt, chosen: Any, second: torch.SymInt, other: Any) -> Any:
     """`chosen` in the rows that took the branch `first`, and `other` in those that took `second`."""

@@ -63,8 +63,8 @@ def _apply(rule: Callable[..., Any], batch: Batch, step: Step, /, *args: Any, **
     ragged: dict[int, Frame] = {}
 
     def unwrap(view: View) -> Tensor | Rows:
-        if batch.scope_of([view]) is batch.root and not any(map(batch.varies, view.shape)):
-            return batch.read(view, batch.frame(view.shape, batch.root)).squeeze(0)
+        if batch.is_shared(view):
+            return batch.whole(view)
         frame = batch.frame(view.shape, scope)
         if frame.levels.keys() - {0}:
             raise Declined(f"an argument of {step.op} is ragged in a dimension other than its first", "transpose it")

@@ -12,7 +12,7 @@ from torch.utils import checkpoint
 from jagfuse.capture import records
 from jagfuse.capture.entry import generators, lists
 from jagfuse.ir.by_row import by_row
-from jagfuse.ir.compat.operators import OpOverload, operator_behind
+from jagfuse.ir.compat.operators import operator_behind
 from jagfuse.ir.compat.tensors import has_base, version_of
 from jagfuse.ir.diagnostics import Journal, UnbatchedLoopError, log
 from jagfuse.ir.effects import is_collective
@@ -53,11 +53,8 @@ def may_retry(module: fx.GraphModule, has_other_checks: bool) -> bool:
     """Whether the graph can fail, and can then be run again. A collective cannot be taken back."""
     nodes = [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
     communicates = any(is_collective(node) or "c10d" in str(node.target) for node in nodes)
-    return not communicates and (has_other_checks or any(map(_may_fail, nodes)))
-
-
-def _may_fail(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target.overloadpacket in _FALLIBLE
+    may_fail = any(getattr(node.target, "overloadpacket", None) in _FALLIBLE for node in nodes)
+    return not communicates and (has_other_checks or may_fail)
 
 
 def needs_passes(module: fx.GraphModule) -> bool:

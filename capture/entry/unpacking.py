@@ -1,7 +1,7 @@
 """Makes a real list of rows that leave the compiled code. This runs outside the graph, on every call.
 
 Beside the layouts of `lists.py` there are ("range", step), with a start and a count, and ("repeated",), with a value
-and a count.
+and a count. Here ("shaped", layout, rank) has the flat items in that layout, and then their sizes in each dimension.
 """
 
 import itertools
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from jagfuse.capture.entry import objects
 from jagfuse.capture.entry.lists import KINDS, Layout
 
 APART = "apart"
@@ -27,15 +28,32 @@ def unpack(kind: str, layout: Layout, *leaves: Any) -> Sequence[Any]:
     return list(items) if kind == "list" else tuple(items) if kind == "tuple" else items
 
 
+@torch.compiler.disable
+def nest(items: Tensor, lengths: Tensor) -> Tensor:
+    """What `torch.nested.as_nested_tensor` makes of the pieces of `items`."""
+    offsets = torch.nn.functional.pad(lengths.to(items.device).cumsum(0), (1, 0))
+    shortest, longest = map(int, lengths.aminmax())
+    with torch.enable_grad():
+        return torch.nested.nested_tensor_from_jagged(items, offsets, min_seqlen=shortest, max_seqlen=longest)
+
+
 def _unpack(layout: Layout, leaves: Iterator[Any]) -> Sequence[Any]:
     name, *details = layout
     if name in KINDS:
+        cls = next(leaves) if name == "object" else None
         records = zip(*[_unpack(field, leaves) for field in details[1]], strict=True)
+        if cls is not None:
+            return [objects.build(cls, details[0], record) for record in records]
         return [
             dict(zip(details[0], record, strict=True)) if name == "dict" else KINDS[name](record) for record in records
         ]
     if name in ("stacked", "pieces"):
         return _tensors(leaves, *details)
+    if name == "shaped":
+        flat, sizes = _unpack(details[0], leaves), itertools.islice(leaves, details[1])
+        shapes = zip(*(n.tolist() if isinstance(n, Tensor) else [n] * len(flat) for n in sizes), strict=True)
+        with torch.enable_grad():
+            return [*map(Tensor.view, flat, shapes)]
     first = next(leaves)
     if name == "numbers" and not details:
         return first.tolist()

@@ -13,6 +13,7 @@ import torch
 from torch._dynamo import exc
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
+from jagfuse.capture.entry import continuation
 from jagfuse.ir.exchange import ProtocolError, merges
 
 
@@ -49,4 +50,4 @@ class ExchangeGuard:
 
 
 def _resumes(code: types.CodeType) -> bool:
-    return any(name.startswith("__resume_at") for name in code.co_names)
+    return any(name.startswith("__resume_at") for name in code.co_names) or continuation.is_called_by(code)

@@ -13,6 +13,7 @@ from jagfuse.capture.entry import retry
 from jagfuse.capture.entry.generators import generators_of
 from jagfuse.capture.entry.unreached import dropping_unreached
 from jagfuse.capture.tracing import faults, packing
+from jagfuse.capture.tracing.audit import numpy_scalars
 from jagfuse.capture.tracing.audit.trace import Trace
 from jagfuse.capture.tracing.session import Session
 from jagfuse.capture.tracing.sites import Site
@@ -39,7 +40,14 @@ def audit(tracer: Tracer, module: fx.GraphModule) -> None:
             reason = "the function changes or returns items of a list argument"
         _leave(tracer, copy.sites or sites, Declined(reason, "work on a `.clone()` of each"))
     if (sources := book.containers.changed()) is not None:
-        _leave(tracer, sources, Declined("a dict or a list that is an item of rows is changed", "make a new one"))
+        _leave(
+            tracer,
+            sources,
+            Declined("a dict, a list or an object that is an item of rows is changed", "make a new one"),
+        )
+    if book.numpy_scalars.can_be_told(trace):
+        session.handovers.choose_loops(book.numpy_scalars.sites)  # Stock Dynamo has the wrong types too.
+        _leave(tracer, book.numpy_scalars.sites, Declined(*numpy_scalars.SHOWS))
     if (tensor := book.modes.has_lost_history(trace)) is not None:
         reason = "a tensor that is only passed on under `no_grad` keeps its history, which is used later"
         _leave(tracer, book.copies.sites(tensor), Declined(reason, "`.detach()` it, or pass it on with gradients on"))
@@ -56,7 +64,7 @@ def audit(tracer: Tracer, module: fx.GraphModule) -> None:
 
 def _leave(tracer: Tracer, sites: Iterable[Site], declined: Declined) -> NoReturn:
     sites = set(sites) or tracer.finished
-    for site in sites & (tracer.finished | tracer.session.packed_sites):
+    for site in sites & (tracer.finished | tracer.session.packed_sites) | tracer.session.handovers.loops_over(sites):
         tracer.session.leave_loop(site, declined)
     tracer.restart(sites)
 
@@ -68,17 +76,17 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
     session.allow_data_dependence(output, True)
     if session.runs_passes:
         _run_passes(tracer, module)
-    if not stock_graph and not (tracer.finished or journal.rewrites):
+    if not stock_graph and not (tracer.finished or journal.rewrites or tracer.selects_groups):
         session.lifts = session.reads_scalars = False
         session.restart(output)
     _raise_if_strict(session)
 
     reads_data = _reads_data(module, session, output)
-    flags = tracer.ledger.reach.flags
-    has_checks = (changed and (tracer.finished or session.packed_sites)) or (reads_data and journal.rewrites) or flags
+    flags, is_ours = tracer.ledger.reach.flags, journal.rewrites or tracer.selects_groups
+    has_checks = (changed and (tracer.finished or session.packed_sites)) or (reads_data and is_ours) or flags
     can_retry = retry.may_retry(module, bool(has_checks))
     drawn = generators_of(module) if can_retry else []
-    session.allow_data_dependence(output, bool(journal.rewrites or tracer.finished))
+    session.allow_data_dependence(output, bool(is_ours or tracer.finished))
     try:
         # Inductor may refuse a size that depends on data. That must show now, and not in the first backward.
         with autograd_config.patch(force_non_lazy_backward_lowering=True) if reads_data else contextlib.nullcontext():

@@ -60,7 +60,7 @@ class _Frame:
             causes.install(self.session.causes)
         if self.session.wants_packing or self.session.is_given_up:
             return _return_at_once(tx)
-        return tracer.step(tx, original) if self.session.lifts else original(tx)
+        return tracer.step(tx, original)
 
     def call_function(self, original: Callable[..., None], tx: Any, function: Any, args: Any, kwargs: Any) -> None:
         tracer = self.tracer(tx.output)
@@ -166,7 +166,7 @@ class FrameCompiler:
         if (client := _client(arguments["compiler_fn"], self._client_of)) is None or arguments.get("export"):
             return stock()
         code, versions = arguments["code"], getattr(arguments.get("cache_size"), "num_cache_entries", 0)
-        session = Session(client, self._packing_for(code), versions)
+        session = Session(client, self._packing_for(code), versions, not arguments.get("package"))
         # Guards that are to be filtered or saved must stay of Dynamo's own kinds.
         is_watched = getattr(arguments.get("hooks"), "guard_filter_fn", None) or arguments.get("package")
         frame = _Frame(session, owns_guards=not is_watched)

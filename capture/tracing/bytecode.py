@@ -1,5 +1,6 @@
 """The control flow of one function's bytecode: its loops, where branches meet again, and what is live."""
 
+import dis
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -119,6 +120,69 @@ class Flow:
             and self.instructions[at + 1].opname != "CALL"
             for at in range(head + 2, min(self.end - 1, self.target(head) if self.instructions[head].target else head))
         )
+
+    def _edges(self, place: int) -> list[int]:
+        """The successors, and the handler of an exception."""
+        entry = place != self.end and self.instructions[place].exn_tab_entry
+        return [*self._successors(place), *([self._positions[id(entry.target)]] if entry else [])]
+
+    @functools.cached_property
+    def _depths(self) -> dict[int, int]:
+        """The size of the stack before each instruction."""
+        depths, pending = {0: 0}, [0]
+        for place in (each for each in pending if each != self.end):
+            instruction, found = self.instructions[place], {}
+            argument = (instruction.arg or 0) if instruction.opcode >= dis.HAVE_ARGUMENT else None
+            for successor in self._successors(place):
+                jumps = instruction.target is not None and successor == self.target(place)
+                found[successor] = depths[place] + dis.stack_effect(instruction.opcode, argument, jump=jumps)
+            if entry := instruction.exn_tab_entry:
+                found[self._positions[id(entry.target)]] = entry.depth + entry.lasti + 1
+            pending += found.keys() - depths.keys()
+            depths |= {at: depth for at, depth in found.items() if at not in depths}
+        return depths
+
+    def begins_a_statement(self, place: int) -> bool:
+        """Whether the function can be cut there: the stack is empty, and no loop, `with` or `try` is open."""
+        if place == self.end or self._depths.get(place) != 0 or self.instructions[place].exn_tab_entry:
+            return False
+        has_begun = any(each.opname == "RESUME" for each in self.instructions[:place])
+        return has_begun and place not in _reach(self._edges(place), self._edges)
+
+    def statements_after(self, start: int, place: int) -> frozenset[int]:
+        """The first statements that can be reached from `start`, and from which `place` cannot."""
+
+        @functools.cache
+        def is_after(at: int) -> bool:
+            return self.begins_a_statement(at) and place not in _reach([at], self._edges)
+
+        return frozenset(filter(is_after, _reach([start], lambda at: [] if is_after(at) else self._edges(at))))
+
+    def iteration_at(self, place: int) -> tuple[int, frozenset[int]]:
+        """For the loop or the comprehension that is under way at `place`: where it begins, and where it is over."""
+        first = next((at for at in range(place, 0, -1) if self.instructions[at].opname == "GET_ITER"), None)
+        if first is None or self.instructions[place].opname == "COMPARE_OP":  # a `while` loop
+            return place, frozenset()
+
+        def is_over(at: int) -> bool:
+            # Nothing may come between the two instructions of a call.
+            return at != self.end and self._depths[at] < self._depths[first] and self.instructions[at].opname != "CALL"
+
+        reached = _reach(self._successors(place), lambda at: [] if is_over(at) else self._successors(at))
+        return first, frozenset(filter(is_over, reached))
+
+    def loop_around(self, place: int) -> int | None:
+        """The head of the innermost `for` loop that `place` is in."""
+        heads = (at for at in range(place, 0, -1) if self.instructions[at].opname == "FOR_ITER")
+        return next((at for at in heads if place < self.target(at)), None)
+
+    def hides_a_cell(self, cells: Sequence[str]) -> bool:
+        """Whether an inlined comprehension puts a cell of its own in the place of one of the function's."""
+        return any(each.opname == "LOAD_FAST_AND_CLEAR" and each.argval in cells for each in self.instructions)
+
+    def loops_before_next_statement(self, place: int) -> bool:
+        reached = _reach([place], lambda at: self._successors(at) if self._depths.get(at) or at == place else [])
+        return any(at != self.end and self.instructions[at].opname == "GET_ITER" for at in reached)
 
     def plain_return(self) -> int:
         """An instruction that returns the top of the stack."""

@@ -5,9 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._dynamo.variables import ConstDictVariable, ListVariable, TupleVariable, VariableTracker
+from torch._dynamo.variables import (
+    ConstDictVariable,
+    ListVariable,
+    TupleVariable,
+    UserDefinedObjectVariable,
+    VariableTracker,
+)
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from jagfuse.capture.entry import objects
 from jagfuse.capture.tracing import rows, values
 from jagfuse.capture.tracing.audit import overlap
 from jagfuse.capture.tracing.audit.doubts import UNKNOWN, Trait
@@ -18,14 +25,15 @@ from jagfuse.capture.tracing.scopes import Loop, Scope
 from jagfuse.capture.tracing.sites import Site
 from jagfuse.capture.tracing.values import Value, call, example, method, node_of, plain
 from jagfuse.capture.tracing.variables import RowsVariable, wrap
-from jagfuse.ir import row_loop
+from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import expression
 
 
 class Collector:
-    def __init__(self, body: Body, scope: Scope, count: Value, site: Site) -> None:
-        """`count` is how often the scope ran, if that is known."""
+    def __init__(self, body: Body, scope: Scope, count: Value, site: Site, outermost: Scope) -> None:
+        """`count` is how often the scope ran, if that is known. The list outlives the scopes up to `outermost`."""
+        self._outermost = outermost
         self._body, self._scope, self._count, self._site = body, scope, count, site
 
     def gather(self, appended: Any) -> RowSequence:
@@ -39,13 +47,8 @@ class Collector:
             return replace(self._collect(rows.as_tensor(inner) if inner.flags else inner.tensor), listed=True)  # type: ignore[type-var]
         if isinstance(inner, Pieces) and not (inner.listed or inner.flags):
             return rows.Splits(self._collect(inner.tensor), inner.dim, self._collect(inner.lengths), inner.apart)
-        if type(item) in (TupleVariable, ListVariable, ConstDictVariable) and item.items:
-            if type(item) is not TupleVariable and not self._scope.has_made(item):
-                raise Declined("the loop collects one list or dict many times")
-            is_dict = type(item) is ConstDictVariable
-            keys = tuple(key.vt.as_python_constant() for key in item.items) if is_dict else ()
-            fields = tuple(map(self._collect, item.items.values() if is_dict else item.items))
-            return rows.Records(item.python_type(), fields, lambda each: wrap(each, [self._site]), keys)
+        if (parts := _fields_of(item)) is not None:
+            return self._records(item, parts)
         if not (values.is_number(item) or values.is_tensor(item)):
             if isinstance(item, VariableTracker) or self._count is None:
                 raise Declined("the loop collects values that are neither tensors nor numbers")
@@ -55,15 +58,44 @@ class Collector:
         flags = {trait: flag if flag is UNKNOWN else self._stack(flag) for trait, flag in flags.items()}
         if values.is_number(item):
             return Stacked(self._stack(item), True, flags=flags)
-        if not (ragged := ragged_dims(item, self._scope)):
+        if not (ragged := ragged_dims(item, self._outermost)):
             return Stacked(self._noted(item, self._stack(item)), apart=True, flags=flags)
+        if len(ragged) > 1:
+            return self._shaped(item, ragged, flags)
         joined, lengths = self._noted(item, self._join(item, ragged[0])), self._stack(values.size(item, ragged[0]))
         return Pieces(joined, ragged[0], lengths, apart=True, flags=flags)
+
+    def _records(self, item: Any, parts: dict[Any, Value]) -> RowSequence:
+        kind, cls = item.python_type(), None
+        if not issubclass(kind, tuple):
+            if not self._scope.has_made(item):
+                raise Declined("the loop collects one list, dict or object many times")
+            ledger().containers.note_collected(item)
+        if kind not in (tuple, list, dict):
+            kind, cls = object, VariableTracker.build(values.translator(), kind, item.cls_source)
+        fields = tuple(map(self._collect, parts.values()))
+        return rows.Records(kind, fields, lambda each: wrap(each, [self._site]), tuple(parts), cls=cls)
+
+    def _shaped(self, item: Value, ragged: list[int], flags: dict[Trait, Value]) -> RowSequence:
+        flat = call(body_ops.flattened, item, self._scope.handle)
+        ledger().note_alias(flat, item)
+        pieces = Pieces(
+            self._noted(item, self._join(flat, 0)), 0, self._stack(values.size(flat)), apart=True, flags=flags
+        )
+        sizes = [values.size(item, dim) for dim in range(example(item).dim())]
+        return rows.Shaped(
+            pieces, tuple(Stacked(self._stack(n), True) if dim in ragged else n for dim, n in enumerate(sizes))
+        )
 
     def _flatten(self, content: RowSequence) -> RowSequence:
         """The scope appended all of `content` each time that it ran."""
         if isinstance(content, rows.Records) and content.length is None:
             return replace(content, fields=tuple(map(self._flatten, content.fields)))
+        if isinstance(content, rows.Shaped):
+            sizes = (self._flatten(each) if isinstance(each, Stacked) else each for each in content.sizes)
+            return rows.Shaped(self._flatten(content.flat), tuple(sizes))  # type: ignore[arg-type]
+        if isinstance(content, rows.Repeated) and not isinstance(content.value, VariableTracker):
+            return replace(content, length=values.size(self._join(call(torch.empty, [content.length]), 0)))
         if isinstance(content, Stacked) and not any(ragged_dims(content.tensor, self._scope)):
             joined: Stacked | Pieces = replace(content, tensor=self._join(content.tensor, 0))
         elif isinstance(content, Pieces):
@@ -111,6 +143,19 @@ class Collector:
 
         self._body.require_later(self._site, are_in_order, "the slices that the loop collects may overlap")
         return False
+
+
+def _fields_of(item: Any) -> dict[Any, Value] | None:
+    """By key, if `item` is a container with some in it, and can be built again from those."""
+    if type(item) is ConstDictVariable:
+        return {key.vt.as_python_constant(): value for key, value in item.items.items()} or None
+    is_instance = isinstance(item, UserDefinedObjectVariable)
+    if type(item) in (TupleVariable, ListVariable) or (is_instance and objects.is_named_tuple(item.python_type())):
+        return dict(enumerate(item.items)) or None
+    if is_instance and objects.is_plain_class(item.python_type()) and item.source is None:
+        found = values.attributes(item)
+        return found if found and not any(name.startswith("__") for name in found) else None
+    return None
 
 
 def ragged_dims(value: Value, scope: Scope) -> list[int]:

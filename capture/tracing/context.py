@@ -1,16 +1,18 @@
 """What the handlers of instructions and calls share."""
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NoReturn
 
 from torch._dynamo.variables import ListVariable, RangeVariable, TupleVariable, VariableTracker
 
 from jagfuse.capture.as_written import is_tracing_a_region
-from jagfuse.capture.tracing import rows, values
+from jagfuse.capture.tracing import arrays, rows, values
 from jagfuse.capture.tracing.audit.doubts import MIXED_TYPES, UNKNOWN, Trait
 from jagfuse.capture.tracing.control import Control
-from jagfuse.capture.tracing.packing import request_packing
+from jagfuse.capture.tracing.handover import MAX_UNROLLED_ITEMS
+from jagfuse.capture.tracing.packing import NOT_PACKABLE, is_data_argument, request_packing
 from jagfuse.capture.tracing.rows import Held, Range, RowSequence, Stacked
 from jagfuse.capture.tracing.session import Session
 from jagfuse.capture.tracing.sites import Site
@@ -29,6 +31,8 @@ class Context(Control):
     def __init__(self, session: Session, output: Any) -> None:
         super().__init__(session, output)
         self.has_lifted = False
+        self.selects_groups = False
+        """Whether an unrolled loop picks its own items by a mask, so that stock Dynamo would give the frame up."""
         self.drained: dict[int, VariableTracker] = {}
         """For each generator frame that is being run to its end, the list that takes what it yields."""
 
@@ -62,12 +66,14 @@ class Context(Control):
         """Whether iterating over `value` is, for certain, a loop over rows."""
         if values.is_tensor(value):
             return example(value).dim() > 0 and not values.is_parameter(value)
-        return isinstance(value, RowsVariable)
+        return isinstance(value, RowsVariable) or arrays.holds_numbers(value)
 
     def as_rows(self, value: Value, beside_rows: bool = False) -> RowSequence | None:
         """`value` as rows, if it can be. A list from the caller makes the trace start again, with it packed."""
         if isinstance(value, RowsVariable):
             return value.take()
+        if arrays.holds_numbers(value):
+            return rows.ArrayRows(arrays.tensor_behind(value), self.site())
         if self.is_rows(value):
             return Stacked(value)
         if isinstance(value, RangeVariable):
@@ -77,12 +83,41 @@ class Context(Control):
             return None
         if value.source is not None:
             request_packing(self.session, self.output, value, self.site(), beside_rows)
+            self._leave_if_unpacked(value)
         if beside_rows and 0 < len(value.items) <= MAX_JOINED_ITEMS:
             items = [plain(item) for item in value.items]
             are_rows = all(values.is_tensor(item) and not values.is_parameter(item) for item in items)
             if are_rows or all(map(values.is_number, items)):
                 return rows.from_items(items, [self.site()])
         return None
+
+    def _leave_if_unpacked(self, sequence: Value) -> None:
+        """Dynamo would unroll the loop over a list argument that is not packed, and again for each length."""
+        arguments, site = self.output.root_tx.f_locals, self.site()
+        if self.scopes or not is_data_argument(sequence, arguments):
+            return
+        name, handovers = sequence.source.name, self.session.handovers
+        was_packed = name in self.session.packing.lists
+        is_long = handovers.follows_the_batch(name, len(sequence.items), math.inf if was_packed else MAX_UNROLLED_ITEMS)
+        if is_long and handovers.choose_statement(values.translator(), bool(self.finished), is_loop=True):
+            if not was_packed:
+                self.session.leave_loop(site, Declined(*NOT_PACKABLE))
+            self.session.restart(self.output)
+
+    def hand_over(self) -> None:
+        """Starts the trace again, to run this statement as Python, if that can be done."""
+        if self.session.handovers.choose_statement(values.translator(), bool(self.finished)):
+            self.session.restart(self.output)
+
+    def hand_over_if_long(self, count: Any, limit: int) -> None:
+        if self.session.handovers.follows_the_batch(self.site().where, count, limit):
+            self.hand_over()
+
+    def note_loop(self, sources: Iterable[Site], count: Value) -> None:
+        if not self.scopes:
+            self.session.handovers.note_loop(
+                values.translator(), self.site(), sources, example(count), bool(self.finished)
+            )
 
     def require(self, condition: Value, error: str, message: str) -> None:
         self.body.check(self.site(), row_loop.assume, condition, True, error, message)

@@ -126,13 +126,16 @@ class Control:
             call(row_loop.assume, False, True, "AssumptionFailed", reason)
         self._close(scope)
         extensions: list[tuple[VariableTracker, RowSequence]] = []
-        collector = Collector(self.body, scope, scope.count, scope.site)
-        gathered = [(target, collector.gather(content)) for target, content in contents]
+        gathered = [(target, self._gather(scope, scope.count, scope.site, target, own)) for target, own in contents]
         yield extensions
         self.finished.add(scope.site)
         if not self.scopes:
             self.body.close()
         extensions += gathered
+
+    def _gather(self, closed: Scope, count: Value, site: Site, target: Any, appended: Any) -> RowSequence:
+        outlived = (scope for scope in self.scopes if target.mutation_type and not scope.has_made(target))
+        return Collector(self.body, closed, count, site, next(outlived, closed)).gather(appended)
 
     def _close(self, scope: Scope) -> None:
         scope.check_modes()
@@ -317,7 +320,7 @@ class Control:
                 raise Declined("the arms of a branch append values of different kinds", "give both one dtype and rank")
             return self.append(target, item)
         for (arm, _), entry in zip(arms, entries, strict=True):
-            self.append(target, Collector(self.body, arm, None, self.loops[-1].site).gather(entry))
+            self.append(target, self._gather(arm, None, self.loops[-1].site, target, entry))
 
 
 def _as_one(entries: Sequence[Any], site: Site) -> Any:

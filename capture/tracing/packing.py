@@ -7,6 +7,7 @@ The real arguments stay as they are, so the frame is still right if it runs unco
 
 import ast
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,19 +15,22 @@ from typing import Any
 
 import torch
 from torch._dynamo.source import GetItemSource, LocalSource
-from torch._dynamo.variables import ConstDictVariable, ListVariable, VariableTracker
+from torch._dynamo.variables import ConstDictVariable, ListVariable, UserDefinedObjectVariable, VariableTracker
 
 from jagfuse.capture.entry import lists
 from jagfuse.capture.entry.lists import HIDDEN
 from jagfuse.capture.tracing import rows, values
 from jagfuse.capture.tracing.audit.doubts import UNKNOWN, Trait
 from jagfuse.capture.tracing.audit.ledger import ledger
+from jagfuse.capture.tracing.handover import Lengths
 from jagfuse.capture.tracing.session import Session
 from jagfuse.capture.tracing.sites import Site
 from jagfuse.capture.tracing.variables import Opaque, RowsVariable, wrap
 
 # A shorter list of tensors of one shape is more likely features or layers than rows, unless its length changes.
 MIN_UNIFORM_ITEMS = 16
+
+NOT_PACKABLE = "the items of the list cannot be packed into tensors", "give them one type, dtype, rank and device"
 
 Path = tuple[str, tuple[Any, ...]]
 """An argument's name, and the getters that lead from it to a list."""
@@ -36,7 +40,7 @@ Path = tuple[str, tuple[Any, ...]]
 class PackedList:
     path: Path
     site: Site
-    layout: lists.Layout = lists.OTHER
+    layout: lists.Layout = lists.NEW
     is_wanted: bool = True
 
     def pack(self, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -62,6 +66,7 @@ class Packing:
 
     lists: dict[str, PackedList] = field(default_factory=dict)
     seen_lengths: dict[str, int] = field(default_factory=dict)
+    lengths: Lengths = field(default_factory=dict)
     code: Any = None
     """The function's code with the hidden argument, once something is packed."""
 
@@ -96,6 +101,12 @@ def _follow(path: Path, arguments: Mapping[str, Any]) -> Any:
     return value
 
 
+def is_data_argument(sequence: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether a list comes from the caller, and holds neither layers nor names."""
+    items = (path := _path(sequence.source.name)) and _follow(path, arguments)
+    return type(items) in (list, tuple) and bool(items) and not (callable(items[0]) or isinstance(items[0], str))
+
+
 def request_packing(session: Session, output: Any, sequence: Any, site: Site, beside_rows: bool) -> None:
     """Starts the trace again with `sequence` packed, if it can be and it looks like rows."""
     name, arguments, packing = sequence.source.name, output.root_tx.f_locals, session.packing
@@ -106,7 +117,8 @@ def request_packing(session: Session, output: Any, sequence: Any, site: Site, be
         packed = candidate.pack(arguments)
     length = len(sequence.items)
     has_changed = packing.seen_lengths.setdefault(name, length) != length
-    is_uniform = "pieces" not in packed[0] and "numbers" not in packed[0] and "lists" not in packed[0]
+    # Tensors that differ in several dimensions may be the levels of a pyramid.
+    is_uniform = not any(f"('{name}'," in packed[0] for name in ("pieces", "numbers", "lists", "groups"))
     if not packed[0] or (is_uniform and length < MIN_UNIFORM_ITEMS and not (beside_rows or has_changed)):
         return
     packing.lists[name] = candidate
@@ -145,12 +157,28 @@ def _rows(layout: lists.Layout, tensors: Iterator[Any], site: Site) -> rows.RowS
         return rows.Pieces(next(tensors), 0, next(tensors), True)
     if name in ("stacked", "pieces"):
         return _rows_of_tensors(tensors, site, *details)
+    if name == "shaped":
+        return _shaped_rows(tensors, site, *details)
+    if name == "groups":
+        edges, kind = (next(tensors), next(tensors)), lists.KINDS[details[0]]
+        return rows.Groups(_rows(details[1], tensors, site), *edges, kind, lambda item, own: wrap(item, [site], own))
+    if name == "same":
+        return rows.Repeated(details[0], None)
     if name == "other":
         return rows.Repeated(
             Opaque([site], "a field of a list's items is neither numbers nor tensors of one kind"), None
         )
+    cls = next(tensors) if name == "object" else None
     fields = tuple(_rows(each, tensors, site) for each in details[1])
-    return rows.Records(lists.KINDS[name], fields, lambda item: wrap(item, [site]), details[0])
+    return rows.Records(lists.KINDS[name], fields, lambda item: wrap(item, [site]), details[0], cls=cls)
+
+
+def _shaped_rows(
+    tensors: Iterator[Any], site: Site, marks: tuple[str, ...], shape: tuple[Any, ...]
+) -> rows.RowSequence:
+    flat = [next(tensors), next(tensors)]
+    sizes = tuple(rows.Stacked(next(tensors), True) if size is None else size for size in shape)
+    return rows.Shaped(_rows_of_tensors(itertools.chain(flat, tensors), site, marks, 0), sizes)  # type: ignore[arg-type]
 
 
 def _rows_of_tensors(
@@ -173,7 +201,10 @@ def _rows_of_tensors(
 
 
 def changes_a_container(output: Any, packing: Packing) -> bool:
-    """Whether the frame changes a list or dict of the caller's, which may be a packed list or one of its items."""
-    kinds = {list, *(dict for each in packing.lists.values() if "'dict'" in repr(each.layout))}
+    """Whether the frame changes a container of the caller's, which may be a packed list or one of its items."""
+    leaves = [leaf for packed in output.root_tx.f_locals[HIDDEN] for leaf in packed]
+    kinds = {list, *(leaf for leaf in leaves if isinstance(leaf, type))}
+    kinds |= {dict for each in packing.lists.values() if "'dict'" in repr(each.layout)}
     changed = [each for each in output.side_effects._get_modified_vars() if each.source is not None]
-    return any(isinstance(each, ListVariable | ConstDictVariable) and each.python_type() in kinds for each in changed)
+    containers = ListVariable | ConstDictVariable | UserDefinedObjectVariable
+    return any(isinstance(each, containers) and each.python_type() in kinds for each in changed)

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.variables import ConstDictVariable, ListVariable, TupleVariable
 from torch._dynamo.variables.base import ValueMutationNew
 
+from jagfuse.capture.entry import objects
 from jagfuse.capture.tracing import values
 from jagfuse.capture.tracing.audit.doubts import MIXED_TYPES, UNKNOWN, Trait
 from jagfuse.capture.tracing.audit.ledger import ledger
@@ -189,6 +190,65 @@ class Splits(RowSequence):
 
 
 @dataclass(frozen=True)
+class Shaped(RowSequence):
+    """Tensors that differ in several dimensions. `flat` has the elements of each, and `sizes` their shapes."""
+
+    flat: Pieces
+    sizes: tuple["Stacked | Value", ...]
+    """For each dimension, a size for each item or one for all."""
+
+    def count(self) -> Value:
+        return self.flat.count()
+
+    def item(self, index: Value) -> Value:
+        shape = [each.item(index) if isinstance(each, Stacked) else each for each in self.sizes]
+        return call(body_ops.unflattened, self.flat.item(index), shape)
+
+
+@dataclass(frozen=True)
+class Groups(RowSequence):
+    """Each item is a list or a tuple of the next few of `members`."""
+
+    members: RowSequence
+    starts: Value
+    lengths: Value
+    kind: type
+    wrap: Callable[[RowSequence, type], Value]
+
+    def count(self) -> Value:
+        return size(self.lengths)
+
+    def item(self, index: Value) -> Value:
+        if type(self.members) is Stacked and self.members.listed:
+            return self.wrap(Pieces(self.members.tensor, 0, self.lengths, True).item(index), self.kind)
+        start, length = (Stacked(each, True).item(index) for each in (self.starts, self.lengths))
+        call(check_that, call(operator.ge, length, 0))
+        return self.wrap(Strided(self.members, start, length, 1), self.kind)
+
+
+@dataclass(frozen=True)
+class ArrayRows(RowSequence):
+    """The scalars of a NumPy array, or for a matrix its rows of those."""
+
+    tensor: Value
+    site: Site
+
+    def count(self) -> Value:
+        return size(self.tensor)
+
+    def item(self, index: Value) -> Any:
+        row = call(body_ops.subscript, self.tensor, index)
+        if example(row).dim():
+            return replace(self, tensor=row)
+        if example(row).dtype == torch.int32:  # So that no sum of them wraps in NumPy.
+            reach = method(method(method(self.tensor, "double"), "abs"), "sum")
+            call(row_loop.require, call(operator.lt, reach, 2.0**29), "NumPy's 32-bit integers may wrap")
+        number = call(body_ops.item, row)
+        ledger().numpy_scalars.note(example(number), example(row).dtype, [self.site])
+        return number
+
+
+@dataclass(frozen=True)
 class Repeated(RowSequence):
     value: Value
     length: Value
@@ -207,7 +267,7 @@ class Repeated(RowSequence):
 
 @dataclass(frozen=True)
 class Records(RowSequence):
-    """Each item is a tuple, a list, or a dict with the given `keys`, of one item from each of `fields`."""
+    """Each item is a tuple, a list, or a dict or an object with the given `keys`, of one item from each of `fields`."""
 
     kind: type
     fields: tuple[RowSequence, ...]
@@ -215,6 +275,8 @@ class Records(RowSequence):
     """Makes a variable of a field's item."""
     keys: tuple[Any, ...] = ()
     length: Value = None
+    cls: Value = None
+    """If `kind` is `object`, the class of the items."""
 
     def count(self) -> Value:
         return next(count for count in (self.length, *(each.count() for each in self.fields)) if count is not None)
@@ -228,6 +290,8 @@ class Records(RowSequence):
 
     def _record(self, items: Sequence[Any]) -> Value:
         items = [self.wrap(item) for item in items]
+        if self.kind is object:
+            return values.inline(objects.build, self.cls, self.keys, items)
         if self.kind is dict:
             return ConstDictVariable(
                 dict(zip(map(values.variable, self.keys), items, strict=True)), mutation_type=ValueMutationNew()
@@ -238,8 +302,8 @@ class Records(RowSequence):
 def held_in(rows: RowSequence) -> Iterator[Stacked | Pieces]:
     if isinstance(rows, Stacked | Pieces):
         yield rows
-    for inner in rows.fields if isinstance(rows, Records) else [rows.rows] if isinstance(rows, Strided) else ():
-        yield from held_in(inner)
+    for inner in (*getattr(rows, "fields", ()), *vars(rows).values()):
+        yield from held_in(inner) if isinstance(inner, RowSequence) else ()
 
 
 def is_stale(rows: RowSequence) -> bool:

@@ -10,6 +10,7 @@ from torch._dynamo.exc import RestartAnalysis
 from jagfuse.capture.client import Client
 from jagfuse.capture.tracing import causes
 from jagfuse.capture.tracing.faults import Fault, is_refusal
+from jagfuse.capture.tracing.handover import Handovers
 from jagfuse.capture.tracing.sites import Site
 from jagfuse.ir.diagnostics import Declined, Finding, Journal, Location
 
@@ -20,10 +21,11 @@ _FLAGS = {
 
 
 class Session:
-    def __init__(self, client: Client, packing: Any, versions: int) -> None:
+    def __init__(self, client: Client, packing: Any, versions: int, may_hand_over: bool) -> None:
         """`versions` is how often the function has been compiled before."""
         self.client, self.packing, self._versions = client, packing, versions
         self.journal = Journal()
+        self.handovers = Handovers(packing.lengths, versions, may_hand_over)
         self.disabled: set[Site] = set()
         self.tail_readers: set[Site] = set()
         """The loops that were seen to read a list that they append to."""
@@ -58,7 +60,9 @@ class Session:
         self._stock_flags = {name: getattr(torch._dynamo.config, name) for name in _FLAGS}
 
     def begin_attempt(self, output: Any) -> None:
-        self.journal = Journal(declined=list(dict.fromkeys(self._left.values())))
+        self.handovers.begin_attempt(self.disabled, self.lifts)
+        left = [finding for site, finding in self._left.items() if not self.handovers.is_reported_later(site)]
+        self.journal = Journal(declined=list(dict.fromkeys(left)))
         self.is_compiled = self.may_retry = False
         self.check = None
         self.packed_sites = set()
@@ -90,6 +94,11 @@ class Session:
             self._retried.add(inner)
             self.disabled.discard(inner)
             self._left.pop(inner, None)
+
+    def report(self, site: Site, reason: str, hint: str) -> None:
+        """For a loop that was never lifted."""
+        self._left.setdefault(site, Finding(*site.where, reason, "capture", hint))
+        self.journal.left("capture", site.where, reason, hint)
 
     def note_fault(self, error: Exception, doing: str, places: Iterable[Location]) -> bool:
         """Keeps `error` for the report if it is not a refusal, and says whether it did."""

@@ -13,14 +13,15 @@ from torch._dynamo import exc
 from torch._dynamo.variables import GetAttrVariable, TensorVariable, misc
 
 from jagfuse.capture.as_written import is_tracing_a_region
-from jagfuse.capture.tracing import calls, instructions, values
+from jagfuse.capture.tracing import calls, causes, instructions, values
 from jagfuse.capture.tracing.audit.trace import note_who_learns
 from jagfuse.capture.tracing.bytecode import RETURNS, flow_of
 from jagfuse.capture.tracing.context import Context
+from jagfuse.capture.tracing.handover import MAX_UNROLLED_ITEMS, hand_over
 from jagfuse.capture.tracing.instructions import NotOverRows
 from jagfuse.capture.tracing.scopes import Branch, Loop
 from jagfuse.capture.tracing.values import example, plain, variable
-from jagfuse.capture.tracing.variables import STALE, Opaque, Refusal, RowsVariable
+from jagfuse.capture.tracing.variables import STALE, NestedVariable, Opaque, Refusal, RowsVariable
 from jagfuse.ir import stand_ins
 from jagfuse.ir.diagnostics import Declined, Location, UnbatchedLoopError, is_inside_torch, log
 
@@ -31,12 +32,16 @@ _METHODS: Any = (GetAttrVariable, getattr(misc, "CallMethodVariable", GetAttrVar
 class Tracer(Context):
     _operands: Sequence[Any] = ()
     """What the last handler was given."""
+    _is_zipping = False
 
     def step(self, tx: Any, dynamos_step: Callable[[Any], bool]) -> bool:
+        if not self.session.lifts:
+            return self._step_or_hand_over(tx, dynamos_step)
         note_who_learns(tx.output.graph)
         try:
-            return tx.instruction_pointer is not None and (self._handle(tx) or dynamos_step(tx))
+            return self._step_or_hand_over(tx, lambda tx: self._handle(tx) or dynamos_step(tx))
         except NotOverRows as signal:
+            self.session.handovers.forget(signal.args[0])
             self.restart([signal.args[0], *signal.args[1]])
         except Refusal as refusal:
             self.refuse(refusal)
@@ -48,6 +53,20 @@ class Tracer(Context):
             if isinstance(error, exc.ObservedException) and not any(scope.tx is tx for scope in self.scopes):
                 raise
             self._recover(error)
+            raise
+
+    def _step_or_hand_over(self, tx: Any, step: Callable[[Any], bool]) -> bool:
+        if tx.instruction_pointer is None or tx.parent is not None or self.scopes:
+            return tx.instruction_pointer is not None and step(tx)
+        if stretch := self.session.handovers.visit(tx, self.has_lifted):
+            causes.install(self.session.causes)
+            hand_over(tx, stretch)
+            return False
+        try:
+            return step(tx)
+        except (exc.SpeculationRestartAnalysis, exc.SkipFrame, exc.Unsupported, exc.UserError):
+            if not self.body.is_open and self.session.handovers.choose_broken(tx):
+                self.session.restart(self.output)
             raise
 
     def _recover(self, error: Exception) -> None:
@@ -68,6 +87,7 @@ class Tracer(Context):
         if self.scopes and is_tracing_a_region():
             self.restart([loop.site for loop in self.loops])
         self._follow_scopes(tx)
+        self._is_zipping = False
         place = tx.instruction_pointer
         instruction = tx.instructions[place]
         if self.scopes and tx.stack and tx.stack[-1].is_realized() and instructions.is_own_list(tx.stack[-1].realize()):
@@ -108,6 +128,7 @@ class Tracer(Context):
     def call(self, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a call that concerns rows, or None. It may also rewrite the arguments."""
         key, operands = _callee(function.realize(), args)
+        self._is_zipping = key is zip
         if key in ("append", "extend") and not isinstance(operands[0], TensorVariable):
             return self._add_to_list(key, *map(plain, operands))
         if self.has_lifted:
@@ -170,9 +191,20 @@ class Tracer(Context):
         is_from_a_loop = sites & {*self.finished, *(loop.site for loop in self.loops)}
         if (self.loops or self.closing) and (is_from_a_loop or not isinstance(refusal.variable, RowsVariable)):
             self._leave_loop(Declined(refusal.reason))
+        self._hand_over_for(refusal.variable)
         if refusal.reason is STALE:
             self.finished |= sites  # The loop is refused before it begins, and is reported all the same.
         self._leave_sites(sites, Declined(refusal.reason))
+
+    def _hand_over_for(self, refused: Opaque) -> None:
+        """A statement that needs the items of many rows one by one runs as Python, and what made them stays batched."""
+        # Rows that are zipped with layers or names are as many as those. And at the end, no statement is at fault.
+        if self.scopes or self._is_zipping or _is_ending(self.output):
+            return
+        if isinstance(refused, NestedVariable):
+            self.hand_over()
+        elif isinstance(refused, RowsVariable) and refused.kind in (list, tuple) and refused.reason is not STALE:
+            self.hand_over_if_long(refused.length(), MAX_UNROLLED_ITEMS)
 
     def _leave_rows(self, declined: Declined) -> NoReturn:
         operands = [each.realize() for each in self._operands if each.is_realized()]
@@ -182,7 +214,7 @@ class Tracer(Context):
 
     def _leave_sites(self, sites: Any, declined: Declined) -> NoReturn:
         declined.where = declined.where or self.site().where
-        for site in sites & self.finished:
+        for site in {*(sites & self.finished), *(self.session.handovers.loops_over(sites) - self.session.disabled)}:
             self.session.leave_loop(site, declined)
         self.restart(sites)
 
@@ -199,6 +231,8 @@ class Tracer(Context):
         declined.where = declined.where or _users_line()
         if loop.is_row_loop or flow_of(loop.tx).subscripts_by_target(loop.end):
             self.session.leave_loop(loop.site, declined, loops[-2].site if len(loops) > 1 else None)
+        else:
+            self.session.handovers.forget(loop.site)
         self.restart([loop.site])
 
     def restart(self, sites: Any) -> NoReturn:
@@ -223,6 +257,10 @@ def _callee(function: Any, args: list[Any]) -> tuple[Any, list[Any]]:
         ):
             return key, args
     return None, args
+
+
+def _is_ending(output: Any) -> bool:
+    return hasattr(output, "compile_subgraph_reason")
 
 
 def _users_line() -> Location | None:

@@ -14,11 +14,13 @@ from torch._dynamo.variables import (
     SymNodeVariable,
     TensorVariable,
     TupleVariable,
+    UserFunctionVariable,
     VariableTracker,
 )
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_or_false, statically_known_true
 
+from jagfuse.capture.entry.objects import is_named_tuple, is_plain_class
 from jagfuse.ir import body_ops
 from jagfuse.ir.compat.dispatch import FakeTensor, without_modes, without_torch_function
 from jagfuse.ir.row_loop import is_data_dependent
@@ -150,6 +152,16 @@ def outside_trace() -> Iterator[None]:
         yield
 
 
+def attributes(instance: Value) -> dict[str, Value]:
+    """Those that the trace has given an object."""
+    return translator().output.side_effects.store_attr_mutations.get(instance, {})
+
+
+def inline(function: Callable[..., Any], *args: Value) -> Value:
+    """Has Dynamo trace a call."""
+    return UserFunctionVariable(function).call_function(translator(), [*map(variable, args)], {})
+
+
 def is_parameter(value: Value) -> bool:
     return plain(value).class_type is torch.nn.Parameter
 
@@ -167,4 +179,4 @@ def holds_data(sequence: Value) -> bool:
         return False
     first = sequence.items[0]
     kind = first.python_type() if first.is_realized() else first.peek_type()
-    return kind in (bool, int, float, torch.Tensor, list, tuple, dict)
+    return kind in (bool, int, float, torch.Tensor, list, tuple, dict) or is_named_tuple(kind) or is_plain_class(kind)

@@ -3,7 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from torch._dynamo.variables import ConstDictVariable, GetAttrVariable, ListVariable, VariableTracker
+import numpy
+import torch
+from torch._dynamo.variables import (
+    ConstDictVariable,
+    GetAttrVariable,
+    ListVariable,
+    UserDefinedObjectVariable,
+    VariableTracker,
+)
 from torch._dynamo.variables.base import ValueMutationExisting, ValueMutationNew
 
 from jagfuse.capture.entry import lists, unpacking
@@ -66,11 +74,14 @@ class RowsVariable(Opaque):
         self.parts = [rows.join(self.parts, self.sites)]
         return self.parts[0]
 
+    def length(self) -> Any:
+        return sum(values.example(part.count()) for part in self.parts)
+
     def take(self) -> RowSequence:
         """Its rows, to iterate over. An iterator can only give them once."""
         if self.is_spent or any(source.additions != additions for source, additions in self.reads):
             self.refuse()
-        self.is_spent = self.kind not in (list, tuple, range)
+        self.is_spent = self.kind not in (list, tuple, range, numpy.ndarray)
         return self.rows
 
     def derived(self, content: RowSequence, kind: type | None = None) -> "RowsVariable":
@@ -99,19 +110,40 @@ class RowsVariable(Opaque):
             self.refuse()
         held = [each for each in rows.held_in(self.rows) if each.apart]
         ledger().copies.note_unpacked(id(self), [values.example(each.tensor) for each in held])
-        codegen.add_push_null(lambda: codegen.load_import_from(unpacking.__name__, unpacking.unpack.__name__))
-        for argument in (self.kind.__name__, layout):
-            codegen.append_output(codegen.create_load_const_unchecked(argument))
-        for leaf in leaves:
-            codegen(values.variable(leaf))
-        codegen.call_function(2 + len(leaves), False)
+        _generate_call(codegen, unpacking.unpack, (self.kind.__name__, layout), leaves)
 
 
-def wrap(item: Any, sites: Iterable[Site]) -> VariableTracker:
+class NestedVariable(Opaque):
+    """A jagged nested tensor that is made of rows. It is built when it leaves the compiled code."""
+
+    def __init__(self, items: values.Value, lengths: values.Value, sites: Iterable[Site]) -> None:
+        super().__init__(sites, "a nested tensor is used in the loop that makes it", mutation_type=ValueMutationNew())
+        self.leaves = [items, lengths]
+
+    def python_type(self) -> type:  # type: ignore[override]
+        return torch.Tensor
+
+    def reconstruct(self, codegen: Any) -> None:  # type: ignore[override]
+        _generate_call(codegen, unpacking.nest, (), self.leaves)
+
+
+def _generate_call(codegen: Any, function: Any, constants: Sequence[Any], leaves: Sequence[values.Value]) -> None:
+    codegen.add_push_null(lambda: codegen.load_import_from(function.__module__, function.__name__))
+    for constant in constants:
+        codegen.append_output(codegen.create_load_const_unchecked(constant))
+    for leaf in leaves:
+        codegen(values.variable(leaf))
+    codegen.call_function(len(constants) + len(leaves), False)
+
+
+def wrap(item: Any, sites: Iterable[Site], kind: type | None = None) -> VariableTracker:
     """An item of some rows, as a variable."""
-    kind = tuple if isinstance(item, rows.Pieces) else list
+    kind = kind or (
+        tuple if isinstance(item, rows.Pieces) else numpy.ndarray if isinstance(item, rows.ArrayRows) else list
+    )
     result = RowsVariable([item], kind, sites) if isinstance(item, RowSequence) else values.variable(item)
-    if type(result) in (RowsVariable, ListVariable, ConstDictVariable):
+    is_object = isinstance(result, UserDefinedObjectVariable) and not issubclass(result.python_type(), tuple)
+    if is_object or type(result) in (RowsVariable, ListVariable, ConstDictVariable):
         ledger().containers.note(result, sites)
     return result
 
@@ -136,7 +168,12 @@ def _flattened(content: RowSequence) -> tuple[lists.Layout, list[values.Value]]:
         return ("repeated",), [content.value, content.length]
     if isinstance(content, rows.Records) and content.length is None:
         layouts, leaves = zip(*(_flattened(field) for field in content.fields), strict=True)
-        return (content.kind.__name__, content.keys, layouts), [leaf for field in leaves for leaf in field]
+        classes = [content.cls] if content.kind is object else []
+        return (content.kind.__name__, content.keys, layouts), [*classes, *(leaf for field in leaves for leaf in field)]
+    if isinstance(content, rows.Shaped):
+        layout, leaves = _flattened(content.flat)
+        sizes = [each.tensor if isinstance(each, rows.Stacked) else each for each in content.sizes]
+        return ("shaped", layout, len(sizes)), [*leaves, *sizes]
     raise Declined("a list of rows leaves the compiled code in a form that cannot be rebuilt")
 
 

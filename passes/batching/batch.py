@@ -32,6 +32,8 @@ class Batch(Memory):
         """The memory of the tape's tensors that are changed in place."""
         self.learning: set[int | None] = set()
         """The memory of the tape's tensors that may need a gradient."""
+        self.referenced: set[int] = set()
+        """The `id`s of the tape's tensors that are operands or results."""
         self.tiles: dict[Any, Any] = {}
         """The pieces that, over a whole loop, cover a shared tensor."""
         self.operands: dict[Storage, fx.Node] = {}
@@ -78,6 +80,14 @@ class Batch(Memory):
 
     def shared(self, tensor: Tensor) -> View:
         return self.wrap(moved(tensor, self.root.device).unsqueeze(0), Frame(self.root, (), {}))
+
+    def is_shared(self, view: View) -> bool:
+        """Whether it is one dense tensor for all rows."""
+        return self.scope_of([view]) is self.root and not any(map(self.varies, view.shape))
+
+    def whole(self, view: View) -> Tensor:
+        """The tensor that a shared view shows."""
+        return self.read(view, self.frame(view.shape, self.root)).squeeze(0)
 
     def scalar(self, expr: sympy.Basic) -> View:
         scope = self.scope([expr])

@@ -1,5 +1,6 @@
 """The rules for a row loop's markers: loops, branches, checks, pieces and results."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,14 @@ import sympy
 import torch
 from torch import Tensor
 
-from jagfuse.ir import row_loop
+from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import expression
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.hazards import separate_rows
 from jagfuse.passes.batching.levels import Level
 from jagfuse.passes.batching.rules.pointwise import prepared
+from jagfuse.passes.batching.rules.shapes import reshape
 from jagfuse.passes.batching.rules.table import rule
 from jagfuse.passes.batching.scalars import LENGTH_LIMIT
 from jagfuse.passes.batching.tape import Step
@@ -154,6 +156,12 @@ def _collect(batch: Batch, step: Step, item: Any, scope: Any, count: Any) -> Vie
     levels = {0: level} | {dim + 1: each for dim, each in frame.levels.items()}
     shape = (batch.counted(batch.name(batch.level, level.lengths)), *view.shape)
     return batch.wrap(batch.read(view, frame).unsqueeze(1), Frame(batch.level, shape, levels))
+
+
+@rule(body_ops.flattened)
+def _flatten(batch: Batch, step: Step, view: View, scope: Any) -> View:
+    with batch.inside(level_of(batch, scope)):
+        return reshape(batch, view, (batch.counted(math.prod(view.shape, start=ONE)),))
 
 
 def joined(batch: Batch, item: View, level: Level, dim: int) -> View:

@@ -17,6 +17,7 @@ from jagfuse.ir.diagnostics import Declined, Journal, log
 from jagfuse.ir.editor import erase_unused
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.modes import mode_of
+from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import fake, is_one, memory
 from jagfuse.passes.batching import tape
 from jagfuse.passes.batching.batch import Batch
@@ -61,7 +62,7 @@ def batch_loops(module: fx.GraphModule, journal: Journal) -> None:
 def called_by_row(nodes: Iterable[fx.Node]) -> list[str]:
     """The functions that `nodes` call on each row in turn."""
     calls = (RowCall.parse(str(node.args[0])) for node in nodes if node.target is ops.by_row.default)
-    return list(dict.fromkeys(call.function.removeprefix("torch.ops.") for call in calls))
+    return list(dict.fromkeys(call.function.removeprefix("torch.ops.") for call in calls if not call.is_exception))
 
 
 def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda nodes: None) -> list[fx.Node]:
@@ -107,6 +108,7 @@ def _emit(
 ) -> list[fx.Node]:
     batch = Batch(device_of(tensors, steps), emitter)
     written = batch.written = {memory(step.result) for step in steps if step.writes}
+    batch.referenced = {*map(id, tensors_in([results, *((step.args, step.kwargs) for step in steps)]))}
     batch.learning = learning_memory(steps, learning)
     used = [*tensors, *_taken_whole(node, steps, results)]
     batcher, inputs = Batcher(batch, steps, [each for each in used if isinstance(each, Tensor)]), {}
@@ -174,7 +176,7 @@ def _as_padding(batch: Batch, whole: View, emitter: Emitter) -> Padding | None:
 def _whole(batch: Batch, view: View) -> Tensor:
     """The tensor that a view outside every loop shows."""
     if not (ragged := [dim for dim, size in enumerate(view.shape) if batch.varies(size)]):
-        return batch.read(view, batch.frame(view.shape, batch.root)).squeeze(0)
+        return batch.whole(view)
     return batch.dim_as_level(view, ragged[0], batch.root)[0].squeeze(ragged[0] + 1).movedim(0, ragged[0])
 
 

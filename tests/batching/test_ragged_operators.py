@@ -154,3 +154,22 @@ def test_torchs_attention_layers(is_encoder, grad):
 
     weights = [*(encoder if is_encoder else attention).parameters()]
     assert "row by row" not in str(assert_batched(looped(body), arguments([3, 1, 5]), weights=weights, grad=grad))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, ids: sum((x * 0 + x.detach().round()).topk(2, 0)) + (x - x.detach() + ids[:, None]).topk(2, 0)[0],
+        lambda x, ids: ids.topk(len(ids) // 2, largest=False).indices,
+        lambda x, ids: ids.topk(2, sorted=False).values,
+        lambda x, ids: sum((x - x.detach() + ids[:, None]).kthvalue(2, 0)),
+    ],
+    ids=["topk", "a count of the row's own", "unsorted", "kthvalue"],
+)
+def test_ties_are_broken_as_in_eager(body):
+    assert_batched(looped(body), arguments([30, 2, 17, 3, 2]))
+
+
+def test_the_best_values_alone_need_no_tie_broken():
+    report = assert_batched(looped(lambda x, ids: ids.topk(2).values), arguments([30, 2, 17]))
+    assert "by_row" not in report.graphs[0].stages[-1].code and "row by row" not in str(report)

@@ -1,28 +1,45 @@
-"""The dicts and lists that are items of rows. Each use makes one anew, so a change to it would be lost."""
+"""The dicts, lists and objects that are items of rows. Each use makes one anew, so a change to it would be lost."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from torch._dynamo.variables import ConstDictVariable, ListVariable
+from torch._dynamo.variables import ConstDictVariable, ListVariable, UserDefinedObjectVariable
 
+from jagfuse.capture.tracing import values
 from jagfuse.capture.tracing.sites import Site
+from jagfuse.ir.diagnostics import Declined
 
 
 class Containers:
     def __init__(self) -> None:
-        self._made: list[tuple[Any, frozenset[Site], list[Any]]] = []
+        self._made: dict[int, tuple[Any, frozenset[Site], list[Any]]] = {}
+        self._collected: dict[int, Any] = {}
 
     def note(self, item: Any, sites: Iterable[Site]) -> None:
-        self._made.append((item, frozenset(sites), _contents(item)))
+        if isinstance(item, UserDefinedObjectVariable):
+            item.jagfuse_attributes = values.attributes(item)  # Dynamo forgets those of an object that has died.
+        self._made[id(item)] = item, frozenset(sites), _contents(item)
+
+    def note_collected(self, item: Any) -> None:
+        """Two items of rows that were one container would be rebuilt as two."""
+        if id(item) in self._collected:
+            raise Declined("the loop collects one list, dict or object twice")
+        self._collected[id(item)] = item
+
+    def sites(self, item: Any) -> frozenset[Site] | None:
+        """Where the rows came from, if `item` is one of their containers."""
+        return self._made[id(item)][1] if id(item) in self._made else None
 
     def changed(self) -> frozenset[Site] | None:
         """Where the rows came from, if one of their items has been changed."""
-        return next((sites for item, sites, before in self._made if not _holds(item, before)), None)
+        return next((sites for item, sites, before in self._made.values() if not _holds(item, before)), None)
 
 
 def _contents(item: Any) -> list[Any]:
     if isinstance(item, ConstDictVariable):
         return [part for pair in item.items.items() for part in pair]
+    if isinstance(item, UserDefinedObjectVariable):
+        return [*(values.attributes(item) or item.jagfuse_attributes).values()]
     return list(item.items) if isinstance(item, ListVariable) else [None] * item.additions
 
 

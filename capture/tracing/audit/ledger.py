@@ -9,6 +9,7 @@ from jagfuse.capture.tracing.audit.containers import Containers
 from jagfuse.capture.tracing.audit.copies import Copies
 from jagfuse.capture.tracing.audit.doubts import Doubts
 from jagfuse.capture.tracing.audit.modes import Modes
+from jagfuse.capture.tracing.audit.numpy_scalars import NumpyScalars
 from jagfuse.capture.tracing.audit.reach import Reach
 
 
@@ -18,6 +19,7 @@ class Ledger:
     containers: Containers = field(default_factory=Containers)
     doubts: Doubts = field(default_factory=Doubts)
     modes: Modes = field(default_factory=Modes)
+    numpy_scalars: NumpyScalars = field(default_factory=NumpyScalars)
     reach: Reach = field(default_factory=Reach)
 
     def note_alias(self, result: values.Value, *sources: values.Value) -> None:

@@ -10,11 +10,11 @@ from torch._dynamo.variables import ListVariable, TupleVariable
 from jagfuse.capture.tracing import rows, values
 from jagfuse.capture.tracing.audit.doubts import MIXED_TYPES, Trait
 from jagfuse.capture.tracing.calls.numbers import as_number
-from jagfuse.capture.tracing.calls.table import handles
+from jagfuse.capture.tracing.calls.table import Handler, handles
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.rows import Pieces, Stacked
 from jagfuse.capture.tracing.values import Value, call, example, method, plain
-from jagfuse.capture.tracing.variables import RowsVariable
+from jagfuse.capture.tracing.variables import NestedVariable, RowsVariable
 from jagfuse.ir import body_ops
 from jagfuse.ir.compat.targets import check_that
 from jagfuse.ir.diagnostics import Declined
@@ -97,7 +97,12 @@ def _pad_sequence(
 ) -> Any:
     if type(sequences) in (ListVariable, TupleVariable) and sequences.source is not None and context.may_lift():
         context.as_rows(sequences, beside_rows=len(sequences.items) > 1)
-    if not isinstance(sequences, RowsVariable) or padding_side not in ("left", "right"):
+    if padding_side not in ("left", "right"):
+        return NotImplemented
+    if context.body.is_open and _are_alike(sequences):
+        fill = _fill(plain(sequences.items[0]), padding_value)
+        return call(body_ops.pad_sequence, sequences, batch_first, fill, padding_side)
+    if not isinstance(sequences, RowsVariable):
         return NotImplemented
     content = _tensors(context, sequences)
     if isinstance(content, Stacked) or content.dim:
@@ -105,11 +110,7 @@ def _pad_sequence(
     longest = as_number(context, method(method(content.lengths, "amax", 0), "clamp", 0, values.size(content.tensor)))
     call(check_that, call(operator.ge, longest, 0))
     trailing = [values.size(content.tensor, dim) for dim in range(1, example(content.tensor).dim())]
-    fill = (
-        padding_value
-        if example(content.tensor).is_floating_point() or not isinstance(padding_value, float)
-        else int(padding_value)
-    )
+    fill = _fill(content.tensor, padding_value)
     padded = method(content.tensor, "new_full", [content.count(), longest, *trailing], fill)
 
     def place(index: Value, piece: Value) -> None:
@@ -119,6 +120,38 @@ def _pad_sequence(
 
     context.map_rows(context.site(), content, place, "pad_sequence became one kernel over all rows")
     return padded if batch_first else _fresh(method(padded, "transpose", 0, 1))
+
+
+def _fill(like: Value, value: Value) -> Value:
+    return value if example(like).is_floating_point() or not isinstance(value, float) else int(value)
+
+
+def _are_alike(sequence: Value) -> bool:
+    """Whether it is a plain list of tensors that have one dtype, and one rank above 0."""
+    if type(sequence) not in (ListVariable, TupleVariable) or not all(map(values.is_tensor, sequence.items)):
+        return False
+    kinds = {(each.dtype, each.dim()) for each in map(example, sequence.items)}
+    return len(kinds) == 1 and kinds.pop()[1] > 0
+
+
+def _nester(keeps_history: bool) -> Handler:
+    def nest(context: Context, tensors: Value, dtype: Value = None, device: Value = None, layout: Value = None) -> Any:
+        is_jagged = (layout.as_python_constant() if hasattr(layout, "as_python_constant") else layout) is torch.jagged
+        if context.scopes or not (is_jagged and isinstance(tensors, RowsVariable) and tensors.kind in (list, tuple)):
+            return NotImplemented
+        content = _tensors(context, tensors)
+        if not rows.item_rank(content) or getattr(content, "dim", 0):
+            tensors.refuse()
+        pieces = rows.as_pieces(content, 0)
+        items = pieces.tensor if keeps_history else method(pieces.tensor, "detach")
+        items = method(_fresh(items), "to", device=device or example(items).device, dtype=dtype or example(items).dtype)
+        return NestedVariable(items, pieces.lengths, tensors.sites)
+
+    return nest
+
+
+handles(torch.nested.as_nested_tensor)(_nester(keeps_history=True))
+handles(torch.nested.nested_tensor)(_nester(keeps_history=False))
 
 
 @handles(torch.tensor, torch.as_tensor)
@@ -141,8 +174,10 @@ def _tensor(
     if isinstance(content, Stacked) and Trait.WIDE in content.flags:
         content = _in_one_type(context, content, dtype)
     tensor = method(rows.as_tensor(content), "detach")
-    if dtype is None and example(tensor).dtype != torch.get_default_dtype():
-        context.require_rows(content, "AssumptionFailed")  # With no items to go by, torch takes the default dtype.
+    if example(tensor).dim() > 1 or (dtype is None and example(tensor).dtype != torch.get_default_dtype()):
+        context.require_rows(
+            content, "AssumptionFailed"
+        )  # With no items to go by, it is a vector of the default dtype.
     if dtype is None and example(tensor).is_floating_point() and (not isinstance(content, Stacked) or content.listed):
         dtype = torch.get_default_dtype()
     return method(

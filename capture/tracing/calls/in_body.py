@@ -9,13 +9,13 @@ from torch import fx
 from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables import ListVariable, TupleVariable
 
-from jagfuse.capture.tracing import values
+from jagfuse.capture.tracing import groups, values
 from jagfuse.capture.tracing.calls.table import Handler, handles
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.values import Value, call, example, method, plain
 from jagfuse.ir import body_ops, row_loop, stand_ins
 from jagfuse.ir.compat.trees import tree_map_only
-from jagfuse.ir.diagnostics import log
+from jagfuse.ir.diagnostics import Declined, log
 from jagfuse.ir.symbols import fake, same
 
 
@@ -52,6 +52,13 @@ handles(F.scaled_dot_product_attention)(_in_body(body_ops.attention))
 handles("expand")(_in_body(body_ops.expand))
 handles("narrow", torch.narrow)(_in_body(body_ops.narrow))
 handles("logsumexp", torch.logsumexp, torch.special.logsumexp)(_in_body(body_ops.logsumexp))
+
+
+@handles("nonzero", torch.nonzero, torch.where, torch.argwhere)
+def _places(context: Context, mask: Value, as_tuple: Value = False) -> Any:
+    groups.note_selection(context, mask)
+    return NotImplemented
+
 
 _TAKE_SIZES = (
     "repeat",
@@ -105,7 +112,7 @@ def has_stand_in(callee: Any, operands: list[Value], options: dict[str, Value]) 
         args, kwargs = tree_map_only(fx.Proxy, lambda each: fake(each.node), proxy_args_kwargs(operands, options))
         with values.translator().output.fake_mode:
             stand_ins.torch_call(name, *args, **kwargs)
-    except Exception:
+    except (Declined, RuntimeError, ValueError, IndexError):  # How torch refuses arguments. Others are our bugs.
         log.debug("%s has no stand-in", name, exc_info=True)
         return False
     return True

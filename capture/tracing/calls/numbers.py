@@ -12,6 +12,7 @@ from torch._dynamo.variables import SymNodeVariable
 from jagfuse.capture.tracing import values
 from jagfuse.capture.tracing.audit.dependence import IS_A_CHOICE
 from jagfuse.capture.tracing.audit.doubts import UNKNOWN, type_of
+from jagfuse.capture.tracing.audit.numpy_scalars import IS_CONVERTED
 from jagfuse.capture.tracing.calls.table import Handler, handles
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.merging import note_choice
@@ -58,7 +59,11 @@ def _conversion(convert: Callable[[Value], Value]) -> Handler:
     def handler(context: Context, value: Value) -> Any:
         if not context.body.is_open or not (values.is_tensor(value) or isinstance(value, SymNodeVariable)):
             return NotImplemented
-        return convert(as_number(context, value))
+        result = convert(as_number(context, value))
+        if context.ledger.numpy_scalars.sites and isinstance(result, SymNodeVariable):
+            result = call(operator.and_, result, True) if _is_a(bool, result) else call(operator.mul, result, 1)
+            values.node_of(result).meta[IS_CONVERTED] = True
+        return result
 
     return handler
 

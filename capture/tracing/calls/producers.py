@@ -4,11 +4,13 @@ import itertools
 import operator
 from typing import Any
 
+import numpy
 import torch
 from torch._dynamo.variables import ListVariable, RangeVariable, TupleVariable
 from torch._dynamo.variables.base import ValueMutationNew
 
-from jagfuse.capture.tracing import rows, values
+from jagfuse.capture.tracing import arrays, rows, values
+from jagfuse.capture.tracing.audit import numpy_scalars
 from jagfuse.capture.tracing.audit.doubts import UNKNOWN
 from jagfuse.capture.tracing.audit.trace import write_targets
 from jagfuse.capture.tracing.calls.numbers import as_number, read_item
@@ -16,7 +18,7 @@ from jagfuse.capture.tracing.calls.table import Handler, handles
 from jagfuse.capture.tracing.context import MAX_STEP, Context
 from jagfuse.capture.tracing.rows import Pieces, Range, Records, RowSequence, Stacked
 from jagfuse.capture.tracing.values import Value, call, example, method
-from jagfuse.capture.tracing.variables import Refusal, RowsVariable, wrap
+from jagfuse.capture.tracing.variables import Opaque, Refusal, RowsVariable, wrap
 from jagfuse.ir import row_loop
 from jagfuse.ir.compat.tensors import ragged_dim
 
@@ -30,6 +32,8 @@ def _is_unpacked_at_once() -> bool:
 
 @handles("tolist")
 def _tolist(context: Context, tensor: Value) -> Any:
+    if arrays.is_array(tensor) and context.may_lift() and not _is_unpacked_at_once():
+        tensor = arrays.tensor_behind(tensor)
     if not (values.is_tensor(tensor) and context.may_lift()) or _is_unpacked_at_once():
         return NotImplemented
     if example(tensor).is_complex() or example(tensor).dtype == torch.uint64:
@@ -48,7 +52,7 @@ def _tolist(context: Context, tensor: Value) -> Any:
 def _unbind(context: Context, tensor: Value, dim: Value = 0) -> Any:
     if not context.may_lift() or _is_unpacked_at_once() or type(dim) is not int:
         return NotImplemented
-    if context.is_rows(tensor):
+    if values.is_tensor(tensor) and context.is_rows(tensor):
         return context.lifted(Stacked(tensor if dim == 0 else method(tensor, "movedim", dim, 0)), tuple)
     nested = example(tensor)
     if getattr(nested, "layout", None) != torch.jagged or dim != 0 or nested.lengths() is not None:
@@ -192,22 +196,31 @@ def require_small_sum(context: Context, numbers: Value) -> None:
 def _len(context: Context, sequence: Value) -> Any:
     return (
         sequence.rows.count()
-        if isinstance(sequence, RowsVariable) and sequence.kind in (list, tuple, range)
+        if isinstance(sequence, RowsVariable) and sequence.kind in (list, tuple, range, numpy.ndarray)
         else NotImplemented
     )
 
 
 @handles(type)
 def _type(context: Context, value: Value) -> Any:
+    _require_known_type(context, value)
+    return NotImplemented
+
+
+def _require_known_type(context: Context, value: Value) -> None:
     if context.body.is_open:
         context.require_one_type(value)
-    return NotImplemented
+    if (sites := context.ledger.numpy_scalars.sites) and row_loop.is_data_dependent(_number_in(value)):
+        Opaque(sites, numpy_scalars.SHOWS[0]).refuse()
+
+
+def _number_in(value: Value) -> Any:
+    return example(value) if values.is_number(value) else 0
 
 
 @handles(isinstance, torch.is_tensor)
 def _isinstance(context: Context, value: Value, kinds: Value = None) -> Any:
-    if context.body.is_open:
-        context.require_one_type(value)
+    _require_known_type(context, value)
     if not isinstance(value, RowsVariable):
         return NotImplemented
     return kinds is not None and issubclass(value.kind, kinds.as_python_constant())

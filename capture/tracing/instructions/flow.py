@@ -13,10 +13,12 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.base import ValueMutationNew
 
+from jagfuse.capture.entry.continuation import is_continuation
 from jagfuse.capture.tracing import calls, values
 from jagfuse.capture.tracing.bytecode import flow_of
 from jagfuse.capture.tracing.calls import numbers
 from jagfuse.capture.tracing.context import Context
+from jagfuse.capture.tracing.handover import MAX_UNROLLED_ITEMS
 from jagfuse.capture.tracing.instructions.table import NotOverRows, handles, is_rows, replace, top
 from jagfuse.capture.tracing.rows import Range
 from jagfuse.capture.tracing.scopes import Loop, State, Variables
@@ -73,6 +75,8 @@ def _for_iter(context: Context, tx: Any, place: int) -> bool | None:
     target = tx.instructions[place + 1]
     if counts_only and target.opname == "STORE_FAST" and not flow.live(place + 2, [target.argval], place):
         raise NotOverRows(context.site(), iterator.sites)
+    if not has_begun:
+        context.note_loop(iterator.sites, count)
     loop = context.open_loop(tx, context.site(), 1 if is_first_row else count, not counts_only, SUMMARY)
     loop.sources, loop.is_first_row = iterator.sites, is_first_row
     loop.list_reads |= {id(source): math.inf for source, _ in iterator.reads}
@@ -115,6 +119,7 @@ def _compare(context: Context, tx: Any, place: int) -> bool | None:
     if values.holds(operator.le, count := values.subtract(bound, start), 0):
         return None
     context.has_lifted = True
+    context.note_loop((), count)
     loop = context.open_loop(tx, context.site(), values.at_least_zero(count), False, SUMMARY)
     loop.counter = (names[0], values.add(start, loop.handle), bound, after)
     context.enter_variables(loop, shape, repeat)
@@ -195,6 +200,15 @@ def _not(context: Context, tx: Any, place: int) -> bool | None:
     if context.scopes and (values.is_tensor(top(tx)) or isinstance(top(tx), SymNodeVariable)):
         return replace(tx, 1, call(torch.sym_not, numbers.truth(numbers.as_number(context, top(tx)))))
     return None
+
+
+@handles("LOAD_FAST", "LOAD_FAST_CHECK")
+def _load_list(context: Context, tx: Any, place: int) -> None:
+    """What ran as Python may have left a list with an item for each row. Only a loop has a use for it packed."""
+    if tx.parent is None and not context.scopes and is_continuation(tx.f_code):
+        items = tx.f_locals.get(tx.instructions[place].argval)
+        if type(items) in (list, tuple) and not flow_of(tx).loops_before_next_statement(place):
+            context.hand_over_if_long(len(items), MAX_UNROLLED_ITEMS if type(items) is tuple else 0)
 
 
 @handles("STORE_DEREF")

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.variables import VariableTracker
 
 from jagfuse.capture.tracing import values
 from jagfuse.capture.tracing.audit.doubts import Trait
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.instructions.table import handles, is_rows, top
 from jagfuse.capture.tracing.values import Value
+from jagfuse.capture.tracing.variables import Opaque
 
 _OF_ONE_TENSOR = {
     *("stride", "is_contiguous", "dim_order", "storage_offset", "data_ptr", "untyped_storage", "storage"),
@@ -64,6 +66,9 @@ def _is(context: Context, tx: Any, place: int) -> None:
     for one, other in ((1, 2), (2, 1)):
         if values.is_tensor(top(tx, other)):
             context.refuse_stand_in(top(tx, one), "the identity")
+        sites = context.ledger.containers.sites(tx.stack[-one])
+        if sites is not None and isinstance(top(tx, other), VariableTracker):
+            Opaque(sites, "the code needs the identity of an item of a list").refuse()
         if is_rows(tx.stack[-one]) and tx.stack[-other].python_type() is top(tx, one).kind:
             top(tx, one).refuse()
 

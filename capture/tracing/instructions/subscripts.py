@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import numpy
 import torch
 from torch._dynamo.variables import (
     ListVariable,
@@ -10,7 +11,7 @@ from torch._dynamo.variables import (
     TupleVariable,
 )
 
-from jagfuse.capture.tracing import rows, values
+from jagfuse.capture.tracing import arrays, groups, rows, values
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.instructions.appends import is_own_list
 from jagfuse.capture.tracing.instructions.table import NotOverRows, handles, is_rows, replace, top
@@ -46,7 +47,11 @@ def _with_known_sign(bound: Value) -> Value:
 def _as_index(numbers: RowsVariable) -> Value:
     """A list of bools is a mask, and a tuple indexes several dimensions."""
     tensor = rows.as_tensor(numbers.take())
-    if numbers.kind not in (list, range) or example(tensor).is_floating_point() or example(tensor).dim() != 1:
+    if (
+        numbers.kind not in (list, range, numpy.ndarray)
+        or example(tensor).is_floating_point()
+        or example(tensor).dim() != 1
+    ):
         numbers.refuse()
     return tensor if example(tensor).dtype == torch.bool else values.method(tensor, "long")
 
@@ -55,6 +60,7 @@ def _key(context: Context, tensor: Value, key: Value) -> Value:
     """A subscript, with a list of rows as the tensor of its numbers."""
     keys = [plain(each) for each in key.items] if type(key) is TupleVariable else [key]
     keys = [_as_index(each) if isinstance(each, RowsVariable) else each for each in keys]
+    keys = [arrays.tensor_behind(each) if context.scopes and arrays.is_array(each) else each for each in keys]
     if keys and context.scopes and not values.is_parameter(tensor):
         for index in keys[0].items if isinstance(keys[0], SliceVariable) else keys[:1]:
             context.mark_row_loops(index)
@@ -65,15 +71,19 @@ def _key(context: Context, tensor: Value, key: Value) -> Value:
 
 @handles("BINARY_SUBSCR")
 def _subscript(context: Context, tx: Any, place: int) -> bool | None:
+    if tx.stack[-1].is_realized():
+        groups.note_selection(context, top(tx))
     if not (context.scopes or context.has_lifted):
         return None
     container, key = top(tx, 2), top(tx)
+    if context.scopes and arrays.holds_numbers(container) and (indices := _integers(key)):
+        return replace(tx, 2, _from_array(context, container, indices))
     if values.is_tensor(container):
         tx.stack[-1] = key = _key(context, container, key)
         return replace(tx, 2, call(body_ops.subscript, container, key)) if context.scopes else None
     if context.loops and is_own_list(container) and key == -1 and (last := context.last_item(container)) is not None:
         return replace(tx, 2, last)
-    if isinstance(container, RowsVariable) and container.kind in (list, tuple, range):
+    if isinstance(container, RowsVariable) and container.kind in (list, tuple, range, numpy.ndarray):
         return replace(tx, 2, _from_rows(context, container, key))
     if not context.scopes or not (
         values.is_tensor(key) or any(values.symbols_in(key) - loop.symbols for loop in context.loops)
@@ -89,6 +99,21 @@ def _subscript(context: Context, tx: Any, place: int) -> bool | None:
         "the loop picks from a Python container by a number that differs from row to row",
         "hold its items in one tensor",
     )
+
+
+def _integers(key: Value) -> list[Value] | None:
+    keys = [plain(each) for each in key.items] if type(key) is TupleVariable else [key]
+    return keys if all(values.is_integer(each) and values.is_number(each) for each in keys) else None
+
+
+def _from_array(context: Context, array: Value, indices: list[Value]) -> Value:
+    if len(indices) > example(array).dim():
+        raise Declined("an array is given too many indices")
+    context.mark_row_loops(indices[0])
+    item: Any = rows.ArrayRows(arrays.tensor_behind(array), context.loops[-1].site)
+    for index in indices:
+        item = item.item(index)
+    return wrap(item, [context.loops[-1].site])
 
 
 def _from_rows(context: Context, sequence: RowsVariable, key: Value) -> Value:

@@ -40,18 +40,14 @@ def _each_element(batch: Batch, step: Step, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(Tensor, lambda data: batch.wrap(data, frame), batch.draws[key])
 
 
-def _require(condition: Tensor, message: str) -> None:
-    row_loop.assume(condition.all(), True, "AssumptionFailed", message)
-
-
 @precondition(aten.bernoulli.default, aten.bernoulli.Tensor)
 def _probabilities(*operands: Tensor, **_: Any) -> None:
-    _require((operands[-1] >= 0) & (operands[-1] <= 1), "a probability is outside [0, 1]")
+    row_loop.require((operands[-1] >= 0) & (operands[-1] <= 1), "a probability is outside [0, 1]")
 
 
 @precondition(aten.normal.Tensor_Tensor, aten.normal.float_Tensor)
 def _deviations(mean: Any, deviation: Tensor, **_: Any) -> None:
-    _require(deviation >= 0, "a standard deviation is negative")
+    row_loop.require(deviation >= 0, "a standard deviation is negative")
 
 
 @composite(aten.bernoulli_)
@@ -96,8 +92,8 @@ def _permutation(count: Any, dtype: Any = None, **options: Any) -> Tensor:
 @composite(aten.multinomial.default)
 def _choices(weights: Tensor, count: Any, replacement: bool = False, **_: Any) -> Tensor:
     weights = weights.detach().double()
-    _require((weights >= 0) & (weights < torch.inf), "a weight of `multinomial` is negative or not finite")
-    _require((weights.sum(-1) > 0) & (count > 0), "`multinomial` has nothing to choose")
+    row_loop.require((weights >= 0) & (weights < torch.inf), "a weight of `multinomial` is negative or not finite")
+    row_loop.require((weights.sum(-1) > 0) & (count > 0), "`multinomial` has nothing to choose")
     if not replacement:
         # Of clocks that ring at these rates, the first few to ring are a sample without replacement.
         waits = torch.empty_like(weights).exponential_().clamp(min=torch.finfo(torch.float64).tiny)

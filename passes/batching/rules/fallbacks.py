@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from jagfuse.ir import row_loop
 from jagfuse.ir.by_row import RowCall, by_row, refuse_unrepeatable
 from jagfuse.ir.compat.operators import without_vmap_fallback
 from jagfuse.ir.compat.trees import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
@@ -36,16 +37,6 @@ def fall_back(batch: Batch, step: Step, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(View, lambda view: batch.borrow(view, *views), results) if step.op.is_view else results
 
 
-def is_shared(batch: Batch, view: View) -> bool:
-    """Whether it is one dense tensor for all rows."""
-    return batch.scope_of([view]) is batch.root and not any(map(batch.varies, view.shape))
-
-
-def whole(batch: Batch, view: View) -> Tensor:
-    """The tensor that a shared view shows."""
-    return batch.read(view, batch.frame(view.shape, batch.root)).squeeze(0)
-
-
 def _with_vmap(batch: Batch, step: Step, views: list[View], args: Any, kwargs: Any) -> Any:
     """None if `vmap` has no rule either."""
     leaves, structure = tree_flatten((args, kwargs))
@@ -59,8 +50,8 @@ def _with_vmap(batch: Batch, step: Step, views: list[View], args: Any, kwargs: A
         )
         return step.op(*args, **kwargs)
 
-    in_dims = tuple(None if is_shared(batch, view) else 0 for view in views)
-    data = [whole(batch, v) if dim is None else batch.read(v, frame) for v, dim in zip(views, in_dims, strict=True)]
+    in_dims = tuple(None if batch.is_shared(view) else 0 for view in views)
+    data = [batch.whole(v) if dim is None else batch.read(v, frame) for v, dim in zip(views, in_dims, strict=True)]
     if 0 not in in_dims:
         return tree_map_only(Tensor, batch.shared, call(*data))
     try:
@@ -71,17 +62,37 @@ def _with_vmap(batch: Batch, step: Step, views: list[View], args: Any, kwargs: A
     return tree_map_only(Tensor, lambda tensor: batch.wrap(tensor, frame), batched)
 
 
+@row_loop.marker
+def unless_tied(has_ties: Tensor, found: Sequence[Tensor], op: Any, *args: Any) -> list[Tensor]:
+    """The values and places that `op(*args)` gives. They are `found` in all rows that have no ties."""
+    return [each.new_empty(each.shape) for each in found]
+
+
+@rule(unless_tied)
+def _unless_tied(batch: Batch, step: Step, has_ties: View, found: Sequence[View], op: Any, *args: Any) -> list[View]:
+    """Eager breaks ties in a way of its own, which shows in the places and in the gradient. So it gets those rows."""
+    results = [*map(batch.copy, found)]
+    if batch.learns(step.result[0]) or id(step.result[1]) in batch.referenced:
+        with batch.inside(batch.level.child(batch.read(has_ties, batch.frame((), batch.level)).long())):
+            exact = _row_by_row(batch, step, f"torch.ops.{op}", args, {}, is_exception=True)
+            for result, own in zip(results, exact, strict=True):
+                batch.write(result, own.rearranged(range(own.rank), result.shape))
+    return results
+
+
 @rule(probed)
-def _row_by_row(batch: Batch, step: Step, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _row_by_row(
+    batch: Batch, step: Step, name: str, args: Sequence[Any], kwargs: dict[str, Any], is_exception: bool = False
+) -> Any:
     traced, structure = tree_flatten(step.result)
     if not traced or not all(isinstance(each, Tensor) for each in traced):
         raise Declined(f"{name} has no batching rule, and gives more than tensors", _HINT)
     arguments = _Arguments(batch, name)
     spelled = arguments.spelled(args), {key: arguments.spelled(value) for key, value in kwargs.items()}
     views = arguments.views
-    operands = [None if is_shared(batch, view) else [*map(arguments.column, view.shape)] for view in views]
+    operands = [None if batch.is_shared(view) else [*map(arguments.column, view.shape)] for view in views]
     scope = deepest([batch.scope_of(views), batch.scope(arguments.sizes), batch.floor])
-    data = [whole(batch, v) if is_shared(batch, v) else batch.read(v, batch.frame(v.shape, scope)) for v in views]
+    data = [batch.whole(v) if batch.is_shared(v) else batch.read(v, batch.frame(v.shape, scope)) for v in views]
 
     shapes = [[batch.expr(size) for size in each.shape] for each in traced]
     ragged = [[batch.varies(size) or not batch.is_known(size) for size in shape] for shape in shapes]
@@ -92,7 +103,7 @@ def _row_by_row(batch: Batch, step: Step, name: str, args: Sequence[Any], kwargs
     ]
     results = [(str(each.dtype).removeprefix("torch."), flags) for each, flags in zip(traced, ragged, strict=True)]
     sizes = torch.stack([batch.on(size, scope).long() for size in arguments.sizes], 1)
-    *items, found = by_row(RowCall(name, *spelled, operands, results).text(), data, sizes, dense)
+    *items, found = by_row(RowCall(name, *spelled, operands, results, is_exception).text(), data, sizes, dense)
     columns = (found.select(1, column) for column in range(found.shape[1]))
     wrapped = [
         _result(batch, scope, own, each, [next(columns) if varies else None for varies in flags])

@@ -254,7 +254,7 @@ def _masked_scatter(tensor: Tensor, mask: Tensor, source: Tensor) -> Any:
     tensor, mask = torch.broadcast_tensors(tensor, mask)
     places = mask.nonzero()
     values = body_ops.narrow(source.reshape(-1), 0, 0, places.shape[0])
-    return _scatter(tensor.contiguous().clone(), places.unbind(1), False, values, False)
+    return _scatter(body_ops.fresh(tensor), places.unbind(1), False, values, False)
 
 
 def _on_a_copy(in_place: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

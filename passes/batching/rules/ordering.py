@@ -12,7 +12,7 @@ from jagfuse.ir.reductions import REDUCTIONS, accumulator
 from jagfuse.ir.row_loop import is_data_dependent
 from jagfuse.ir.stand_ins.operators import running
 from jagfuse.passes.batching.batch import Batch
-from jagfuse.passes.batching.rules.fallbacks import fall_back, is_shared, whole
+from jagfuse.passes.batching.rules.fallbacks import fall_back, unless_tied
 from jagfuse.passes.batching.rules.table import composite, rule
 from jagfuse.passes.batching.tape import Step
 from jagfuse.passes.batching.views import View
@@ -33,10 +33,6 @@ _DENSE_SCANS: dict[str, Any] = {
 
 def _is_ragged(tensor: Tensor, dim: int | None = None) -> bool:
     return bool(tensor.dim()) and is_data_dependent(tensor.numel() if dim is None else tensor.shape[dim])
-
-
-def _require(condition: Any, message: str) -> None:
-    row_loop.assume(condition, True, "AssumptionFailed", message)
 
 
 @rule(running)
@@ -70,7 +66,7 @@ def _cumprod(tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
     zeros = is_zero.cumsum(dim)
     factor = torch.where(zeros == 0, 1, torch.where(is_zero, wide, 0).cumsum(dim) * (zeros == 1))
     others = running(torch.where(is_zero, 1, wide), dim, "prod")
-    _require(((zeros == 0) | (others.abs() < torch.inf)).all(), "a running product meets both zero and infinity")
+    row_loop.require((zeros == 0) | (others.abs() < torch.inf), "a running product meets both zero and infinity")
     return (others * factor).to(tensor.dtype)
 
 
@@ -80,24 +76,45 @@ def _logcumsumexp(tensor: Tensor, dim: int) -> Any:
         return NotImplemented
     shift = body_ops.largest(wide := tensor.double(), dim).detach()
     sums = (wide - shift).exp().cumsum(dim)
-    _require((sums > _LEAST_SUM).all(), "the terms of `logcumsumexp` are not finite, or lie hundreds apart")
+    row_loop.require(sums > _LEAST_SUM, "the terms of `logcumsumexp` are not finite, or lie hundreds apart")
     return (sums.log() + shift).to(tensor.dtype)
-
-
-def _ranked(tensor: Tensor, dim: int, rank: Any, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """The item of each line that has `rank` in a stable sort, and its place. NaN comes last."""
-    order = tensor.detach().sort(stable=True, dim=dim).indices
-    places = order.gather(dim, rank) if isinstance(rank, Tensor) else body_ops.narrow(order, dim, rank, 1).clone()
-    values = tensor.gather(dim, places)
-    return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))
 
 
 @composite(aten.kthvalue.default)
 def _kthvalue(tensor: Tensor, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
     if not _is_ragged(tensor, dim):
         return NotImplemented
-    _require((k >= 1) & (k <= tensor.shape[dim]), "a row has no value of that rank")
-    return _ranked(tensor, dim, k - 1, keepdim)
+    row_loop.require((k >= 1) & (k <= tensor.shape[dim]), "a row has no value of that rank")
+    ordered, order = tensor.sort(stable=True, dim=dim)
+    found = [body_ops.narrow(each, dim, k - 1, 1) for each in (ordered, order)]
+    has_ties = (_is_tie(ordered, found[0]).sum(dim) > 1).any()
+    found = found if keepdim else [each.squeeze(dim) for each in found]
+    return unless_tied(has_ties, found, aten.kthvalue.default, tensor, k, dim, keepdim)
+
+
+@composite(aten.topk.default)
+def _top_by_sorting(tensor: Tensor, count: Any, dim: int = -1, largest: bool = True, is_sorted: bool = True) -> Any:
+    if not (is_sorted and (is_data_dependent(tensor.shape[dim]) or is_data_dependent(count))):
+        return NotImplemented
+    ordered, order = tensor.sort(stable=True, dim=dim, descending=largest)
+    values, places = (body_ops.narrow(each, dim, 0, count) for each in (ordered, order))
+    following = torch.arange(1, count + 1, device=tensor.device)
+    has_next = (following < tensor.shape[dim])[(..., *[None] * (tensor.dim() - 1 - dim % tensor.dim()))]
+    nexts = ordered.index_select(dim, following.clamp(max=tensor.shape[dim] - 1))
+    has_ties = (_is_tie(values, nexts) & has_next).any()
+    return unless_tied(has_ties, [values, places], aten.topk.default, tensor, count, dim, largest)
+
+
+@rule(aten.topk.default)
+def _top(batch: Batch, step: Step, view: View, count: Any, dim: int = -1, *flags: bool) -> Any:
+    if batch.varies(view.shape[dim]) or batch.varies(batch.expr(count)):
+        return fall_back(batch, step, view, count, dim, *flags)
+    frame = batch.frame_for([view], view.shape)
+    return [batch.wrap(each, frame) for each in batch.read(view, frame).topk(count, dim % view.rank + 1, *flags)]
+
+
+def _is_tie(left: Tensor, right: Tensor) -> Tensor:
+    return (left == right) | ((left != left) & (right != right))
 
 
 @composite(aten.median.dim)
@@ -106,8 +123,10 @@ def _median(tensor: Tensor, dim: int, keepdim: bool = False) -> Any:
     if not _is_ragged(tensor, dim) or tensor.dtype == torch.bool:
         return NotImplemented
     numbers = (tensor == tensor).sum(dim, keepdim=True)
-    _require(tensor.shape[dim] > 0, "an empty row has no median")
-    return _ranked(tensor, dim, torch.where(numbers < tensor.shape[dim], numbers, (numbers - 1) // 2), keepdim)
+    row_loop.require(tensor.shape[dim] > 0, "an empty row has no median")
+    rank = torch.where(numbers < tensor.shape[dim], numbers, (numbers - 1) // 2)
+    places = tensor.detach().sort(stable=True, dim=dim).indices.gather(dim, rank)
+    return [each if keepdim else each.squeeze(dim) for each in (tensor.gather(dim, places), places)]
 
 
 @composite(aten.median.default)
@@ -117,7 +136,7 @@ def _median_of_all(tensor: Tensor) -> Any:
         return NotImplemented
     items = tensor.reshape(-1)
     median = items.detach().median(0).values
-    _require(median == median, "a median is NaN")
+    row_loop.require(median == median, "a median is NaN")
     return torch.where(items == median, items, REDUCTIONS["amax"].identity(items.dtype)).amax()
 
 
@@ -152,7 +171,7 @@ def _bincount(ids: Tensor, weights: Tensor | None = None, least: Any = 0) -> Any
     if ids.dim() != 1 or ids.is_floating_point() or ids.dtype == torch.bool or weights is not None:
         return NotImplemented
     ids = ids.long()
-    _require((least >= 0) & (ids >= 0).all(), "`bincount` is given a negative number")
+    row_loop.require((least >= 0) & (ids >= 0).all(), "`bincount` is given a negative number")
     count = body_ops.item((body_ops.largest(ids, 0).clamp(min=-1) + 1).clamp(min=least).squeeze(0))
     check_that(count >= 0)
     return ids.new_zeros(count).index_add_(0, ids, torch.ones_like(ids))
@@ -176,13 +195,13 @@ def _isin(elements: Tensor, tests: Tensor, assume_unique: bool = False, invert: 
 def _search(batch: Batch, step: Step, first: View, second: View, **options: Any) -> View:
     """In one vector of bounds, the items of all rows are looked for at once."""
     items, bounds = (first, second) if step.op is aten.bucketize.Tensor else (second, first)
-    if not is_shared(batch, bounds) or bounds.rank != 1 or options.get("sorter") is not None:
+    if not batch.is_shared(bounds) or bounds.rank != 1 or options.get("sorter") is not None:
         return fall_back(batch, step, first, second, **options)
     if items.dtype != bounds.dtype and not items.rank:  # With a batch dimension, it would count for more in promotion.
         return fall_back(batch, step, first, second, **options)
 
     def search(data: Tensor) -> Tensor:
-        operands = data.contiguous(), whole(batch, bounds).contiguous()
+        operands = data.contiguous(), batch.whole(bounds).contiguous()
         return step.op(*operands[:: 1 if items is first else -1], **options)
 
     return batch.map(search, items)

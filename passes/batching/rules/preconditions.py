@@ -15,9 +15,9 @@ aten = torch.ops.aten
 
 
 def _require(condition: Any, message: str) -> None:
-    """Where it fails, the code as written runs, and raises its own error."""
+    """A condition on dense sizes has been checked by the trace."""
     if is_data_dependent(condition):
-        row_loop.assume(condition, True, "AssumptionFailed", message)
+        row_loop.require(condition, message)
 
 
 def _require_items(*tensors: Tensor | None) -> None:

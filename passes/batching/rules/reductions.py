@@ -9,7 +9,6 @@ from torch import Tensor
 
 from jagfuse.ir import body_ops
 from jagfuse.ir.reductions import REDUCTIONS, column
-from jagfuse.ir.row_loop import is_data_dependent
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.rules.table import composite, rule
 from jagfuse.passes.batching.tape import Step
@@ -104,16 +103,3 @@ def _sort(batch: Batch, step: Step, view: View, dim: int = -1, descending: bool 
     order = by_value.gather(0, rows.gather(0, by_value).sort(stable=True, dim=0).indices)
     places = order - column(level.lift(level.starts, level.parent), data)
     return [batch.wrap(data.gather(0, order), frame), batch.wrap(places, frame)]
-
-
-@composite(aten.topk)
-def _top_by_sorting(tensor: Tensor, count: Any, dim: int = -1, largest: bool = True, *_: Any) -> Any:
-    if not (is_data_dependent(tensor.shape[dim]) or is_data_dependent(count)):
-        return NotImplemented
-    return [body_ops.narrow(each, dim, 0, count).clone() for each in tensor.sort(dim=dim, descending=largest)]
-
-
-@rule(aten.topk)
-def _top(batch: Batch, step: Step, view: View, count: Any, dim: int = -1, *flags: bool) -> list[View]:
-    frame = batch.frame_for([view], view.shape)
-    return [batch.wrap(each, frame) for each in batch.read(view, frame).topk(count, dim % view.rank + 1, *flags)]

@@ -168,6 +168,11 @@ def _reshape(batch: Batch, step: Step, view: View, sizes: Sequence[Any]) -> View
     return reshape(batch, view, tuple(size if size in view.shape else batch.count(size) for size in wanted))
 
 
+@rule(body_ops.unflattened)
+def _unflatten(batch: Batch, step: Step, view: View, sizes: Sequence[Any]) -> View:
+    return reshape(batch, view, tuple(batch.counted(batch.expr(size)) for size in sizes))
+
+
 def reshape(batch: Batch, view: View, shape: Shape) -> View:
     old, new = ([dim for dim, size in enumerate(sizes) if size != 1] for sizes in (view.shape, shape))
     if [view.shape[dim] for dim in old] == [shape[dim] for dim in new]:

@@ -15,7 +15,7 @@ from jagfuse.ir.row_loop import is_data_dependent
 from jagfuse.ir.stand_ins.operators import first_largest
 from jagfuse.ir.symbols import SYMBOLIC, is_one
 from jagfuse.passes.batching.batch import Batch
-from jagfuse.passes.batching.rules.fallbacks import fall_back, is_shared, whole
+from jagfuse.passes.batching.rules.fallbacks import fall_back
 from jagfuse.passes.batching.rules.indexing import lookup
 from jagfuse.passes.batching.rules.table import composite, rule
 from jagfuse.passes.batching.tape import Step
@@ -149,12 +149,12 @@ def _adaptive_average_pool(tensor: Tensor, bins: Sequence[Any]) -> Any:
 def _sample_by_sample(batch: Batch, step: Step, samples: View, *args: Any) -> Any:
     """Where a row is a ragged batch of samples, those of all rows make one batch."""
     frame = batch.frame_for([samples], samples.shape)
-    are_alike = all(is_shared(batch, each) for each in args if isinstance(each, View))
+    are_alike = all(batch.is_shared(each) for each in args if isinstance(each, View))
     are_plain = not any(isinstance(size, SYMBOLIC) for each in args if isinstance(each, list) for size in each)
     has_samples = step.op is aten.convolution.default or samples.rank == 4
     if [*frame.levels] != [0] or not (are_alike and are_plain and has_samples) or is_data_dependent(frame.bottom.size):
         return fall_back(batch, step, samples, *args)
-    result = step.op(batch.read(samples, frame).squeeze(1), *tree_map_only(View, lambda v: whole(batch, v), args))
+    result = step.op(batch.read(samples, frame).squeeze(1), *tree_map_only(View, lambda v: batch.whole(v), args))
     return tree_map_only(Tensor, lambda data: batch.wrap(data.unsqueeze(1), frame), result)
 
 
