@@ -47,7 +47,7 @@ MAX_DEPTH = 5
 MAX_FIELDS = 32
 _NUMBERS = {int: numpy.int64, float: numpy.float64, bool: numpy.bool_}
 _dtype, _shape = operator.attrgetter("dtype"), operator.attrgetter("shape")
-KINDS = {kind.__name__: kind for kind in (list, tuple, dict, object)}
+KINDS = {kind.__name__: kind for kind in (list, tuple, torch.Size, dict, object)}
 
 
 def pack(items: Sequence[Any], before: Layout = NEW) -> tuple[Layout, list[Any]]:

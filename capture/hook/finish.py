@@ -9,10 +9,10 @@ from torch import fx
 from torch._dynamo import exc
 
 from jagfuse.capture import records
-from jagfuse.capture.entry import retry
+from jagfuse.capture.entry import lists, retry
 from jagfuse.capture.entry.generators import generators_of
 from jagfuse.capture.entry.unreached import dropping_unreached
-from jagfuse.capture.tracing import faults, packing
+from jagfuse.capture.tracing import faults, packing, weighing
 from jagfuse.capture.tracing.audit import numpy_scalars
 from jagfuse.capture.tracing.audit.trace import Trace
 from jagfuse.capture.tracing.session import Session
@@ -56,10 +56,18 @@ def audit(tracer: Tracer, module: fx.GraphModule) -> None:
     is_unchecked = bool(retry.written_inputs(module)) and not retry.may_retry(module, True)
     if session.packed_sites and (is_unchecked or packing.changes_a_container(tracer.output, session.packing)):
         _leave(tracer, session.packed_sites, Declined("the function may change a list argument by another name"))
+    if tracer.finished and (loss := weighing.loses_to_eager(trace, _packed_tensors(tracer))):
+        session.handovers.choose_loops(tracer.finished)
+        _leave(tracer, tracer.finished, loss)
     if cause := book.reach.flag(module):
         reason = "only some rows are kept, and it is not known whether they use each tensor that needs a gradient"
         sites = {site for each in tensors_in(fake(cause)) for site in book.copies.sites(each)}
         _leave(tracer, sites, Declined(reason, "`torch.stack` the results, and pick from that"))
+
+
+def _packed_tensors(tracer: Tracer) -> list[Any]:
+    inputs = tracer.output.graphargs
+    return [each.fake_tensor for each in inputs if each.is_tensor and hasattr(each.example, lists.ITEMS)]
 
 
 def _leave(tracer: Tracer, sites: Iterable[Site], declined: Declined) -> NoReturn:

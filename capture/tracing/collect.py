@@ -12,9 +12,11 @@ from torch._dynamo.variables import (
     UserDefinedObjectVariable,
     VariableTracker,
 )
+from torch._dynamo.variables.lists import SizeVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from jagfuse.capture.entry import objects
+from jagfuse.capture.entry.lists import KINDS
 from jagfuse.capture.tracing import rows, values
 from jagfuse.capture.tracing.audit import overlap
 from jagfuse.capture.tracing.audit.doubts import UNKNOWN, Trait
@@ -71,7 +73,7 @@ class Collector:
             if not self._scope.has_made(item):
                 raise Declined("the loop collects one list, dict or object many times")
             ledger().containers.note_collected(item)
-        if kind not in (tuple, list, dict):
+        if kind not in KINDS.values():
             kind, cls = object, VariableTracker.build(values.translator(), kind, item.cls_source)
         fields = tuple(map(self._collect, parts.values()))
         return rows.Records(kind, fields, lambda each: wrap(each, [self._site]), tuple(parts), cls=cls)
@@ -150,7 +152,9 @@ def _fields_of(item: Any) -> dict[Any, Value] | None:
     if type(item) is ConstDictVariable:
         return {key.vt.as_python_constant(): value for key, value in item.items.items()} or None
     is_instance = isinstance(item, UserDefinedObjectVariable)
-    if type(item) in (TupleVariable, ListVariable) or (is_instance and objects.is_named_tuple(item.python_type())):
+    if type(item) in (TupleVariable, ListVariable, SizeVariable) or (
+        is_instance and objects.is_named_tuple(item.python_type())
+    ):
         return dict(enumerate(item.items)) or None
     if is_instance and objects.is_plain_class(item.python_type()) and item.source is None:
         found = values.attributes(item)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo.variables import ConstDictVariable, ListVariable, TupleVariable
 from torch._dynamo.variables.base import ValueMutationNew
+from torch._dynamo.variables.lists import SizeVariable
 
 from jagfuse.capture.entry import objects
 from jagfuse.capture.tracing import values
@@ -292,6 +293,8 @@ class Records(RowSequence):
         items = [self.wrap(item) for item in items]
         if self.kind is object:
             return values.inline(objects.build, self.cls, self.keys, items)
+        if self.kind is torch.Size:
+            return SizeVariable(items)
         if self.kind is dict:
             return ConstDictVariable(
                 dict(zip(map(values.variable, self.keys), items, strict=True)), mutation_type=ValueMutationNew()

@@ -98,10 +98,12 @@ def find_unread(steps: Sequence[Step], used: Collection[Tensor]) -> None:
     """Clears `is_read_whole` where some elements of a step's result may reach neither `used` nor a write or a test."""
     around, inside = _scopes(steps)
     read_in: defaultdict[int, set[Scope]] = defaultdict(set, {id(tensor): {()} for tensor in used})
+    live = set(map(memory, used))
     for step in reversed(steps):
         own, results = around[step], tensors_in(step.result)
         is_read = any(scope == own[: len(scope)] for result in results for scope in read_in[id(result)])
-        step.is_read_whole = is_read or step.writes or step.op is row_loop.when
+        step.is_read_whole = is_read or (step.writes and memory(step.result) in live) or step.op is row_loop.when
+        live.update(map(memory, tensors_in((step.args, step.kwargs)) if step.is_read_whole else ()))
         if step.is_read_whole and step.op is not row_loop.last:
             for operand, closed in _operands(step, tensors_in):
                 if _packet(step) not in _READ_A_PART or operand is not step.args[0]:

@@ -185,3 +185,15 @@ def test_a_use_that_passes_no_gradient_keeps_no_row(name):
 
     assert all(each is None or each.isfinite().all() for each in observe(function, arguments())[2])
     assert_batched(function, arguments())
+
+
+@pytest.mark.falls_back
+def test_a_bad_index_raises_though_its_row_is_only_written_and_dropped():
+    def function(table, ids):
+        for own in ids:
+            row = F.embedding(own, table)
+            row -= 1
+        return table.sum()
+
+    with pytest.raises(IndexError):
+        torch.compile(function, backend="jagfuse")(torch.randn(3, 2), torch.tensor([[0, 1], [2, 3]]))

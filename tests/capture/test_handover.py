@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 from capture_support import cases
-from support import assert_same, observe, ragged
+from support import assert_left, assert_same, observe, ragged
 from torch._dynamo.utils import counters
 
 import jagfuse
@@ -159,3 +159,28 @@ def test_a_list_that_cannot_be_packed_is_reported():
     report = jagfuse.explain(lambda items: sum(item.sum() for item in items), items)
     assert [finding.reason for finding in report.declined] == ["the items of the list cannot be packed into tensors"]
     assert not report.stages
+
+
+def test_a_loop_that_ignores_its_index_is_batched_once_its_length_changes():
+    compiled = torch.compile(lambda x: torch.stack([x.sum(0) * 2 for _ in range(len(x))]), backend="jagfuse")
+    assert [bool(jagfuse.explain(compiled, torch.ones(size, 2)).rewrites) for size in (3, 4)] == [False, True]
+
+
+def test_large_items_are_not_packed_for_a_loop_that_does_little():
+    def function(items):
+        return torch.stack([item.sum(0) for item in items])
+
+    compiled = torch.compile(function, backend="jagfuse")
+    for width, is_batched in ((4, True), (8, True), (2**17, False)):
+        items = [torch.ones(1 + place, width) for place in range(3)]
+        assert_same(compiled(items), function(items))
+        report = jagfuse.explain(compiled, items)
+        assert bool(report.rewrites) == is_batched != any("to pack them" in each.reason for each in report.declined)
+
+
+def test_a_large_argument_is_not_copied_for_a_few_writes():
+    def function(cache, places):
+        for i, place in enumerate(places):
+            cache[i, place] = 1
+
+    assert_left(function, (torch.zeros(3, 2**17), torch.tensor([1, 5, 2])), "writes a large argument")

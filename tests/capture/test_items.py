@@ -125,6 +125,11 @@ def ragged_results_of_an_inner_loop(values, lengths):
 
 
 @batched
+def shapes(values, lengths):
+    return [shape.numel() for shape in [row.shape for row in rows_of(values, lengths)]]
+
+
+@batched
 def square_results(values, lengths):
     return [row @ row.T for row in rows_of(values, lengths) if len(row) > 1]
 

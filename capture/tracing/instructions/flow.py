@@ -18,7 +18,7 @@ from jagfuse.capture.tracing import calls, values
 from jagfuse.capture.tracing.bytecode import flow_of
 from jagfuse.capture.tracing.calls import numbers
 from jagfuse.capture.tracing.context import Context
-from jagfuse.capture.tracing.handover import MAX_UNROLLED_ITEMS
+from jagfuse.capture.tracing.handover import MAX_UNROLLED_ITEMS, MAX_UNROLLED_ROWS
 from jagfuse.capture.tracing.instructions.table import NotOverRows, handles, is_rows, replace, top
 from jagfuse.capture.tracing.rows import Range
 from jagfuse.capture.tracing.scopes import Loop, State, Variables
@@ -73,14 +73,20 @@ def _for_iter(context: Context, tx: Any, place: int) -> bool | None:
         replace(tx, 1, iterator.derived(rest))
     counts_only = not is_first_row and isinstance(content, Range) and not row_loop.is_data_dependent(example(count))
     target = tx.instructions[place + 1]
-    if counts_only and target.opname == "STORE_FAST" and not flow.live(place + 2, [target.argval], place):
+    shape = flow.loop(place + 1, place, flow.target(place))
+    ignores_the_index = target.opname == "STORE_FAST" and not flow.live(place + 2, [target.argval], place)
+    if counts_only and not context.scopes and (type(count) is not int or (ignores_the_index and not shape.carried)):
+        # However its index is used, a loop to the size of a batch is over rows.
+        limit = MAX_UNROLLED_ITEMS if type(count) is int else MAX_UNROLLED_ROWS
+        counts_only = not context.session.handovers.follows_the_batch(context.site().where, example(count), limit)
+    if counts_only and ignores_the_index:
         raise NotOverRows(context.site(), iterator.sites)
     if not has_begun:
         context.note_loop(iterator.sites, count)
     loop = context.open_loop(tx, context.site(), 1 if is_first_row else count, not counts_only, SUMMARY)
     loop.sources, loop.is_first_row = iterator.sites, is_first_row
     loop.list_reads |= {id(source): math.inf for source, _ in iterator.reads}
-    context.enter_variables(loop, flow.loop(place + 1, place, flow.target(place)), place)
+    context.enter_variables(loop, shape, place)
     tx.push(wrap(content.item(0) if is_first_row else context.item(loop, content), iterator.sites))
     return True
 
