@@ -34,8 +34,8 @@ class Stretch:
     start: int
     ends: frozenset[int]
     """Where the statements after them begin."""
-    unwatched: int | None = None
-    """From here Dynamo is off, or it would compile each function that a loop calls, for each length of row."""
+    unwatched: frozenset[int] = frozenset()
+    """From these Dynamo is off, or it would compile each function that a loop calls, for each length of row."""
     watched: frozenset[int] = frozenset()
     """From these it is on again."""
 
@@ -136,7 +136,7 @@ def _additions(stretch: Stretch) -> dict[int, list[Instruction]]:
         return [*switch(_constant(None)), *onward, create_instruction("RETURN_VALUE")]
 
     additions = {place: switch([create_instruction("LOAD_FAST", argval=_CALLBACK)]) for place in stretch.watched}
-    additions |= {} if stretch.unwatched is None else {stretch.unwatched: switch(_constant(None))}
+    additions |= {place: switch(_constant(None)) for place in stretch.unwatched}
     return additions | {place: leave(place) for place in stretch.ends}
 
 

@@ -46,8 +46,8 @@ def audit(tracer: Tracer, module: fx.GraphModule) -> None:
             Declined("a dict, a list or an object that is an item of rows is changed", "make a new one"),
         )
     if book.numpy_scalars.can_be_told(trace):
-        session.handovers.choose_loops(book.numpy_scalars.sites)  # Stock Dynamo has the wrong types too.
-        _leave(tracer, book.numpy_scalars.sites, Declined(*numpy_scalars.SHOWS))
+        sites = session.handovers.choose_loops(book.numpy_scalars.sites)  # Stock Dynamo has the wrong types too.
+        _leave(tracer, sites, Declined(*numpy_scalars.SHOWS))
     if (tensor := book.modes.has_lost_history(trace)) is not None:
         reason = "a tensor that is only passed on under `no_grad` keeps its history, which is used later"
         _leave(tracer, book.copies.sites(tensor), Declined(reason, "`.detach()` it, or pass it on with gradients on"))
@@ -56,9 +56,8 @@ def audit(tracer: Tracer, module: fx.GraphModule) -> None:
     is_unchecked = bool(retry.written_inputs(module)) and not retry.may_retry(module, True)
     if session.packed_sites and (is_unchecked or packing.changes_a_container(tracer.output, session.packing)):
         _leave(tracer, session.packed_sites, Declined("the function may change a list argument by another name"))
-    if tracer.finished and (loss := weighing.loses_to_eager(trace, _packed_tensors(tracer))):
-        session.handovers.choose_loops(tracer.finished)
-        _leave(tracer, tracer.finished, loss)
+    if tracer.finished and (loss := weighing.loses_to_eager(trace, _packed_tensors(tracer), session.packed_sites)):
+        _leave(tracer, session.handovers.choose_loops(loss[0]), loss[1])
     if cause := book.reach.flag(module):
         reason = "only some rows are kept, and it is not known whether they use each tensor that needs a gradient"
         sites = {site for each in tensors_in(fake(cause)) for site in book.copies.sites(each)}

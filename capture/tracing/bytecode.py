@@ -150,26 +150,34 @@ class Flow:
         return has_begun and place not in _reach(self._edges(place), self._edges)
 
     def statements_after(self, start: int, place: int) -> frozenset[int]:
-        """The first statements that can be reached from `start`, and from which `place` cannot."""
+        """The first statements that can be reached from `start`, and from which `place` cannot.
+
+        One that only joins up a list which the function has built, such as `return torch.stack(out)`, is passed over.
+        """
+        lists = {self._names(at + 1, _STORES) for at in range(self.end - 1) if self._makes_a_list(at)} - {None}
 
         @functools.cache
         def is_after(at: int) -> bool:
-            return self.begins_a_statement(at) and place not in _reach([at], self._edges)
+            if not self.begins_a_statement(at) or place in _reach([at], self._edges):
+                return False
+            return self.loops_in_statement(at) or lists.isdisjoint(
+                self._names(each, _LOADS) for each in self._statement(at)
+            )
 
         return frozenset(filter(is_after, _reach([start], lambda at: [] if is_after(at) else self._edges(at))))
 
-    def iteration_at(self, place: int) -> tuple[int, frozenset[int]]:
+    def iteration_at(self, place: int) -> tuple[frozenset[int], frozenset[int]]:
         """For the loop or the comprehension that is under way at `place`: where it begins, and where it is over."""
         first = next((at for at in range(place, 0, -1) if self.instructions[at].opname == "GET_ITER"), None)
         if first is None or self.instructions[place].opname == "COMPARE_OP":  # a `while` loop
-            return place, frozenset()
+            return frozenset([place]), frozenset()
 
         def is_over(at: int) -> bool:
             # Nothing may come between the two instructions of a call.
             return at != self.end and self._depths[at] < self._depths[first] and self.instructions[at].opname != "CALL"
 
         reached = _reach(self._successors(place), lambda at: [] if is_over(at) else self._successors(at))
-        return first, frozenset(filter(is_over, reached))
+        return frozenset([first]), frozenset(filter(is_over, reached))
 
     def loop_around(self, place: int) -> int | None:
         """The head of the innermost `for` loop that `place` is in."""
@@ -180,9 +188,19 @@ class Flow:
         """Whether an inlined comprehension puts a cell of its own in the place of one of the function's."""
         return any(each.opname == "LOAD_FAST_AND_CLEAR" and each.argval in cells for each in self.instructions)
 
-    def loops_before_next_statement(self, place: int) -> bool:
-        reached = _reach([place], lambda at: self._successors(at) if self._depths.get(at) or at == place else [])
-        return any(at != self.end and self.instructions[at].opname == "GET_ITER" for at in reached)
+    def _statement(self, place: int) -> set[int]:
+        """The instructions from `place` on, until the stack is empty."""
+        return _reach([place], lambda at: [each for each in self._successors(at) if self._depths.get(each)]) - {
+            self.end
+        }
+
+    def loops_in_statement(self, place: int) -> bool:
+        return any(self.instructions[at].opname == "GET_ITER" for at in self._statement(place))
+
+    def _makes_a_list(self, place: int) -> bool:
+        """Whether it is `[]`, or the end of a comprehension, which differs from one Python to the next."""
+        recent = [each.opname for each in self.instructions[max(place - 2, 0) : place + 1]]
+        return recent[-1] == "BUILD_LIST" or "END_FOR" in recent[:-1] or recent == ["GET_ITER", "PRECALL", "CALL"]
 
     def plain_return(self) -> int:
         """An instruction that returns the top of the stack."""

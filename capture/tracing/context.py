@@ -114,7 +114,9 @@ class Context(Control):
             self.hand_over()
 
     def note_loop(self, sources: Iterable[Site], count: Value) -> None:
-        if not self.scopes:
+        if self.scopes:
+            self.session.handovers.note_inner_loop(self.loops[0].site, sources)
+        else:
             self.session.handovers.note_loop(
                 values.translator(), self.site(), sources, example(count), bool(self.finished)
             )

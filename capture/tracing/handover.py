@@ -7,7 +7,7 @@ still unrolled, as by stock Dynamo, unless that breaks the graph.
 
 import inspect
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -38,6 +38,8 @@ class _Loop:
     is_long: bool
     is_reported_later: bool
     """Whether it is in a function that will be compiled as a frame of its own."""
+    inner_sources: set[Site] = field(default_factory=set)
+    """Where the rows of the loops within it come from."""
 
 
 class Handovers:
@@ -67,7 +69,7 @@ class Handovers:
 
     def visit(self, root: Any, has_lifted: bool) -> Stretch | None:
         """Notes where the frame's own translator is, and gives what is to run as Python from there."""
-        if root.stack or root.block_stack:
+        if root.stack or root.block_stack or root.is_tracing_resume_prologue:
             return None
         self._trail[root.instruction_pointer] = None
         self._before_rows = self._before_rows if has_lifted else len(self._trail)
@@ -94,6 +96,10 @@ class Handovers:
             frozenset([site, *sources]), stretch, statement, is_long, is_plain_call and not _is_own(tx)
         )
 
+    def note_inner_loop(self, outermost: Site, sources: Iterable[Site]) -> None:
+        if outermost in self._loops:
+            self._loops[outermost].inner_sources.update(sources)
+
     def forget(self, site: Site) -> None:
         """The loop has turned out not to be over rows."""
         self._loops.pop(site, None)
@@ -103,10 +109,18 @@ class Handovers:
         stretch = self._stretch(tx, has_batched, is_loop)
         return stretch is not None and self._choose(stretch)
 
-    def choose_loops(self, sites: Iterable[Site]) -> None:
-        """However few their rows are."""
-        for site in self.loops_over(sites):
-            self._choose(self._loops[site].stretch)
+    def choose_loops(self, sites: Iterable[Site]) -> set[Site]:
+        """Hands over, as one and however few their rows, the loops at `sites` or over what those make. Gives them."""
+        found, chosen = set(sites), list[Stretch]()
+        for site, loop in self._loops.items():
+            if not found.isdisjoint(loop.sites | loop.inner_sources):
+                found.add(site)
+                chosen.append(loop.stretch)
+        if chosen:
+            unwatched, watched = zip(*((each.unwatched, each.watched) for each in chosen), strict=True)
+            start, ends = chosen[0].start, chosen[-1].ends
+            self._chosen[start] = Stretch(start, ends, frozenset().union(*unwatched), frozenset().union(*watched))
+        return found
 
     def choose_broken(self, root: Any) -> bool:
         """The graph breaks here. Says whether that is in a refused loop, which the next trace will hand over."""
@@ -123,7 +137,9 @@ class Handovers:
         """Unless a loop has been batched, it starts where rows were first made: a graph of that alone only costs."""
         root = tx.output.root_tx
         flow, place = flow_of(root), root.instruction_pointer - 1
-        must_compile = root.one_graph or root.error_on_graph_break or tx.error_on_graph_break
+        must_compile = (
+            root.is_tracing_resume_prologue or root.one_graph or root.error_on_graph_break or tx.error_on_graph_break
+        )
         trail = list(self._trail)[: None if has_batched else self._before_rows]
         if must_compile or not self._is_allowed or flow.hides_a_cell(root.f_code.co_cellvars):
             return None

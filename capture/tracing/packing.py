@@ -19,6 +19,7 @@ from torch._dynamo.variables import ConstDictVariable, ListVariable, UserDefined
 
 from jagfuse.capture.entry import lists
 from jagfuse.capture.entry.lists import HIDDEN
+from jagfuse.capture.records import skip_code
 from jagfuse.capture.tracing import rows, values
 from jagfuse.capture.tracing.audit.doubts import UNKNOWN, Trait
 from jagfuse.capture.tracing.audit.ledger import ledger
@@ -41,11 +42,10 @@ class PackedList:
     path: Path
     site: Site
     layout: lists.Layout = lists.NEW
-    is_wanted: bool = True
 
     def pack(self, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
         """The layout as text, for Dynamo to guard on, and then the tensors."""
-        items: Any = _follow(self.path, arguments) if self.is_wanted else None
+        items: Any = _follow(self.path, arguments)
         if type(items) not in (list, tuple):
             return ("",)
         layout, tensors = lists.pack(items, self.layout)
@@ -70,8 +70,24 @@ class Packing:
     code: Any = None
     """The function's code with the hidden argument, once something is packed."""
 
-    def pack(self, arguments: Mapping[str, Any]) -> list[tuple[Any, ...]]:
-        return [each.pack(arguments) for each in self.lists.values()]
+    def pack(self, arguments: Mapping[str, Any]) -> "Packed":
+        return Packed(self, arguments)
+
+
+class Packed:
+    """The hidden argument. A list is packed when a guard first asks for it, so not for code that has no use for it."""
+
+    def __init__(self, packing: Packing, arguments: Mapping[str, Any]) -> None:
+        self._packing, self._arguments = packing, arguments
+        self.done: dict[int, tuple[Any, ...]] = {}
+
+    def __getitem__(self, place: int) -> tuple[Any, ...]:
+        if place not in self.done:
+            self.done[place] = [*self._packing.lists.values()][place].pack(self._arguments)
+        return self.done[place]
+
+
+skip_code(Packed.__getitem__.__code__)
 
 
 def _path(source: str) -> Path | None:
@@ -123,7 +139,7 @@ def request_packing(session: Session, output: Any, sequence: Any, site: Site, be
         return
     packing.lists[name] = candidate
     if HIDDEN in arguments:
-        arguments[HIDDEN].append(packed)
+        arguments[HIDDEN].done[len(packing.lists) - 1] = packed
     else:
         session.wants_packing = True
     session.restart(output)
@@ -138,10 +154,9 @@ def packed_variable(session: Session, tx: Any, source: Any) -> RowsVariable | No
         return None
     place = list(packing.lists).index(source.name)
     record = GetItemSource(LocalSource(HIDDEN, is_input=True), place)
-    parts = (
-        VariableTracker.build(tx, part, GetItemSource(record, at)).realize()
-        for at, part in enumerate(arguments[HIDDEN][place])
-    )
+    with values.outside_trace():
+        packed = arguments[HIDDEN][place]
+    parts = (VariableTracker.build(tx, part, GetItemSource(record, at)).realize() for at, part in enumerate(packed))
     if not (text := next(parts).as_python_constant()):
         return None
     is_list, layout = ast.literal_eval(text)
@@ -202,7 +217,7 @@ def _rows_of_tensors(
 
 def changes_a_container(output: Any, packing: Packing) -> bool:
     """Whether the frame changes a container of the caller's, which may be a packed list or one of its items."""
-    leaves = [leaf for packed in output.root_tx.f_locals[HIDDEN] for leaf in packed]
+    leaves = [leaf for packed in output.root_tx.f_locals[HIDDEN].done.values() for leaf in packed]
     kinds = {list, *(leaf for leaf in leaves if isinstance(leaf, type))}
     kinds |= {dict for each in packing.lists.values() if "'dict'" in repr(each.layout)}
     changed = [each for each in output.side_effects._get_modified_vars() if each.source is not None]

@@ -5,38 +5,46 @@ and to be written back. Where rows are large and a loop does little with them, e
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, sym_max
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from jagfuse.capture.tracing.audit.trace import Trace, write_targets
+from jagfuse.capture.tracing.audit.trace import Scopes, Trace, write_targets
+from jagfuse.capture.tracing.sites import Site
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.row_loop import is_data_dependent
 from jagfuse.ir.symbols import fake, memory
 
 # On a CPU, one eager call costs about as much as to copy this many bytes: 2 microseconds, at 8 GB a second.
 BYTES_PER_CALL = 16384
 # What a loop is taken to run for, if that depends on data.
-USUAL_LENGTH = 8
-# Copies below this size are not weighed: at most a tenth of a millisecond is at stake.
-MIN_BYTES = 2**20
+USUAL_LENGTH = 16
+# Batched code costs about as much to enter as eager takes for this many rows.
+FEW_ROWS = 8
+# Smaller copies are not weighed, so that a small example is batched as a real batch would be.
+MIN_BYTES = 2**17
 # To fuse this many operators on a list's items saves as much as it costs to pack them.
 FUSED_TO_PAY = 3
 
 
-def loses_to_eager(trace: Trace, packed: Iterable[Tensor]) -> Declined | None:
-    """It guards on the answer, so that a graph which was compiled for small rows does not take large ones."""
+def loses_to_eager(trace: Trace, packed: Iterable[Tensor], lists: set[Site]) -> tuple[set[Site], Declined] | None:
+    """The loops or the `lists` to leave. It guards, so that a graph compiled for small rows takes no large ones."""
     calls = [node for node in trace.nodes if node.graph in trace.loops and _is_a_call(node)]
-    saved = BYTES_PER_CALL * sum(_runs(node, trace) for node in calls)
-    targets = {memory(fake(trace.source(target))) for node in calls for target in write_targets(node)}
-    written = [each for each in map(fake, trace.graph.find_nodes(op="placeholder")) if memory(each) in targets]
-    if _outweighs(2 * _bytes(written), saved):
-        return Declined("the loop writes a large argument, and to copy that would cost more than batching saves")
+    by_scope = Counter(trace.scopes[node] for node in calls).items()
+    saved = BYTES_PER_CALL * sum(count * sym_max(_runs(scopes, trace) - FEW_ROWS, 0) for scopes, count in by_scope)
+    inputs = {memory(each): each for each in tensors_in([*map(fake, trace.graph.find_nodes(op="placeholder"))])}
+    writes = {(memory(trace.value(each)), node.graph) for node in calls for each in write_targets(node)}
+    writes = {(key, body) for key, body in writes if key in inputs}
+    if _outweighs(2 * _bytes(inputs[key] for key in dict(writes)), saved):
+        sites = {origin.site for _, body in writes for origin in trace.loops[body].meta["origins"]}
+        return sites, Declined("the loop writes a large argument, and to copy that would cost more than batching saves")
     if sum(map(_computes_ragged_items, calls)) < FUSED_TO_PAY and _outweighs(_bytes(packed), saved):
-        return Declined("the items of the list are large, and to pack them would cost more than batching saves")
+        return lists, Declined("the list has few or large items, and to pack them would cost more than batching saves")
     return None
 
 
@@ -54,8 +62,8 @@ def _is_a_call(node: fx.Node) -> bool:
     return makes_a_tensor or node.target in (body_ops.assign, body_ops.item)
 
 
-def _runs(node: fx.Node, trace: Trace) -> Any:
-    counts = [trace.value(scope.args[0]) for scope in trace.scopes[node] if scope.target is row_loop.each]
+def _runs(scopes: Scopes, trace: Trace) -> Any:
+    counts = [trace.value(scope.args[0]) for scope in scopes if scope.target is row_loop.each]
     return math.prod(USUAL_LENGTH if is_data_dependent(count) else count for count in counts)
 
 

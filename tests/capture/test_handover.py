@@ -1,6 +1,7 @@
 """A refused loop runs as Python between compiled graphs. It is not unrolled, and other loops stay batched."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support import assert_left, assert_same, observe, ragged
 from torch._dynamo.utils import counters
 
 import jagfuse
+from jagfuse.capture.entry import lists
 
 FUNCTIONS, case = cases()
 SEEN = []
@@ -184,3 +186,11 @@ def test_a_large_argument_is_not_copied_for_a_few_writes():
             cache[i, place] = 1
 
     assert_left(function, (torch.zeros(3, 2**17), torch.tensor([1, 5, 2])), "writes a large argument")
+
+
+def test_a_list_is_not_packed_for_a_loop_that_runs_as_python():
+    compiled = torch.compile(lambda items: [noted(item) for item in items], backend="jagfuse")
+    items = [torch.ones(1 + place, 2) for place in range(20)]
+    compiled(items)
+    with mock.patch.object(lists, "pack", None):
+        assert len(compiled(items)) == 20

@@ -213,7 +213,7 @@ def _load_list(context: Context, tx: Any, place: int) -> None:
     """What ran as Python may have left a list with an item for each row. Only a loop has a use for it packed."""
     if tx.parent is None and not context.scopes and is_continuation(tx.f_code):
         items = tx.f_locals.get(tx.instructions[place].argval)
-        if type(items) in (list, tuple) and not flow_of(tx).loops_before_next_statement(place):
+        if type(items) in (list, tuple) and not flow_of(tx).loops_in_statement(place):
             context.hand_over_if_long(len(items), MAX_UNROLLED_ITEMS if type(items) is tuple else 0)
 
 
