@@ -150,9 +150,23 @@ def expand(tensor: Tensor, *sizes: Any, size: Sequence[Any] = ()) -> Tensor:
     shape = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes or size
     for dim, (own, wanted) in enumerate(zip(reversed(tensor.shape), reversed(shape), strict=False), 1):
         is_kept = expression(wanted) in (-1, expression(own))
-        if row_loop.is_data_dependent(own) and not is_kept and statically_known_true(own <= 1):
+        if is_at_most_one(own) and not is_kept:
             tensor = narrow(tensor, -dim, 0, 1)
     return tensor.expand(shape)
+
+
+def stretched(tensor: Tensor, other: Tensor) -> Tensor:
+    """`tensor`, as it broadcasts beside `other`. Torch would take a slice such as `x[:1]` to be as long as that."""
+    for dim, (own, wanted) in enumerate(zip(reversed(tensor.shape), reversed(other.shape), strict=False), 1):
+        if is_at_most_one(own) and not (is_at_most_one(wanted) or is_one(wanted)):
+            row_loop.require((own > 0) | (wanted == 0), "an empty slice is broadcast")
+            tensor = tensor.index_select(-dim, torch.zeros(wanted, dtype=torch.long, device=tensor.device))
+    return tensor
+
+
+def is_at_most_one(size: Any) -> bool:
+    """Whether it is 0 in some rows, and 1 in the others."""
+    return row_loop.is_data_dependent(size) and statically_known_true(size <= 1)
 
 
 def logsumexp(input: Tensor, dim: int | list[int], keepdim: bool = False) -> Tensor:

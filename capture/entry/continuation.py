@@ -24,7 +24,7 @@ from torch._dynamo.eval_frame import skip_code
 from jagfuse.capture.entry.lists import HIDDEN
 
 _CALLBACK = "jagfuse_callback"
-"""The first parameter of each part: Dynamo's hook for new frames."""
+"""The last parameter of each part: Dynamo's hook for new frames."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Stretch:
     """From these Dynamo is off, or it would compile each function that a loop calls, for each length of row."""
     watched: frozenset[int] = frozenset()
     """From these it is on again."""
+    unused_lists: frozenset[str] = frozenset()
+    """Any list among these is empty, and unused by the end. The rest makes its own, for its loops to collect in."""
 
 
 class _Onward(NamedTuple):
@@ -68,8 +70,9 @@ def runner(code: types.CodeType, namespace: dict[str, Any], stretch: Stretch) ->
             for _ in range(2):
                 place, variables = result
                 bound = tuple(filter(variables.__contains__, names))
-                part = types.FunctionType(parts(place, bound), namespace, None, None, cells)
-                arguments = [callback if place == stretch.start else None, *map(variables.get, bound)]
+                fresh = tuple(name for name in stretch.unused_lists if type(variables.get(name)) is list)
+                part = types.FunctionType(parts(place, bound, fresh), namespace, None, None, cells)
+                arguments = [*map(variables.get, bound), callback if place == stretch.start else None]
                 set_eval_frame(callback)
                 result = part(*arguments)
                 set_eval_frame(None)
@@ -97,17 +100,22 @@ def _constant(value: Any) -> list[Instruction]:
     return [create_instruction("LOAD_CONST", argval=value)]
 
 
-def _part(code: types.CodeType, stretch: Stretch, start: int, parameters: tuple[str, ...]) -> types.CodeType:
+def _part(
+    code: types.CodeType, stretch: Stretch, start: int, parameters: tuple[str, ...], fresh: tuple[str, ...]
+) -> types.CodeType:
     cells, is_python = cells_of(code), start == stretch.start
 
     def cut(instructions: list[Instruction], options: dict[str, Any]) -> None:
         first = instructions[start]
         head = [create_instruction("COPY_FREE_VARS", arg=len(cells))] if cells else []
-        head += [create_instruction("RESUME", arg=0), assembler.create_jump_absolute(first)]
+        head.append(create_instruction("RESUME", arg=0))
+        for name in () if is_python else fresh:
+            head += [create_instruction("BUILD_LIST", arg=0), create_instruction("STORE_FAST", argval=name)]
+        head.append(assembler.create_jump_absolute(first))
         for instruction in head:
             instruction.positions = first.positions
         instructions[:] = remove_dead_code([*head, *_with(_additions(stretch) if is_python else {}, instructions)])
-        names = dict.fromkeys([_CALLBACK, *parameters, *(name for name in code.co_varnames if name not in cells)])
+        names = dict.fromkeys([*parameters, _CALLBACK, *(name for name in code.co_varnames if name not in cells)])
         names.pop(HIDDEN, None)
         options |= {
             "co_varnames": tuple(names),

@@ -83,6 +83,8 @@ class _Packer:
             return self._sequences(items, kind, before, depth)
         if kind is dict:
             return self._records("dict", items, before, depth)
+        if len(items) > 1 and items[0] is items[-1]:  # One object for all rows is a setting, and may be vast.
+            return OTHER
         self.leaves.append(kind)
         if objects.is_named_tuple(kind):
             layout = self._records("object", [dict(enumerate(item)) for item in items], before, depth)
@@ -111,7 +113,7 @@ class _Packer:
             layout, self.leaves[-2:] = ("numbers",), [self.leaves[-2].view(len(members), -1)]
         return OTHER if layout == OTHER else ("groups", kind.__name__, layout)
 
-    def _records(self, name: str, items: Sequence[dict[Any, Any]], before: Layout, depth: int) -> Layout:
+    def _records(self, name: str, items: Sequence[Any], before: Layout, depth: int) -> Layout:
         keys, *different = set(map(tuple, items))
         if different or any(type(key) not in (str, int) for key in keys):
             return OTHER

@@ -44,9 +44,8 @@ def _unpack(layout: Layout, leaves: Iterator[Any]) -> Sequence[Any]:
         records = zip(*[_unpack(field, leaves) for field in details[1]], strict=True)
         if cls is not None:
             return [objects.build(cls, details[0], record) for record in records]
-        return [
-            dict(zip(details[0], record, strict=True)) if name == "dict" else KINDS[name](record) for record in records
-        ]
+        kind: Any = KINDS[name]
+        return [dict(zip(details[0], record, strict=True)) if kind is dict else kind(record) for record in records]
     if name in ("stacked", "pieces"):
         return _tensors(leaves, *details)
     if name == "shaped":

@@ -65,8 +65,9 @@ def audit(tracer: Tracer, module: fx.GraphModule) -> None:
 
 
 def _packed_tensors(tracer: Tracer) -> list[Any]:
-    inputs = tracer.output.graphargs
-    return [each.fake_tensor for each in inputs if each.is_tensor and hasattr(each.example, lists.ITEMS)]
+    """The fakes of those that the graph uses, and the others as they are."""
+    fakes = {id(each.example): each.fake_tensor for each in tracer.output.graphargs if each.is_tensor}
+    return [fakes.get(id(leaf), leaf) for leaf in packing.leaves(tracer.output) if hasattr(leaf, lists.ITEMS)]
 
 
 def _leave(tracer: Tracer, sites: Iterable[Site], declined: Declined) -> NoReturn:

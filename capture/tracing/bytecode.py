@@ -11,6 +11,7 @@ _RAISES = ("RAISE_VARARGS", "RERAISE")
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP")
 _STORES = ("STORE_FAST", "STORE_DEREF")
 _LOADS = ("LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_CLOSURE", "DELETE_FAST")
+_MOVES = ("STORE_FAST", "SWAP", "BUILD_TUPLE", "UNPACK_SEQUENCE", "LOAD_CONST")
 _PADDING = ("NOP", "EXTENDED_ARG", "TO_BOOL", "CACHE")
 
 
@@ -187,6 +188,18 @@ class Flow:
     def hides_a_cell(self, cells: Sequence[str]) -> bool:
         """Whether an inlined comprehension puts a cell of its own in the place of one of the function's."""
         return any(each.opname == "LOAD_FAST_AND_CLEAR" and each.argval in cells for each in self.instructions)
+
+    def unused_lists(self, ends: frozenset[int]) -> frozenset[str]:
+        """The variables that are only ever set to `[]` or a constant, and that are not read before any of `ends`."""
+        found, others = set[Any](), set[Any]()
+        for start in (at for at, depth in self._depths.items() if depth == 0 and at != self.end):
+            statement = [self.instructions[at] for at in self._statement(start)]
+            is_plain = all(each.opname in _MOVES or (each.opname, each.arg) == ("BUILD_LIST", 0) for each in statement)
+            found |= {each.argval for each in statement if each.opname == "STORE_FAST" and is_plain}
+            others |= {each.argval for each in statement if each.opname in _STORES and not is_plain}
+        loads = (at for at in range(self.end) if self._names(at, _LOADS) in found - others)
+        read = {self._names(at, _LOADS) for at in loads if not ends.isdisjoint(_reach(self._edges(at), self._edges))}
+        return frozenset(found - others - read)
 
     def _statement(self, place: int) -> set[int]:
         """The instructions from `place` on, until the stack is empty."""

@@ -7,7 +7,7 @@ still unrolled, as by stock Dynamo, unless that breaks the graph.
 
 import inspect
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -92,9 +92,10 @@ class Handovers:
         is_long = self.follows_the_batch(site.where, count, MAX_UNROLLED_ROWS)
         is_plain_call = tx.output.is_root_tracer() and not tx.f_code.co_flags & inspect.CO_GENERATOR
         statement = self._statement(tx.output.root_tx, self._trail)
-        self._loops[site] = _Loop(
-            frozenset([site, *sources]), stretch, statement, is_long, is_plain_call and not _is_own(tx)
-        )
+        # A function may be called from several statements. The first is handed over, and the rest is another frame.
+        if site not in self._loops or statement <= self._loops[site].statement:
+            is_reported_later = is_plain_call and not _is_own(tx)
+            self._loops[site] = _Loop(frozenset([site, *sources]), stretch, statement, is_long, is_reported_later)
 
     def note_inner_loop(self, outermost: Site, sources: Iterable[Site]) -> None:
         if outermost in self._loops:
@@ -118,8 +119,8 @@ class Handovers:
                 chosen.append(loop.stretch)
         if chosen:
             unwatched, watched = zip(*((each.unwatched, each.watched) for each in chosen), strict=True)
-            start, ends = chosen[0].start, chosen[-1].ends
-            self._chosen[start] = Stretch(start, ends, frozenset().union(*unwatched), frozenset().union(*watched))
+            switches = {"unwatched": frozenset().union(*unwatched), "watched": frozenset().union(*watched)}
+            self._chosen[chosen[0].start] = replace(chosen[-1], start=chosen[0].start, **switches)  # type: ignore[arg-type]
         return found
 
     def choose_broken(self, root: Any) -> bool:
@@ -146,7 +147,8 @@ class Handovers:
         if (start := self._statement(root, trail)) is None:
             return None
         ends = flow.statements_after(start, place)
-        return Stretch(start, ends, *flow.iteration_at(place)) if is_loop and _is_own(tx) else Stretch(start, ends)
+        unwatched, watched = flow.iteration_at(place) if is_loop and _is_own(tx) else (frozenset[int](),) * 2
+        return Stretch(start, ends, unwatched, watched, flow.unused_lists(ends).difference(root.f_locals))
 
     @staticmethod
     def _statement(root: Any, trail: Iterable[int]) -> Any:

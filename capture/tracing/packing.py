@@ -119,7 +119,7 @@ def _follow(path: Path, arguments: Mapping[str, Any]) -> Any:
 
 def is_data_argument(sequence: Any, arguments: Mapping[str, Any]) -> bool:
     """Whether a list comes from the caller, and holds neither layers nor names."""
-    items = (path := _path(sequence.source.name)) and _follow(path, arguments)
+    items: Any = (path := _path(sequence.source.name)) and _follow(path, arguments)
     return type(items) in (list, tuple) and bool(items) and not (callable(items[0]) or isinstance(items[0], str))
 
 
@@ -215,10 +215,15 @@ def _rows_of_tensors(
     return content
 
 
+def leaves(output: Any) -> list[Any]:
+    """All that has been packed for the call that is being traced."""
+    hidden = output.root_tx.f_locals.get(HIDDEN)
+    return [] if hidden is None else [leaf for packed in hidden.done.values() for leaf in packed]
+
+
 def changes_a_container(output: Any, packing: Packing) -> bool:
     """Whether the frame changes a container of the caller's, which may be a packed list or one of its items."""
-    leaves = [leaf for packed in output.root_tx.f_locals[HIDDEN].done.values() for leaf in packed]
-    kinds = {list, *(leaf for leaf in leaves if isinstance(leaf, type))}
+    kinds = {list, *(leaf for leaf in leaves(output) if isinstance(leaf, type))}
     kinds |= {dict for each in packing.lists.values() if "'dict'" in repr(each.layout)}
     changed = [each for each in output.side_effects._get_modified_vars() if each.source is not None]
     containers = ListVariable | ConstDictVariable | UserDefinedObjectVariable

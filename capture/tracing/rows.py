@@ -233,17 +233,18 @@ class ArrayRows(RowSequence):
 
     tensor: Value
     site: Site
+    is_whole: bool = True
 
     def count(self) -> Value:
         return size(self.tensor)
 
     def item(self, index: Value) -> Any:
         row = call(body_ops.subscript, self.tensor, index)
-        if example(row).dim():
-            return replace(self, tensor=row)
-        if example(row).dtype == torch.int32:  # So that no sum of them wraps in NumPy.
+        if self.is_whole and example(row).dtype == torch.int32:  # So that no sum of them wraps in NumPy.
             reach = method(method(method(self.tensor, "double"), "abs"), "sum")
             call(row_loop.require, call(operator.lt, reach, 2.0**29), "NumPy's 32-bit integers may wrap")
+        if example(row).dim():
+            return replace(self, tensor=row, is_whole=False)
         number = call(body_ops.item, row)
         ledger().numpy_scalars.note(example(number), example(row).dtype, [self.site])
         return number

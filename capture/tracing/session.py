@@ -27,6 +27,8 @@ class Session:
         self.journal = Journal()
         self.handovers = Handovers(packing.lengths, versions, may_hand_over)
         self.disabled: set[Site] = set()
+        self.reasons: dict[Site, Declined] = {}
+        """Why a call no longer gives rows. That is the true cause if a loop then fails at that call."""
         self.tail_readers: set[Site] = set()
         """The loops that were seen to read a list that they append to."""
         self.ordered: set[Site] = set()

@@ -21,7 +21,7 @@ from jagfuse.capture.tracing.handover import MAX_UNROLLED_ITEMS, hand_over
 from jagfuse.capture.tracing.instructions import NotOverRows
 from jagfuse.capture.tracing.scopes import Branch, Loop
 from jagfuse.capture.tracing.values import example, plain, variable
-from jagfuse.capture.tracing.variables import STALE, NestedVariable, Opaque, Refusal, RowsVariable
+from jagfuse.capture.tracing.variables import ONE_BY_ONE, STALE, NestedVariable, Opaque, Refusal, RowsVariable
 from jagfuse.ir import stand_ins
 from jagfuse.ir.diagnostics import Declined, Location, UnbatchedLoopError, is_inside_torch, log
 
@@ -32,7 +32,8 @@ _METHODS: Any = (GetAttrVariable, getattr(misc, "CallMethodVariable", GetAttrVar
 class Tracer(Context):
     _operands: Sequence[Any] = ()
     """What the last handler was given."""
-    _is_zipping = False
+    _callee: Any = None
+    """The key of the call that the current instruction makes."""
 
     def step(self, tx: Any, dynamos_step: Callable[[Any], bool]) -> bool:
         if not self.session.lifts:
@@ -79,15 +80,15 @@ class Tracer(Context):
         if self.session.note_fault(error, "tracing a loop", [site.where]):
             self.restart([site])
         if loop:
-            self._leave_loop(_as_declined(error))
+            self._leave_loop(self.session.reasons.get(self.site()) or _as_declined(error, self._callee_name()))
         if isinstance(error, Declined) or self.body.is_open or self.has_lifted or self.session.reads_scalars:
-            self._leave_rows(_as_declined(error))
+            self._leave_rows(_as_declined(error, self._callee_name()))
 
     def _handle(self, tx: Any) -> bool:
         if self.scopes and is_tracing_a_region():
             self.restart([loop.site for loop in self.loops])
         self._follow_scopes(tx)
-        self._is_zipping = False
+        self._callee = None
         place = tx.instruction_pointer
         instruction = tx.instructions[place]
         if self.scopes and tx.stack and tx.stack[-1].is_realized() and instructions.is_own_list(tx.stack[-1].realize()):
@@ -128,7 +129,7 @@ class Tracer(Context):
     def call(self, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a call that concerns rows, or None. It may also rewrite the arguments."""
         key, operands = _callee(function.realize(), args)
-        self._is_zipping = key is zip
+        self._callee = key
         if key in ("append", "extend") and not isinstance(operands[0], TensorVariable):
             return self._add_to_list(key, *map(plain, operands))
         if self.has_lifted:
@@ -187,19 +188,24 @@ class Tracer(Context):
         return variable(None)
 
     def refuse(self, refusal: Refusal) -> NoReturn:
-        sites = refusal.variable.sites
+        sites, declined = refusal.variable.sites, Declined(refusal.reason)
+        if refusal.reason is ONE_BY_ONE:
+            declined = Declined(f"{self._callee_name()} {ONE_BY_ONE}", "make a tensor of the list, and work on that")
         is_from_a_loop = sites & {*self.finished, *(loop.site for loop in self.loops)}
         if (self.loops or self.closing) and (is_from_a_loop or not isinstance(refusal.variable, RowsVariable)):
-            self._leave_loop(Declined(refusal.reason))
+            self._leave_loop(declined)
         self._hand_over_for(refusal.variable)
         if refusal.reason is STALE:
             self.finished |= sites  # The loop is refused before it begins, and is reported all the same.
-        self._leave_sites(sites, Declined(refusal.reason))
+        self._leave_sites(sites, declined)
+
+    def _callee_name(self) -> str:
+        return f"`{getattr(self._callee, '__name__', self._callee)}`" if self._callee else "an operation"
 
     def _hand_over_for(self, refused: Opaque) -> None:
         """A statement that needs the items of many rows one by one runs as Python, and what made them stays batched."""
         # Rows that are zipped with layers or names are as many as those. And at the end, no statement is at fault.
-        if self.scopes or self._is_zipping or _is_ending(self.output):
+        if self.scopes or self._callee is zip or _is_ending(self.output):
             return
         if isinstance(refused, NestedVariable):
             self.hand_over()
@@ -214,6 +220,7 @@ class Tracer(Context):
 
     def _leave_sites(self, sites: Any, declined: Declined) -> NoReturn:
         declined.where = declined.where or self.site().where
+        self.session.reasons |= dict.fromkeys(sites - self.session.disabled, declined)
         for site in {*(sites & self.finished), *(self.session.handovers.loops_over(sites) - self.session.disabled)}:
             self.session.leave_loop(site, declined)
         self.restart(sites)
@@ -270,7 +277,7 @@ def _users_line() -> Location | None:
     return tx and Location(tx.f_code.co_filename, tx.lineno)
 
 
-def _as_declined(error: Exception) -> Declined:
+def _as_declined(error: Exception, culprit: str) -> Declined:
     if isinstance(error, Declined):
         return error
     log.debug("a lifted loop could not be traced", exc_info=error)
@@ -284,7 +291,6 @@ def _as_declined(error: Exception) -> Declined:
             "the loop draws random numbers, which depend on the order of the rows", "draw them before the loop"
         )
     if "data-dependent" in text.lower():
-        return Declined(
-            "an operation needs to know a size or a value that differs from row to row", "use a mask in its place"
-        )
+        reason = f"{culprit} needs to know a size or a value that differs from row to row"
+        return Declined(reason, "do that on tensors, or move it to a loop of its own")
     return Declined(f"the loop cannot be traced: {' '.join(text.splitlines()[:2])[:200] or type(error).__name__}")

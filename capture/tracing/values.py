@@ -157,7 +157,7 @@ def attributes(instance: Value) -> dict[str, Value]:
     return translator().output.side_effects.store_attr_mutations.get(instance, {})
 
 
-def inline(function: Callable[..., Any], *args: Value) -> Value:
+def inline(function: Any, *args: Value) -> Value:
     """Has Dynamo trace a call."""
     return UserFunctionVariable(function).call_function(translator(), [*map(variable, args)], {})
 

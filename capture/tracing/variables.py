@@ -22,6 +22,7 @@ from jagfuse.capture.tracing.rows import RowSequence
 from jagfuse.capture.tracing.sites import Site
 from jagfuse.ir.diagnostics import Declined
 
+ONE_BY_ONE = "needs the items of a list of rows one by one"
 STALE = "rows are used after gradients were turned on, or their tensor was reshaped in place"
 
 
@@ -59,7 +60,7 @@ class RowsVariable(Opaque):
 
     def __init__(self, parts: Sequence[RowSequence], kind: Any, sites: Iterable[Site], **kwargs: Any) -> None:
         kwargs.setdefault("mutation_type", ValueMutationExisting() if "source" in kwargs else ValueMutationNew())
-        super().__init__(sites, "a list of rows is used in a way that needs its items one by one", **kwargs)
+        super().__init__(sites, ONE_BY_ONE, **kwargs)
         self.parts, self.kind = list(parts), kind
         self.is_spent = False
         self.additions = 0
@@ -171,9 +172,9 @@ def _flattened(content: RowSequence) -> tuple[lists.Layout, list[values.Value]]:
         classes = [content.cls] if content.kind is object else []
         return (content.kind.__name__, content.keys, layouts), [*classes, *(leaf for field in leaves for leaf in field)]
     if isinstance(content, rows.Shaped):
-        layout, leaves = _flattened(content.flat)
+        layout, flat = _flattened(content.flat)
         sizes = [each.tensor if isinstance(each, rows.Stacked) else each for each in content.sizes]
-        return ("shaped", layout, len(sizes)), [*leaves, *sizes]
+        return ("shaped", layout, len(sizes)), [*flat, *sizes]
     raise Declined("a list of rows leaves the compiled code in a form that cannot be rebuilt")
 
 

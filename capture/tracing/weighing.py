@@ -26,7 +26,7 @@ BYTES_PER_CALL = 16384
 USUAL_LENGTH = 16
 # Batched code costs about as much to enter as eager takes for this many rows.
 FEW_ROWS = 8
-# Smaller copies are not weighed, so that a small example is batched as a real batch would be.
+# Smaller copies take some ten microseconds, and are not weighed.
 MIN_BYTES = 2**17
 # To fuse this many operators on a list's items saves as much as it costs to pack them.
 FUSED_TO_PAY = 3

@@ -15,7 +15,8 @@ def count(number: int, noun: str) -> str:
 def facts(entry: Entry) -> Iterator[tuple[str, str]]:
     """What the text and the page both say under the source lines."""
     if change := entry.finding.change:
-        yield "before", count(change.before, "operator call") + " for each row" * change.is_per_row
+        if change.before:  # A loop may only pass its rows on.
+            yield "before", count(change.before, "operator call") + " for each row" * change.is_per_row
         kernels = count(len(_named(entry.kernels)), "fused kernel")
         fused = f", with {kernels}" if entry.kernels and not change.tables else ""
         yield "after", count(change.after, "operator call") + " for the whole batch" * change.is_per_row + fused

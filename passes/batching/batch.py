@@ -40,6 +40,8 @@ class Batch(Memory):
         """The node behind each tensor that the loop is given."""
         self.draws: dict[Any, Any] = {}
         """The random numbers that each step has drawn on a level."""
+        self.by_row: dict[Any, tuple[str, Level]] = {}
+        """For each step that runs row by row: its function, and the level that it runs on."""
         self._pinned = False
 
     @contextlib.contextmanager

@@ -31,6 +31,9 @@ from jagfuse.passes.shared.nodes import loop_operands
 
 PADDING = "jagfuse_padding"
 _JOINS, _BEFORE_JOINS = ("clone", "sum"), ("movedim", "flatten", "reshape", "cat")
+_COPIES = (torch.ops.aten.clone, torch.ops.aten._unsafe_view)
+# For so few rows, what a loop loses by calling an operator on each is less than what it costs to break the graph.
+_FEW_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ def declining() -> Iterator[None]:
     except (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException) as error:
         log.debug("a loop could not be batched", exc_info=error)
         raise Declined(
-            "an operator needs to know a size that differs from row to row", "use a mask in its place"
+            "an operator needs to know a size that differs from row to row", "move it to a loop of its own"
         ) from error
 
 
@@ -123,6 +126,7 @@ def _emit(
             batch.operands[inputs[operand].storage] = operand
             batcher.bind(tensor, inputs[operand])
     batcher.run()
+    _refuse_if_all_by_row(batch, steps)
 
     outputs = [_result(batch, batch.as_view(batcher.view(result)), result) for result in results]
     for operand, view in inputs.items():
@@ -134,6 +138,16 @@ def _emit(
     for user in list(node.users):
         emitter.replace(user, outputs[user.args[1]])  # type: ignore[index]
     return [emitter.node(output) for output in outputs]
+
+
+def _refuse_if_all_by_row(batch: Batch, steps: list[tape.Step]) -> None:
+    """To hand an operator its rows costs about as much as batching one other operator saves."""
+    calls = [step for step in steps if step not in batch.by_row and not getattr(step.op, "is_view", True)]
+    batched = [step for step in calls if isinstance(step.result, Tensor) and step.op.overloadpacket not in _COPIES]
+    names = [name for name, level in batch.by_row.values() if guard_or_false(level.size > _FEW_ROWS)]
+    if len(batched) < len(names):
+        reason = f"{names[0]} has no batching rule, so it runs row by row, and the loop does too little else to gain"
+        raise Declined(reason, "write it with simpler operators, or give it a rule")
 
 
 def _taken_whole(node: fx.Node, steps: list[tape.Step], results: Any) -> list[Any]:

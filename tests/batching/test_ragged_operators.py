@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_batched, assert_falls_back, ragged
+from support import assert_batched, assert_falls_back, assert_left, ragged
 from torch import nn
 
 from jagfuse.ir import by_row
@@ -173,3 +173,13 @@ def test_ties_are_broken_as_in_eager(body):
 def test_the_best_values_alone_need_no_tie_broken():
     report = assert_batched(looped(lambda x, ids: ids.topk(2).values), arguments([30, 2, 17]))
     assert "by_row" not in report.graphs[0].stages[-1].code and "row by row" not in str(report)
+
+
+def test_a_first_item_broadcasts_also_over_an_empty_row():
+    assert_batched(looped(lambda x, ids: (x - x[:1]) * (x[:1] + x) / ids[:1].add(1)[:, None]), arguments([3, 0, 1, 2]))
+
+
+def test_many_rows_are_left_if_all_that_they_do_is_row_by_row():
+    body, args = ROW_BY_ROW["conv"], arguments([2, 3] * 9)
+    assert_left(looped(body), args, "too little else")
+    assert_batched(looped(lambda x, ids: body(x, ids).relu()), args)

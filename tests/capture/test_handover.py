@@ -99,6 +99,30 @@ def under_a_loop_over_layers(values, lengths):
 
 
 @case
+def makes_its_lists_first(values, lengths):
+    seen, sums = [], []
+    for row in values.split(lengths.tolist()):
+        seen.append(noted(row))
+    for row in values.split(lengths.tolist()):
+        sums.append(row.sum(0))
+    return torch.stack(seen) + torch.stack(sums)
+
+
+def recurrent(values, lengths):
+    state = torch.zeros(4)
+    for row in values.split(lengths.tolist()):
+        state = (state + row.sum(0)).tanh()
+    return state
+
+
+@case
+def calls_a_helper_twice(values, lengths):
+    first = recurrent(values, lengths)
+    second = recurrent(values + first, lengths)
+    return pooled(values, lengths) * second
+
+
+@case
 def sorts_a_list_of_rows(values, lengths):
     median = sorted(lengths.tolist())[len(lengths) // 2]
     return pooled(values, lengths) * median

@@ -13,12 +13,14 @@ from jagfuse.ir.diagnostics import Declined
 class Containers:
     def __init__(self) -> None:
         self._made: dict[int, tuple[Any, frozenset[Site], list[Any]]] = {}
+        self._attributes: dict[int, dict[str, Any]] = {}
+        """Dynamo forgets those of an object that has died."""
         self._collected: dict[int, Any] = {}
 
     def note(self, item: Any, sites: Iterable[Site]) -> None:
         if isinstance(item, UserDefinedObjectVariable):
-            item.jagfuse_attributes = values.attributes(item)  # Dynamo forgets those of an object that has died.
-        self._made[id(item)] = item, frozenset(sites), _contents(item)
+            self._attributes[id(item)] = values.attributes(item)
+        self._made[id(item)] = item, frozenset(sites), self._contents(item)
 
     def note_collected(self, item: Any) -> None:
         """Two items of rows that were one container would be rebuilt as two."""
@@ -32,16 +34,14 @@ class Containers:
 
     def changed(self) -> frozenset[Site] | None:
         """Where the rows came from, if one of their items has been changed."""
-        return next((sites for item, sites, before in self._made.values() if not _holds(item, before)), None)
+        for item, sites, before in self._made.values():
+            if list(map(id, self._contents(item))) != list(map(id, before)):
+                return sites
+        return None
 
-
-def _contents(item: Any) -> list[Any]:
-    if isinstance(item, ConstDictVariable):
-        return [part for pair in item.items.items() for part in pair]
-    if isinstance(item, UserDefinedObjectVariable):
-        return [*(values.attributes(item) or item.jagfuse_attributes).values()]
-    return list(item.items) if isinstance(item, ListVariable) else [None] * item.additions
-
-
-def _holds(item: Any, before: list[Any]) -> bool:
-    return list(map(id, _contents(item))) == list(map(id, before))
+    def _contents(self, item: Any) -> list[Any]:
+        if isinstance(item, ConstDictVariable):
+            return [part for pair in item.items.items() for part in pair]
+        if isinstance(item, UserDefinedObjectVariable):
+            return [*(values.attributes(item) or self._attributes[id(item)]).values()]
+        return list(item.items) if isinstance(item, ListVariable) else [None] * item.additions

@@ -140,7 +140,7 @@ def _nester(keeps_history: bool) -> Handler:
         if context.scopes or not (is_jagged and isinstance(tensors, RowsVariable) and tensors.kind in (list, tuple)):
             return NotImplemented
         content = _tensors(context, tensors)
-        if not rows.item_rank(content) or getattr(content, "dim", 0):
+        if not rows.item_rank(content) or (isinstance(content, Pieces) and content.dim):
             tensors.refuse()
         pieces = rows.as_pieces(content, 0)
         items = pieces.tensor if keeps_history else method(pieces.tensor, "detach")
@@ -208,10 +208,15 @@ def _new_tensor(context: Context, like: Value, data: Value, dtype: Value = None,
 for _class, _dtype in (
     (torch.LongTensor, torch.int64),
     (torch.IntTensor, torch.int32),
+    (torch.BoolTensor, torch.bool),
     (torch.FloatTensor, torch.float32),
+    (torch.DoubleTensor, torch.float64),
+    (torch.Tensor, None),
 ):
     handles(_class)(
         lambda context, data, dtype=_dtype: (
-            NotImplemented if values.is_number(data) else _tensor(context, data, dtype, "cpu")
+            NotImplemented
+            if values.is_number(data)
+            else _tensor(context, data, dtype or torch.get_default_dtype(), "cpu")
         )
     )

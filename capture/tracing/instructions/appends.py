@@ -15,8 +15,9 @@ from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.instructions.table import handles, is_rows, replace, top
 from jagfuse.capture.tracing.values import Value, plain
 from jagfuse.capture.tracing.variables import RowsVariable
+from jagfuse.ir import body_ops
 
-_ADD, _MULTIPLY, _IN_PLACE_ADD = 0, 5, 13  # arguments of BINARY_OP
+_ADD, _MATRIX_MULTIPLY, _MULTIPLY, _IN_PLACE_ADD = 0, 4, 5, 13  # arguments of BINARY_OP
 
 
 def is_own_list(value: Value) -> bool:
@@ -79,6 +80,15 @@ def _binary(context: Context, tx: Any, place: int) -> bool | None:
         and values.is_tensor(right)
     ):
         context.note_update_in_place(tx, left)
+    if (
+        context.scopes
+        and kind % _IN_PLACE_ADD != _MATRIX_MULTIPLY
+        and values.is_tensor(left)
+        and values.is_tensor(right)
+    ):
+        _stretch(tx, 1, left)
+        if kind < _IN_PLACE_ADD:
+            _stretch(tx, 2, right)
     if kind == _IN_PLACE_ADD and extend(context, left, right):
         context.count_read(left, -2)
         return replace(tx, 1)
@@ -91,3 +101,8 @@ def _binary(context: Context, tx: Any, place: int) -> bool | None:
     if repeats and context.scopes and len(left.items) == 1 and values.is_number(left.items[0]) and context.may_lift():
         return replace(tx, 2, context.lifted(rows.Repeated(plain(left.items[0]), values.at_least_zero(right)), list))
     return None
+
+
+def _stretch(tx: Any, depth: int, other: Value) -> None:
+    if any(map(body_ops.is_at_most_one, values.example(operand := top(tx, depth)).shape)):
+        tx.stack[-depth] = values.call(body_ops.stretched, operand, other)

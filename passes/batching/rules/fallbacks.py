@@ -92,6 +92,7 @@ def _row_by_row(
     views = arguments.views
     operands = [None if batch.is_shared(view) else [*map(arguments.column, view.shape)] for view in views]
     scope = deepest([batch.scope_of(views), batch.scope(arguments.sizes), batch.floor])
+    batch.by_row |= {} if is_exception else {step: (name.removeprefix("torch.ops."), scope)}
     data = [batch.whole(v) if batch.is_shared(v) else batch.read(v, batch.frame(v.shape, scope)) for v in views]
 
     shapes = [[batch.expr(size) for size in each.shape] for each in traced]
