@@ -15,7 +15,7 @@ from jagfuse.capture.tracing.sites import Site
 from jagfuse.capture.tracing.values import Value, example, node_of
 from jagfuse.ir.diagnostics import Location
 
-_BY_A_NUMBER = (operator.eq, torch.eq, "eq", operator.getitem)
+_BY_A_NUMBER = (operator.eq, torch.eq, "eq", "__eq__", operator.getitem)
 _REASON = "the loop is over layers or constants, each of which picks its own items in turn"
 _HINT = "loop over a range, and index one tensor that holds the weights of all"
 

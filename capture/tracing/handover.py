@@ -120,7 +120,7 @@ class Handovers:
         if chosen:
             unwatched, watched = zip(*((each.unwatched, each.watched) for each in chosen), strict=True)
             switches = {"unwatched": frozenset().union(*unwatched), "watched": frozenset().union(*watched)}
-            self._chosen[chosen[0].start] = replace(chosen[-1], start=chosen[0].start, **switches)  # type: ignore[arg-type]
+            self._chosen[chosen[0].start] = replace(chosen[-1], start=chosen[0].start, **switches)
         return found
 
     def choose_broken(self, root: Any) -> bool:

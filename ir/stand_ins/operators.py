@@ -104,6 +104,12 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int) -> Any:
     return input.expand(common).gather(dim, indices.expand(common))
 
 
+@stands_for(Tensor.copy_)
+def _copy(input: Tensor, src: Tensor) -> Any:
+    """Torch 2.11 wants to know whether the sizes are equal."""
+    return input.copy_(src.expand(input.shape))
+
+
 @stands_for(Tensor.fill_diagonal_)
 def _fill_diagonal(input: Tensor, fill_value: Any) -> Any:
     if input.dim() != 2:

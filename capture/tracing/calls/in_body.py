@@ -14,6 +14,7 @@ from jagfuse.capture.tracing.calls.table import Handler, handles
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.values import Value, call, example, method, plain
 from jagfuse.ir import body_ops, row_loop, stand_ins
+from jagfuse.ir.compat.dispatch import enable_python_dispatcher
 from jagfuse.ir.compat.trees import tree_map_only
 from jagfuse.ir.diagnostics import Declined, log
 from jagfuse.ir.symbols import fake, same
@@ -115,7 +116,7 @@ def has_stand_in(callee: Any, operands: list[Value], options: dict[str, Value]) 
         return False
     try:
         args, kwargs = tree_map_only(fx.Proxy, lambda each: fake(each.node), proxy_args_kwargs(operands, options))
-        with values.translator().output.fake_mode:
+        with values.translator().output.fake_mode, enable_python_dispatcher():
             stand_ins.torch_call(name, *args, **kwargs)
     except (Declined, RuntimeError, ValueError, IndexError):  # How torch refuses arguments. Others are our bugs.
         log.debug("%s has no stand-in", name, exc_info=True)
