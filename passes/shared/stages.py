@@ -82,6 +82,7 @@ class Census:
             origin.where: (Location.of(node), sum(map(_is_work, node.meta["body"].graph.nodes)))
             for node in self._nodes
             for origin in node.meta.get("origins", ())
+            if origin.summary  # A body that is only a check may share its line with a loop.
         }
 
     def is_out_of_date(self, module: fx.GraphModule) -> bool:

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_left, ragged
 
+from jagfuse.capture import records
 from jagfuse.ir.jagged import ops
 
 ROWS = 4000
@@ -76,11 +77,20 @@ def test_a_cursor_moves_by_the_number_that_the_row_saw():
 
 @pytest.mark.falls_back
 @pytest.mark.parametrize(
-    "draw", [torch.bernoulli, lambda row: torch.randint(len(row) - 3, (1,)), lambda row: (-row[0]).multinomial(1)]
+    "draw",
+    [
+        lambda row: row.bernoulli().sum(0),
+        lambda row: torch.randint(len(row) - 3, (1,)),
+        lambda row: (-row[0]).multinomial(1),
+    ],
 )
 def test_what_eager_cannot_draw_raises(draw):
-    with pytest.raises(RuntimeError, match=r"0 <= p|from|probability"):
-        torch.compile(looped(draw), backend="jagfuse")(torch.full((7, 2), 2.0), torch.tensor([4, 3]))
+    function, args = looped(draw), (torch.full((7, 2), 2.0), torch.tensor([4, 3]))
+    with pytest.raises(RuntimeError) as expected:
+        function(*args)
+    with records.retries() as retries, pytest.raises(RuntimeError) as found:
+        torch.compile(function, backend="jagfuse")(*args)
+    assert retries and str(found.value) == str(expected.value)
 
 
 def test_a_loop_is_left_if_eagers_stream_is_asked_for():

@@ -12,6 +12,8 @@ from torch._dynamo.utils import counters
 import jagfuse
 from jagfuse.capture.entry import lists
 
+pytestmark = pytest.mark.slow
+
 FUNCTIONS, case = cases()
 SEEN = []
 

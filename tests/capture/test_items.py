@@ -13,6 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 import jagfuse
 
+pytestmark = pytest.mark.slow
+
 Pair = collections.namedtuple("Pair", "total count")
 
 

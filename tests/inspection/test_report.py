@@ -264,3 +264,11 @@ def test_findings_reach_logging_and_torch_trace(passes_only, caplog, monkeypatch
     traced = [(row["verdict"], row["line"]) for row in json.loads(artifacts["jagfuse_findings"])]
     assert traced == [("rewritten", loop_line(pool)), ("left", loop_line(recur))]
     assert artifacts["jagfuse_graph_batch"] == report.stages[-1].code
+
+
+def test_a_check_on_the_line_of_a_loop_is_not_counted_for_it():
+    def function(values, lengths):
+        return torch.stack([row.relu() for row in values.split(lengths.tolist())])
+
+    (finding,) = jagfuse.explain(function, torch.ones(4, 2), torch.tensor([2, 2])).rewrites
+    assert finding.change.before >= 2
