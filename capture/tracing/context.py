@@ -73,7 +73,7 @@ class Context(Control):
         if isinstance(value, RowsVariable):
             return value.take()
         if arrays.holds_numbers(value):
-            return rows.ArrayRows(arrays.tensor_behind(value), self.site())
+            return arrays.ArrayRows(arrays.tensor_behind(value), self.site())
         if self.is_rows(value):
             return Stacked(value)
         if isinstance(value, RangeVariable):

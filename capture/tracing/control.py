@@ -114,8 +114,10 @@ class Control:
         self.closing = None
         for target, content in extensions:
             self.append(target, content, [loop.site])
+        self.closing = loop
         for target, check in loop.hidden.values():
             check(target)
+        self.closing = None
 
     @contextlib.contextmanager
     def _closing(self, scope: Loop) -> Iterator[list[tuple[VariableTracker, RowSequence]]]:

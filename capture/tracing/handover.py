@@ -16,8 +16,8 @@ from torch._dynamo.codegen import PyCodegen
 
 from jagfuse.capture.entry import continuation
 from jagfuse.capture.entry.continuation import Stretch
-from jagfuse.capture.tracing.bytecode import flow_of
 from jagfuse.capture.tracing.sites import Site
+from jagfuse.capture.tracing.statements import statements_of
 from jagfuse.ir.row_loop import is_data_dependent
 
 # A loop of more rows takes Inductor longer to compile, unrolled, than anyone would wait.
@@ -62,6 +62,12 @@ class Handovers:
     def is_reported_later(self, site: Site) -> bool:
         loop = self._loops.get(site)
         return loop is not None and loop.is_reported_later and loop.stretch.start in self._chosen
+
+    def bystanders(self) -> list[Site]:
+        """The loops that were seen to be liftable, and that run as Python in the statement of one that is not."""
+        chosen = [each for each in self._refused if each.stretch.start in self._chosen]
+        others = {site: loop for site, loop in self._loops.items() if loop not in chosen and not loop.is_reported_later}
+        return [site for site, loop in others.items() if any(loop.statement == each.statement for each in chosen)]
 
     def loops_over(self, sites: Iterable[Site]) -> set[Site]:
         """The loops whose rows come from one of `sites`."""
@@ -137,7 +143,7 @@ class Handovers:
     def _stretch(self, tx: Any, has_batched: bool, is_loop: bool) -> Stretch | None:
         """Unless a loop has been batched, it starts where rows were first made: a graph of that alone only costs."""
         root = tx.output.root_tx
-        flow, place = flow_of(root), root.instruction_pointer - 1
+        flow, place = statements_of(root), root.instruction_pointer - 1
         must_compile = (
             root.is_tracing_resume_prologue or root.one_graph or root.error_on_graph_break or tx.error_on_graph_break
         )
@@ -152,7 +158,7 @@ class Handovers:
 
     @staticmethod
     def _statement(root: Any, trail: Iterable[int]) -> Any:
-        return next(filter(flow_of(root).begins_a_statement, reversed(list(trail))), None)
+        return next(filter(statements_of(root).begins_a_statement, reversed(list(trail))), None)
 
 
 def _is_own(tx: Any) -> bool:

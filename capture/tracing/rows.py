@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch._dynamo.variables import ConstDictVariable, ListVariable, TupleVariable
@@ -24,6 +24,9 @@ from jagfuse.ir.symbols import expression, same
 
 
 class RowSequence:
+    container: ClassVar[type] = list
+    """What eager has, where these rows are themselves an item."""
+
     def count(self) -> Value:
         raise NotImplementedError
 
@@ -146,6 +149,7 @@ class Pieces(Held):
     lengths: Value
     listed: bool = False
     edges: dict[Any, Value] = field(default_factory=dict, init=False, compare=False)
+    container = tuple
 
     def count(self) -> Value:
         return size(self.lengths)
@@ -228,29 +232,6 @@ class Groups(RowSequence):
 
 
 @dataclass(frozen=True)
-class ArrayRows(RowSequence):
-    """The scalars of a NumPy array, or for a matrix its rows of those."""
-
-    tensor: Value
-    site: Site
-    is_whole: bool = True
-
-    def count(self) -> Value:
-        return size(self.tensor)
-
-    def item(self, index: Value) -> Any:
-        row = call(body_ops.subscript, self.tensor, index)
-        if self.is_whole and example(row).dtype == torch.int32:  # So that no sum of them wraps in NumPy.
-            reach = method(method(method(self.tensor, "double"), "abs"), "sum")
-            call(row_loop.require, call(operator.lt, reach, 2.0**29), "NumPy's 32-bit integers may wrap")
-        if example(row).dim():
-            return replace(self, tensor=row, is_whole=False)
-        number = call(body_ops.item, row)
-        ledger().numpy_scalars.note(example(number), example(row).dtype, [self.site])
-        return number
-
-
-@dataclass(frozen=True)
 class Repeated(RowSequence):
     value: Value
     length: Value
@@ -282,6 +263,10 @@ class Records(RowSequence):
 
     def count(self) -> Value:
         return next(count for count in (self.length, *(each.count() for each in self.fields)) if count is not None)
+
+    def columns(self) -> list[RowSequence]:
+        """The fields, each of which knows its length."""
+        return [replace(each, length=self.count()) if isinstance(each, Repeated) else each for each in self.fields]
 
     def item(self, index: Value) -> Value:
         return self._record([each.item(index) for each in self.fields])

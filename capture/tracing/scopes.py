@@ -127,10 +127,13 @@ class Loop(Scope):
 
     hidden: dict[str, tuple[VariableTracker, Callable[[Value], None]]] = field(default_factory=dict)
 
-    def hidden_list(self, key: str, check: Callable[[Value], None]) -> VariableTracker:
-        """A list for the body to append to, which the user never sees. `check` is given it after the loop."""
+    def hidden_list(self, key: str, check: Callable[[Value], None], scope: int = -1) -> VariableTracker:
+        """A list for the body to append to, which the user never sees. `check` is given it after the loop.
+
+        `scope` is the one that owns it, by default none that is open.
+        """
         mutation = ValueMutationNew()
-        mutation.scope = -1  # No open scope owns it.
+        mutation.scope = scope
         return self.hidden.setdefault(key, (ListVariable([], mutation_type=mutation), check))[0]
 
     @property

@@ -65,6 +65,9 @@ class Session:
         self.handovers.begin_attempt(self.disabled, self.lifts)
         left = [finding for site, finding in self._left.items() if not self.handovers.is_reported_later(site)]
         self.journal = Journal(declined=list(dict.fromkeys(left)))
+        for site in self.handovers.bystanders():
+            reason = "the loop shares a statement or a block with one that runs as Python"
+            self.journal.left("capture", site.where, reason, "move it into a function of its own")
         self.is_compiled = self.may_retry = False
         self.check = None
         self.packed_sites = set()

@@ -139,10 +139,8 @@ def _generate_call(codegen: Any, function: Any, constants: Sequence[Any], leaves
 
 def wrap(item: Any, sites: Iterable[Site], kind: type | None = None) -> VariableTracker:
     """An item of some rows, as a variable."""
-    kind = kind or (
-        tuple if isinstance(item, rows.Pieces) else numpy.ndarray if isinstance(item, rows.ArrayRows) else list
-    )
-    result = RowsVariable([item], kind, sites) if isinstance(item, RowSequence) else values.variable(item)
+    is_rows = isinstance(item, RowSequence)
+    result = RowsVariable([item], kind or item.container, sites) if is_rows else values.variable(item)
     is_object = isinstance(result, UserDefinedObjectVariable) and not issubclass(result.python_type(), tuple)
     if is_object or type(result) in (RowsVariable, ListVariable, ConstDictVariable):
         ledger().containers.note(result, sites)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir.compat.targets import check_that
 from jagfuse.ir.reductions import accumulator
 from jagfuse.ir.stand_ins.table import stands_for
 from jagfuse.ir.symbols import SYMBOLIC, is_one
@@ -102,6 +103,36 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int) -> Any:
     common = [other if is_one(own) else own for own, other in zip(input.shape, indices.shape, strict=True)]
     common[dim] = -1
     return input.expand(common).gather(dim, indices.expand(common))
+
+
+@stands_for(torch.chunk, Tensor.chunk)
+def _chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    if not isinstance(chunks, int) or chunks < 1:
+        return NotImplemented
+    size = (input.shape[dim] + chunks - 1) // chunks
+    row_loop.require(
+        (last := input.shape[dim] - (chunks - 1) * size) > 0, "a row gives fewer chunks than are asked for"
+    )
+    lengths = [*[size] * (chunks - 1), last]
+    return tuple(body_ops.narrow(input, dim, place * size, length) for place, length in enumerate(lengths))
+
+
+@stands_for(F.one_hot)
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
+    if num_classes != -1 or tensor.dtype != torch.long:
+        return NotImplemented
+    row_loop.require(tensor >= 0, "a class is negative")
+    check_that((classes := body_ops.item(tensor.amax()) + 1) >= 0)
+    return (tensor.unsqueeze(-1) == torch.arange(classes, device=tensor.device)).long()
+
+
+@stands_for(torch.cov, Tensor.cov)
+def _cov(input: Tensor, *, correction: int = 1) -> Any:
+    if input.dim() != 2 or not isinstance(input.shape[0], int) or not input.is_floating_point():
+        return NotImplemented
+    row_loop.require(input.shape[1] > correction, "a row has too few observations for a covariance")
+    centred = input - input.mean(1, keepdim=True)
+    return (centred @ centred.T / (input.shape[1] - correction)).squeeze()
 
 
 @stands_for(Tensor.copy_)

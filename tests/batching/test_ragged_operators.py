@@ -40,6 +40,9 @@ WITH_A_RULE = {
     "embedding_bag": lambda x, ids: F.embedding_bag(ids[None] % 4, FILTERS[:, 0], padding_idx=-1),
     "out=": lambda x, ids: torch.cumsum(ids, 0, out=torch.empty_like(ids)),
     "one_hot": lambda x, ids: F.one_hot(ids, 5),
+    "one_hot with no count": lambda x, ids: F.one_hot(ids),
+    "chunk": lambda x, ids: torch.cat(x.chunk(2)[::-1]),
+    "cov": lambda x, ids: torch.cov(x.T),
     "a rounded count": lambda x, ids: x[:, 0].topk(math.ceil(len(x) / 2)).values * round(len(x) * 0.5),
     "group_norm": lambda x, ids: F.group_norm(x.T[None], 2),
 }

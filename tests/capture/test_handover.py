@@ -220,3 +220,14 @@ def test_a_list_is_not_packed_for_a_loop_that_runs_as_python():
     compiled(items)
     with mock.patch.object(lists, "pack", None):
         assert len(compiled(items)) == 20
+
+
+def test_a_loop_in_the_block_of_a_refused_one_is_reported():
+    def function(values, lengths):
+        with torch.no_grad():
+            sums = [row.sum(0) for row in values.split(lengths.tolist())]
+            for row in values.split(lengths.tolist()):
+                noted(row)
+        return sums
+
+    assert len(assert_left(function, batch(20), "shares a statement").declined) == 2

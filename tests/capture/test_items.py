@@ -127,6 +127,65 @@ def ragged_results_of_an_inner_loop(values, lengths):
 
 
 @batched
+def slots_are_filled(values, lengths):
+    out = [None] * len(lengths)
+    for i, row in enumerate(rows_of(values, lengths)):
+        if len(row) > 2:
+            out[i] = row * 2
+        else:
+            out[i] = row + 1
+    return out
+
+
+@batched
+def slots_are_filled_in_an_inner_loop(values, lengths):
+    out = []
+    for row in rows_of(values, lengths):
+        own = [None] * len(row)
+        for j in range(len(row)):
+            own[j] = row[j] * j
+        out.append(torch.stack(own).sum(0))
+    return torch.stack(out)
+
+
+@left
+def some_slots_are_filled(values, lengths):
+    out = [values[0]] * len(lengths)
+    for i, row in enumerate(rows_of(values, lengths)):
+        if len(row) > 2:
+            out[i] = row.sum(0)
+    return torch.stack(out)
+
+
+@left
+def slots_are_read(values, lengths):
+    out = [values[0]] * len(lengths)
+    for i, row in enumerate(rows_of(values, lengths)):
+        out[i] = row.sum(0) + out[0]
+    return torch.stack(out)
+
+
+@batched
+def pairs_are_unzipped(values, lengths):
+    sums, doubles, ones = zip(*[(row.sum(0), row * 2, 1) for row in rows_of(values, lengths)])
+    return torch.stack(sums), torch.cat(doubles), len(ones)
+
+
+@batched
+def a_numpy_scalar_gives_its_item(values, lengths):
+    return [(values[: n.item()].sum(0), n.item()) for n in lengths.numpy()]
+
+
+@batched
+def an_array_is_written(values, lengths):
+    out = numpy.zeros((len(lengths), 5), dtype=numpy.float32)
+    for i, row in enumerate(rows_of(values, lengths)):
+        out[i, : len(row)] = row[:, 0].tolist()
+        out[i, -1] = len(row)
+    return torch.from_numpy(out)
+
+
+@batched
 def shapes(values, lengths):
     return [shape.numel() for shape in [row.shape for row in rows_of(values, lengths)]]
 
@@ -192,6 +251,18 @@ def test_as_in_eager(function):
 def test_numpy_scalars_that_are_returned_keep_their_type():
     found = torch.compile(lambda sizes: [n + 1 for n in sizes], backend="jagfuse")(numpy.arange(20))
     assert [*map(type, found)] == [numpy.int64] * 20
+
+
+def test_slots_are_filled_for_any_batch():
+    assert_batched(slots_are_filled, ragged([3, 1, 4])[:2], ragged([2, 5])[:2], dynamic=True)
+
+
+def test_samples_are_collated():
+    def collate(samples):
+        inputs, labels = zip(*samples)
+        return pad_sequence(inputs, batch_first=True), torch.tensor(labels)
+
+    assert_batched(collate, ([(torch.randn(1 + place % 3, 2), place) for place in range(4)],))
 
 
 def pictures(count):

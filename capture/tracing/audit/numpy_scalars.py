@@ -35,6 +35,10 @@ class NumpyScalars:
         self._read.append((number, dtype == torch.int32))
         self.sites.update(sites)
 
+    def is_one(self, number: Any) -> bool:
+        """Whether `number` was read from an array, as it is."""
+        return any(number is each for each, _ in self._read)
+
     def can_be_told(self, trace: Trace) -> bool:
         is_narrow: dict[Any, bool] = {}  # For each number that is NumPy's in eager, whether it may have 32 bits.
         read = {id(number): narrow for number, narrow in self._read}

@@ -8,16 +8,20 @@ from torch._dynamo.variables import (
     TupleVariable,
 )
 from torch._dynamo.variables.base import ValueMutationNew
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from jagfuse.capture.tracing import calls, rows, values
 from jagfuse.capture.tracing.bytecode import flow_of
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.instructions.table import handles, is_rows, replace, top
-from jagfuse.capture.tracing.values import Value, plain
+from jagfuse.capture.tracing.values import Value, example, plain
 from jagfuse.capture.tracing.variables import RowsVariable
 from jagfuse.ir import body_ops
+from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.symbols import same
 
 _ADD, _MATRIX_MULTIPLY, _MULTIPLY, _IN_PLACE_ADD = 0, 4, 5, 13  # arguments of BINARY_OP
+_NOT_ONE_SLOT_EACH = "the loop assigns to a list, but not just once to each row's own place", "append to an empty list"
 
 
 def is_own_list(value: Value) -> bool:
@@ -38,6 +42,26 @@ def extend(context: Context, target: Value, addition: Value) -> bool:
             context.append(target, item)
     else:
         return False
+    return True
+
+
+def fill_slot(context: Context, target: Value, index: Value, item: Value) -> bool:
+    """`target[index] = item`. If every row fills its own slot once, the list is as good as appended to."""
+    loop = context.loops[-1]
+    length = target.length() if isinstance(target, RowsVariable) else len(target.items)
+    is_own_slot = values.is_number(index) and same(example(index), example(loop.handle))
+    if not (is_own_slot and guard_or_false(length == example(loop.count))):
+        raise Declined(*_NOT_ONE_SLOT_EACH)
+
+    def finish(filled: RowsVariable) -> None:
+        is_read = loop.list_reads.get(id(target), 0) > 0 or id(target) in loop.appends
+        if is_read or not context.owns(target) or not same(filled.length(), example(loop.count)):
+            raise Declined(*_NOT_ONE_SLOT_EACH)
+        (target.parts if isinstance(target, RowsVariable) else target.items).clear()
+        context.append(target, filled.rows, [loop.site])
+
+    context.count_read(target, -1)
+    context.append(loop.hidden_list(f"slots of {id(target)}", finish, target.mutation_type.scope), item)
     return True
 
 
@@ -70,7 +94,7 @@ def _yield(context: Context, tx: Any, place: int) -> bool | None:
 
 @handles("BINARY_OP")
 def _binary(context: Context, tx: Any, place: int) -> bool | None:
-    if not (context.scopes or context.has_lifted):
+    if not (context.scopes or context.has_lifted or _repeats_a_list(tx, place)):
         return None
     kind, left, right = tx.instructions[place].arg, top(tx, 2), top(tx)
     if (
@@ -97,10 +121,19 @@ def _binary(context: Context, tx: Any, place: int) -> bool | None:
         joined: Any = ListVariable([], mutation_type=ValueMutationNew())
         if kinds in ({list}, {tuple}) and extend(context, joined, left) and extend(context, joined, right):
             return replace(tx, 2, joined.derived(joined.rows, kinds.pop()))
-    repeats = kind == _MULTIPLY and type(left) is ListVariable and isinstance(right, SymNodeVariable)
-    if repeats and context.scopes and len(left.items) == 1 and values.is_number(left.items[0]) and context.may_lift():
+    if _repeats_a_list(tx, place) and context.may_lift():
         return replace(tx, 2, context.lifted(rows.Repeated(plain(left.items[0]), values.at_least_zero(right)), list))
     return None
+
+
+def _repeats_a_list(tx: Any, place: int) -> bool:
+    """As in `[0] * count` or `[None] * count`, with a count that is not a constant."""
+    left, right = tx.stack[-2:]
+    if tx.instructions[place].arg != _MULTIPLY or type(left) is not ListVariable or len(left.items) != 1:
+        return False
+    return isinstance(plain(right), SymNodeVariable) and (
+        values.is_number(item := plain(left.items[0])) or item is None
+    )
 
 
 def _stretch(tx: Any, depth: int, other: Value) -> None:

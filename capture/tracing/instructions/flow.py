@@ -22,6 +22,7 @@ from jagfuse.capture.tracing.handover import MAX_UNROLLED_ITEMS, MAX_UNROLLED_RO
 from jagfuse.capture.tracing.instructions.table import NotOverRows, handles, is_rows, replace, top
 from jagfuse.capture.tracing.rows import Range
 from jagfuse.capture.tracing.scopes import Loop, State, Variables
+from jagfuse.capture.tracing.statements import statements_of
 from jagfuse.capture.tracing.values import Value, call, example, variable
 from jagfuse.capture.tracing.variables import RowsVariable, wrap
 from jagfuse.ir import row_loop
@@ -213,7 +214,7 @@ def _load_list(context: Context, tx: Any, place: int) -> None:
     """What ran as Python may have left a list with an item for each row. Only a loop has a use for it packed."""
     if tx.parent is None and not context.scopes and is_continuation(tx.f_code):
         items = tx.f_locals.get(tx.instructions[place].argval)
-        if type(items) in (list, tuple) and not flow_of(tx).loops_in_statement(place):
+        if type(items) in (list, tuple) and not statements_of(tx).loops_in_statement(place):
             context.hand_over_if_long(len(items), MAX_UNROLLED_ITEMS if type(items) is tuple else 0)
 
 

@@ -6,14 +6,17 @@ from typing import Any
 import numpy
 import torch
 from torch._dynamo.variables import (
+    BuiltinVariable,
+    ListIteratorVariable,
     ListVariable,
     SliceVariable,
     TupleVariable,
 )
+from torch._dynamo.variables.base import ValueMutationNew
 
 from jagfuse.capture.tracing import arrays, groups, rows, values
 from jagfuse.capture.tracing.context import Context
-from jagfuse.capture.tracing.instructions.appends import is_own_list
+from jagfuse.capture.tracing.instructions.appends import fill_slot, is_own_list
 from jagfuse.capture.tracing.instructions.table import NotOverRows, handles, is_rows, replace, top
 from jagfuse.capture.tracing.rows import RowSequence
 from jagfuse.capture.tracing.values import Value, call, example, plain, variable
@@ -76,7 +79,7 @@ def _subscript(context: Context, tx: Any, place: int) -> bool | None:
     if not (context.scopes or context.has_lifted):
         return None
     container, key = top(tx, 2), top(tx)
-    if context.scopes and arrays.holds_numbers(container) and (indices := _integers(key)):
+    if context.scopes and arrays.holds_numbers(container) and (indices := arrays.integers(key)):
         return replace(tx, 2, _from_array(context, container, indices))
     if values.is_tensor(container):
         tx.stack[-1] = key = _key(context, container, key)
@@ -101,16 +104,11 @@ def _subscript(context: Context, tx: Any, place: int) -> bool | None:
     )
 
 
-def _integers(key: Value) -> list[Value] | None:
-    keys = [plain(each) for each in key.items] if type(key) is TupleVariable else [key]
-    return keys if all(values.is_integer(each) and values.is_number(each) for each in keys) else None
-
-
 def _from_array(context: Context, array: Value, indices: list[Value]) -> Value:
     if len(indices) > example(array).dim():
         raise Declined("an array is given too many indices")
     context.mark_row_loops(indices[0])
-    item: Any = rows.ArrayRows(arrays.tensor_behind(array), context.loops[-1].site)
+    item: Any = arrays.ArrayRows(arrays.tensor_behind(array), context.loops[-1].site)
     for index in indices:
         item = item.item(index)
     return wrap(item, [context.loops[-1].site])
@@ -157,7 +155,14 @@ def _part(content: RowSequence, start: Value, stop: Value, step: Value) -> RowSe
 
 @handles("STORE_SUBSCR")
 def _store_subscript(context: Context, tx: Any, place: int) -> bool | None:
-    if not (context.scopes or context.has_lifted) or not values.is_tensor(container := top(tx, 2)):
+    if not (context.scopes or context.has_lifted):
+        return None
+    container = top(tx, 2)
+    if context.scopes and is_own_list(container) and not context.owns(container):
+        return fill_slot(context, container, top(tx), tx.stack[-3]) and replace(tx, 3)
+    if context.scopes and arrays.is_array(container) and (value := arrays.assignable(container, top(tx), top(tx, 3))):
+        container, tx.stack[-3] = arrays.tensor_behind(container), value
+    if not values.is_tensor(container):
         return None
     tx.stack[-1] = key = _key(context, container, top(tx))
     if not context.scopes:
@@ -165,6 +170,25 @@ def _store_subscript(context: Context, tx: Any, place: int) -> bool | None:
     call(body_ops.assign, container, key, top(tx, 3))
     container.synchronize_attributes(tx)
     return replace(tx, 3)
+
+
+@handles("CALL_FUNCTION_EX")
+def _unzip(context: Context, tx: Any, place: int) -> bool | None:
+    """`inputs, targets = zip(*samples)`"""
+    if tx.instructions[place].arg or not context.may_lift():
+        return None
+    # The function has a NULL beside it, on one side or the other as Python's version has it.
+    if not any(type(each := top(tx, depth)) is BuiltinVariable and each.fn is zip for depth in (2, 3)):
+        return None
+    if type(samples := top(tx)) in (ListVariable, TupleVariable) and samples.source is not None:
+        context.as_rows(samples)
+    if not isinstance(samples, RowsVariable) or not isinstance(content := samples.rows, rows.Records):
+        return None
+    if content.length is not None or content.kind not in (tuple, list):
+        return None
+    context.require_rows(samples.take(), "AssumptionFailed")
+    columns: list[Any] = [samples.derived(column, tuple) for column in content.columns()]
+    return replace(tx, 3, ListIteratorVariable(columns, mutation_type=ValueMutationNew()))
 
 
 @handles("UNPACK_SEQUENCE")
