@@ -51,10 +51,6 @@ def is_continuation(code: types.CodeType) -> bool:
     return _CALLBACK in code.co_varnames
 
 
-def is_called_by(code: types.CodeType) -> bool:
-    return any(getattr(constant, "__module__", None) == __name__ for constant in code.co_consts)
-
-
 def cells_of(code: types.CodeType) -> tuple[str, ...]:
     return *code.co_cellvars, *code.co_freevars
 

@@ -13,7 +13,6 @@ import torch
 from torch._dynamo import exc
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
-from jagfuse.capture.entry import continuation
 from jagfuse.ir.exchange import ProtocolError, merges
 
 
@@ -30,12 +29,13 @@ class ExchangeGuard:
     def __init__(self) -> None:
         self._merging: weakref.WeakSet[types.CodeType] = weakref.WeakSet()
 
-    def compile(self, code: types.CodeType, compile_frame: Callable[[], Any]) -> Any:
+    def compile(self, code: types.CodeType, compile_frame: Callable[[bool], Any]) -> Any:
+        """`compile_frame` is told whether the frame must stay in one piece."""
         if code in self._merging and not _debug_get_cache_entry_list(code):
             self._merging.discard(code)  # The compiler was reset.
         before = merges.count
         try:
-            result = compile_frame()
+            result = compile_frame(code in self._merging)
         except Exception as error:
             falls_back = isinstance(error, exc.Unsupported | exc.UserError) or torch._dynamo.config.suppress_errors
             if code in self._merging and falls_back:
@@ -50,4 +50,4 @@ class ExchangeGuard:
 
 
 def _resumes(code: types.CodeType) -> bool:
-    return any(name.startswith("__resume_at") for name in code.co_names) or continuation.is_called_by(code)
+    return any(name.startswith("__resume_at") for name in code.co_names)

@@ -166,7 +166,8 @@ class FrameCompiler:
         if (client := _client(arguments["compiler_fn"], self._client_of)) is None or arguments.get("export"):
             return stock()
         code, versions = arguments["code"], getattr(arguments.get("cache_size"), "num_cache_entries", 0)
-        session = Session(client, self._packing_for(code), versions, not arguments.get("package"))
+        may_hand_over = not (arguments.get("package") or arguments.get("must_stay_whole"))
+        session = Session(client, self._packing_for(code), versions, may_hand_over)
         # Guards that are to be filtered or saved must stay of Dynamo's own kinds.
         is_watched = getattr(arguments.get("hooks"), "guard_filter_fn", None) or arguments.get("package")
         frame = _Frame(session, owns_guards=not is_watched)

@@ -21,6 +21,9 @@ def wrap_frame_compiler(compile_frame: Compile) -> None:
     @functools.wraps(stock)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(*args, **kwargs).arguments
-        return guard.compile(arguments["code"], lambda: compile_frame(lambda: stock(*args, **kwargs), arguments))
+        return guard.compile(
+            arguments["code"],
+            lambda is_whole: compile_frame(lambda: stock(*args, **kwargs), {**arguments, "must_stay_whole": is_whole}),
+        )
 
     convert_frame._compile = wrapper

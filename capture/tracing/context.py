@@ -93,15 +93,18 @@ class Context(Control):
 
     def _leave_if_unpacked(self, sequence: Value) -> None:
         """Dynamo would unroll the loop over a list argument that is not packed, and again for each length."""
-        arguments, site = self.output.root_tx.f_locals, self.site()
-        if self.scopes or not is_data_argument(sequence, arguments):
+        if self.scopes or not is_data_argument(sequence, self.output.root_tx):
             return
         name, handovers = sequence.source.name, self.session.handovers
         was_packed = name in self.session.packing.lists
-        is_long = handovers.follows_the_batch(name, len(sequence.items), math.inf if was_packed else MAX_UNROLLED_ITEMS)
+        # However long, a list of tensors that keeps its length may be a model's weights or their gradients.
+        may_be_fixed = was_packed or values.is_tensor(sequence.items[0])
+        is_long = handovers.follows_the_batch(
+            name, len(sequence.items), math.inf if may_be_fixed else MAX_UNROLLED_ITEMS
+        )
         if is_long and handovers.choose_statement(values.translator(), bool(self.finished), is_loop=True):
             if not was_packed:
-                self.session.leave_loop(site, Declined(*NOT_PACKABLE))
+                self.session.leave_loop(self.site(), Declined(*NOT_PACKABLE))
             self.session.restart(self.output)
 
     def hand_over(self) -> None:

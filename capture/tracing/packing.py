@@ -117,9 +117,10 @@ def _follow(path: Path, arguments: Mapping[str, Any]) -> Any:
     return value
 
 
-def is_data_argument(sequence: Any, arguments: Mapping[str, Any]) -> bool:
-    """Whether a list comes from the caller, and holds neither layers nor names."""
-    items: Any = (path := _path(sequence.source.name)) and _follow(path, arguments)
+def is_data_argument(sequence: Any, root: Any) -> bool:
+    """Whether a list comes from the caller of the frame `root`, and holds neither layers nor names."""
+    path = sequence.source and _path(sequence.source.name)
+    items: Any = path and path[0] not in root.f_code.co_freevars and _follow(path, root.f_locals)
     return type(items) in (list, tuple) and bool(items) and not (callable(items[0]) or isinstance(items[0], str))
 
 

@@ -75,15 +75,17 @@ class Statements(Flow):
 
     def unused_lists(self, ends: frozenset[int]) -> frozenset[str]:
         """The variables that are only ever set to `[]` or a constant, and that are not read before any of `ends`."""
-        found, others = set[Any](), set[Any]()
-        for start in (at for at, depth in self._depths.items() if depth == 0 and at != self.end):
-            statement = [self.instructions[at] for at in self._statement(start)]
-            is_plain = all(each.opname in _MOVES or (each.opname, each.arg) == ("BUILD_LIST", 0) for each in statement)
-            found |= {each.argval for each in statement if each.opname == "STORE_FAST" and is_plain}
-            others |= {each.argval for each in statement if each.opname in STORES and not is_plain}
-        loads = (at for at in range(self.end) if self._names(at, LOADS) in found - others)
+        statements = (self._statement(at) for at, depth in self._depths.items() if depth == 0 and at != self.end)
+        plain = {at for each in statements if all(map(self._only_moves, each)) for at in each}
+        stores = {at: name for at in range(self.end) if (name := self._names(at, STORES))}
+        names = set(stores.values()) - {name for at, name in stores.items() if at not in plain}
+        loads = (at for at in range(self.end) if self._names(at, LOADS) in names)
         read = {self._names(at, LOADS) for at in loads if not ends.isdisjoint(reach(self._edges(at), self._edges))}
-        return frozenset(found - others - read)
+        return frozenset(names - read)
+
+    def _only_moves(self, place: int) -> bool:
+        instruction = self.instructions[place]
+        return instruction.opname in _MOVES or (instruction.opname, instruction.arg) == ("BUILD_LIST", 0)
 
     def _statement(self, place: int) -> set[int]:
         """The instructions from `place` on, until the stack is empty."""

@@ -182,9 +182,11 @@ def test_an_error_in_the_loop_is_eagers_and_leaves_dynamo_off():
     assert torch._C._dynamo.eval_frame.get_eval_frame_callback() is None
 
 
-def test_a_list_that_cannot_be_packed_is_reported():
-    items = [torch.ones(2, dtype=torch.float64 if place else torch.float32) for place in range(70)]
-    report = jagfuse.explain(lambda items: sum(item.sum() for item in items), items)
+def test_a_list_that_cannot_be_packed_is_reported_once_its_length_changes():
+    items = [torch.ones(2, dtype=torch.float64 if place else torch.float32) for place in range(5)]
+    compiled = torch.compile(lambda items: sum(item.sum() for item in items), backend="jagfuse")
+    assert not jagfuse.explain(compiled, items[:4]).declined
+    report = jagfuse.explain(compiled, items)
     assert [finding.reason for finding in report.declined] == ["the items of the list cannot be packed into tensors"]
     assert not report.stages
 
@@ -231,3 +233,12 @@ def test_a_loop_in_the_block_of_a_refused_one_is_reported():
         return sums
 
     assert len(assert_left(function, batch(20), "shares a statement").declined) == 2
+
+
+def test_a_loop_over_a_models_settings_stays_in_the_graph():
+    settings = [{"name": str(place), "scale": place} for place in range(20)]
+
+    def function(x):
+        return torch.stack([x[i].relu() * settings[i]["scale"] + len(settings[i]["name"]) for i in range(20)])
+
+    assert jagfuse.explain(function, torch.ones(20, 2)).stages[0].code.count("relu(") == 20

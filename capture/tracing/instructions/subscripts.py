@@ -18,6 +18,7 @@ from jagfuse.capture.tracing import arrays, groups, rows, values
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.instructions.appends import fill_slot, is_own_list
 from jagfuse.capture.tracing.instructions.table import NotOverRows, handles, is_rows, replace, top
+from jagfuse.capture.tracing.packing import is_data_argument
 from jagfuse.capture.tracing.rows import RowSequence
 from jagfuse.capture.tracing.values import Value, call, example, plain, variable
 from jagfuse.capture.tracing.variables import RowsVariable, wrap
@@ -98,6 +99,8 @@ def _subscript(context: Context, tx: Any, place: int) -> bool | None:
         return replace(tx, 2, _from_rows(context, context.lifted(content, list), key))
     if not (loop.is_row_loop and (is_data or loop is not context.loops[-1])):
         raise NotOverRows(loop.site, loop.sources)
+    if type(loop.count) is int and not is_data_argument(container, context.output.root_tx):
+        context.session.handovers.forget(loop.site)  # It has a step for each of a model's settings, not for each row.
     raise Declined(
         "the loop picks from a Python container by a number that differs from row to row",
         "hold its items in one tensor",
