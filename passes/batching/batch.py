@@ -152,6 +152,11 @@ class Batch(Memory):
         frame = self.frame_for([view], view.shape, last=dims)
         data = self.read(view, frame)
         wide = data if REDUCTIONS[kind].picks else data.to(accumulator(data.dtype))
+        if REDUCTIONS[kind].picks and any(view.shape[dim] == 0 for dim in dims):  # Torch would refuse to pick.
+            widths = [
+                width for dim in reversed(range(view.rank)) for width in (0, int(dim in dims and view.shape[dim] == 0))
+            ]
+            wide = torch.nn.functional.pad(wide, widths, value=REDUCTIONS[kind].identity(wide.dtype))
         if dense := [dim + 1 for dim in dims if dim not in frame.levels]:
             wide = REDUCTIONS[kind].dense(wide, dense, True)
         rest = Frame(frame.scope, view.shape, {dim: level for dim, level in frame.levels.items() if dim not in dims})

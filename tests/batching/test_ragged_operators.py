@@ -186,3 +186,17 @@ def test_many_rows_are_left_if_all_that_they_do_is_row_by_row():
     body, args = ROW_BY_ROW["conv"], arguments([2, 3] * 9)
     assert_left(looped(body), args, "too little else")
     assert_batched(looped(lambda x, ids: body(x, ids).relu()), args)
+
+
+@pytest.mark.falls_back
+@pytest.mark.parametrize("extreme", [lambda x: x.min(0).values, lambda x: x.amax(0), lambda x: x.argmax(0)])
+def test_a_batch_of_only_empty_rows_has_no_extreme(extreme):
+    def function(values, lengths):
+        at, out = 0, []
+        for n in lengths.tolist():
+            out.append(extreme(values[at : at + n] * 2))
+            at += n
+        return torch.stack(out)
+
+    with pytest.raises(IndexError):
+        torch.compile(function, backend="jagfuse")(*ragged([0, 0, 0])[:2])

@@ -28,7 +28,7 @@ def _finished(view: View, dims: Sequence[int], keepdim: bool) -> View:
 
 
 def _require_items(batch: Batch, view: View, dims: Sequence[int], error: str) -> None:
-    for size in filter(batch.varies, (view.shape[dim] for dim in dims)):
+    for size in (view.shape[dim] for dim in dims if batch.varies(view.shape[dim]) or view.shape[dim] == 0):
         batch.require_that(lambda n: n > 0, [size], error, "a row is empty, so it has no maximum or minimum")
 
 
