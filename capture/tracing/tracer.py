@@ -9,7 +9,6 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-import torch
 from torch._dynamo import exc
 from torch._dynamo.variables import GetAttrVariable, TensorVariable, misc
 
@@ -133,8 +132,6 @@ class Tracer(Context):
         self._callee = key
         if key in ("append", "extend") and not isinstance(operands[0], TensorVariable):
             return self._add_to_list(key, *map(plain, operands))
-        if key == "item" and not args and self.ledger.numpy_scalars.is_one(example(operands[0])):
-            key = float if isinstance(example(operands[0]), torch.SymFloat) else int
         if self.has_lifted:
             instructions.queries.check_call(self, key, operands)
         if self.scopes and key in calls.TAKE_SIZES and not isinstance(key, type(None)):

@@ -1,5 +1,6 @@
 """Inductor and AOTAutograd."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,9 @@ def passed_on_by(node: fx.Node) -> fx.Node | None:
     if node.target not in noop_registry:
         return None
     _, place = noop_registry[node.target]
-    source: Any = node.args[place] if isinstance(place, int) else place(node.args)
+    # A function that picks the argument is given the node on newer versions of torch, and its arguments on older ones.
+    given = node if callable(place) and "node" in inspect.signature(place).parameters else node.args
+    source: Any = node.args[place] if isinstance(place, int) else place(given)
     is_alike = isinstance(source, fx.Node) and getattr(source.meta.get("val"), "dtype", None) == node.meta["val"].dtype
     return source if is_alike else None
 

@@ -13,6 +13,7 @@ from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.instructions.table import handles, is_rows, top
 from jagfuse.capture.tracing.values import Value
 from jagfuse.capture.tracing.variables import Opaque
+from jagfuse.ir import body_ops, row_loop
 
 _OF_ONE_TENSOR = {
     *("stride", "is_contiguous", "dim_order", "storage_offset", "data_ptr", "untyped_storage", "storage"),
@@ -50,7 +51,11 @@ def _is_traced(context: Context, tx: Any, depth: int = 1) -> bool:
 @handles("LOAD_ATTR", "LOAD_METHOD")
 def _load_attribute(context: Context, tx: Any, place: int) -> None:
     if _is_traced(context, tx):
-        check_attribute(context, top(tx), tx.instructions[place].argval)
+        check_attribute(context, top(tx), name := tx.instructions[place].argval)
+        number = values.example(top(tx))
+        if name == "item" and context.body.is_open and context.ledger.numpy_scalars.is_one(number):
+            # Python's numbers have no such method, and a tensor's gives the same.
+            tx.stack[-1] = values.call(body_ops.tensor_of, top(tx), row_loop.SCALAR_DTYPES[row_loop.kind_of(number)])
 
 
 @handles("STORE_ATTR", "DELETE_ATTR")
