@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from capture_support import is_batched
 from support import assert_batched, assert_falls_back, assert_left, ragged
 from torch import nn
 
@@ -200,3 +201,16 @@ def test_a_batch_of_only_empty_rows_has_no_extreme(extreme):
 
     with pytest.raises(IndexError):
         torch.compile(function, backend="jagfuse")(*ragged([0, 0, 0])[:2])
+
+
+@pytest.mark.falls_back
+def test_a_row_that_is_changed_by_its_own_first_item_is_as_in_eager():
+    def function(values, lengths):
+        out = []
+        for row in values.split(lengths.tolist()):
+            row = row * 2
+            row -= row[:1]
+            out.append(row)
+        return torch.cat(out)
+
+    assert not is_batched(function, lambda: ragged([3, 2, 4])[:2])

@@ -104,15 +104,10 @@ def _binary(context: Context, tx: Any, place: int) -> bool | None:
         and values.is_tensor(right)
     ):
         context.note_update_in_place(tx, left)
-    if (
-        context.scopes
-        and kind % _IN_PLACE_ADD != _MATRIX_MULTIPLY
-        and values.is_tensor(left)
-        and values.is_tensor(right)
-    ):
+    # Not in place: a stretched operand is a copy, which would hide that it overlaps the target.
+    if context.scopes and _MATRIX_MULTIPLY != kind < _IN_PLACE_ADD and all(map(values.is_tensor, (left, right))):
         _stretch(tx, 1, left)
-        if kind < _IN_PLACE_ADD:
-            _stretch(tx, 2, right)
+        _stretch(tx, 2, right)
     if kind == _IN_PLACE_ADD and extend(context, left, right):
         context.count_read(left, -2)
         return replace(tx, 1)
