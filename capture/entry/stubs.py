@@ -16,10 +16,12 @@ from torch._dynamo.bytecode_transformation import transform_code_object
 from torch._dynamo.convert_frame import CatchErrorsWrapper
 from torch._dynamo.eval_frame import skip_code
 
+from jagfuse.capture.entry.backoff import Backoff
 from jagfuse.capture.entry.lists import HIDDEN
 from jagfuse.capture.entry.retry import Retry, run_as_written
 from jagfuse.capture.tracing.packing import Packing
 from jagfuse.capture.tracing.session import Session
+from jagfuse.ir.errors import AssumptionFailed
 
 _TEMPLATE = """
 def outer():
@@ -102,19 +104,29 @@ def with_retry(
 ) -> types.CodeType:
     skip_code(compiled)
     journal, check, draws = session.journal, session.check, session.draws_in_python
+    backoff, strict = Backoff(), session.client.options.strict
+    # Batched code draws other numbers than eager, so which of them runs must follow from the arguments alone.
+    may_pause = not session.draws_in_graph
 
     @_untraced
     def run(closure: Any, /, *args: Any, **kwargs: Any) -> Any:
-        state = random.getstate() if draws else None
-        try:
-            return types.FunctionType(compiled, namespace, None, None, closure)(*args, **kwargs)
-        except Retry as retry:
-            cause, strict = retry.args
-            traceback.clear_frames(cause.__traceback__)  # They hold the failed graph's tensors.
-        if state is not None:
-            random.setstate(state)
+        cause = paused_by = backoff.pause > 0 and _without_dynamo(backoff.reason_to_skip)
+        if not paused_by:
+            state = random.getstate() if draws else None
+            try:
+                result = types.FunctionType(compiled, namespace, None, None, closure)(*args, **kwargs)
+                backoff.failures = 0
+                return result
+            except Retry as retry:
+                cause = retry.args[0]
+                traceback.clear_frames(cause.__traceback__)  # They hold the failed graph's tensors.
+            if state is not None:
+                random.setstate(state)
         as_written = types.FunctionType(original, namespace, None, None, closure)
-        return _without_dynamo(run_as_written, as_written, args, kwargs, journal, cause, strict)
+        result = _without_dynamo(run_as_written, as_written, args, kwargs, journal, cause, strict)
+        if may_pause and not paused_by and isinstance(cause, AssumptionFailed):
+            _without_dynamo(backoff.failed, cause)
+        return result
 
     @_untraced
     def run_checked(closure: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -110,6 +110,7 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
         _rewrite_less(tracer, module, error, "compiling the rewritten code")
     session.is_compiled = True
     session.may_retry, session.draws_in_python = can_retry, bool(output.random_calls)
+    session.draws_in_graph = bool(drawn)
     compiled = dropping_unreached(compiled, flags, can_retry) if flags else compiled
     return retry.giving_up(compiled, changed, drawn, session.client.options.strict) if can_retry else compiled
 

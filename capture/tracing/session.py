@@ -45,7 +45,7 @@ class Session:
         self.is_compiled = False
         self.may_retry = False
         """Whether the graph can give up at run time, and ask for the original code to run."""
-        self.draws_in_python = False
+        self.draws_in_python = self.draws_in_graph = False
         """Whether the compiled frame calls Python's `random` before its graph."""
         self.causes: list[Any] = []
         """Guards on what the traces had read when they left a loop."""

@@ -24,3 +24,7 @@ def accumulation_hooks(tensor: Tensor) -> list[Any]:
 
 def allows_saved_tensor_hooks() -> bool:
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]

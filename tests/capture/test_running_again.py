@@ -57,6 +57,31 @@ def test_a_graph_that_draws_nothing_saves_no_generator(monkeypatch):
     assert is_batched(centred, lambda: ragged([2, 3])[::2])
 
 
+def _tries(function, bounds):
+    """For each call, whether its batched code ran and failed, ran and passed, or was not tried."""
+    compiled, found = torch.compile(function, backend="jagfuse"), ""
+    for each in bounds:
+        with records.retries() as retries:
+            compiled(torch.randn(9, 3), torch.tensor(each))
+        found += "p" if not retries else "-" if "calls before" in retries[0][1] else "F"
+    return found
+
+
+OVERLAPPING, APART = [0, 5, 2, 9], [0, 2, 5, 9]
+
+
+@pytest.mark.falls_back
+def test_code_that_keeps_failing_is_tried_less_often_until_it_passes():
+    assert _tries(centred, [OVERLAPPING] * 12 + [APART] * 9 + [OVERLAPPING] * 2) == "FFFF--F----F--------pFF"
+
+
+@pytest.mark.falls_back
+def test_code_that_draws_or_is_checkpointed_is_always_tried():
+    assert _tries(lambda values, offsets: centred(F.dropout(values), offsets), [OVERLAPPING] * 6) == "FFFFFF"
+    with torch.autograd.graph.save_on_cpu():
+        assert _tries(centred, [OVERLAPPING] * 6) == "FFFFFF"
+
+
 class Pool(nn.Module):
     def __init__(self, effect):
         super().__init__()

@@ -100,6 +100,9 @@ def test_autograd():
     assert (autograd.gradient_hooks(heir), autograd.accumulation_hooks(heir)) == ([abs], [print])
     with torch.autograd.graph.disable_saved_tensors_hooks("off"):
         assert not autograd.allows_saved_tensor_hooks()
+    assert not autograd.has_saved_tensor_hooks()
+    with torch.autograd.graph.save_on_cpu():
+        assert autograd.has_saved_tensor_hooks()
 
 
 def test_modules():
