@@ -42,6 +42,7 @@ class Schedule:
 
     source: str
     rows_per_program: int
+    programs_per_row: int = 1
     phases: list[str] = field(default_factory=list)
     """If there are any, `source` only queues the long rows, and these then share each among many programs."""
     workspace: int = 0

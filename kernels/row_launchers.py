@@ -93,7 +93,8 @@ class TritonLauncher(RowLauncher):
         if schedule.phases:
             arguments.append(workspace := torch.empty(schedule.workspace, dtype=torch.int64, device=self._device))
             workspace[:1].zero_()
-        on_device.launch(self.record, (-(-rows // schedule.rows_per_program),), arguments, schedule.source)
+        grid = -(-rows // schedule.rows_per_program), schedule.programs_per_row
+        on_device.launch(self.record, grid, arguments, schedule.source)
         for source in schedule.phases:
             on_device.launch(self.record, (QUEUED_ROWS, PARTS), arguments, source)
 

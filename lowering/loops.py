@@ -58,9 +58,15 @@ OPERATIONS = {
     # On a CPU: bounds and memory,
     "fits": "start [count] bound",
     "fill": "array count value",
+    "clear": "array count value",  # As `fill`, on this thread.
     "prefetch": "array offset count",
     "prefetch_next_page": "array offset",
     "write_lines": "address line past_the_caches",
+    # products,
+    "whole_vectors": "count",
+    "pitch": "count",
+    "matrix": "address row_stride column_stride",
+    "multiply": "address pitch left right rows columns depth adds",
     # what the survey learns of the rows,
     "total": "which",
     "set_total": "which value",
@@ -75,6 +81,8 @@ OPERATIONS = {
     "first_of_share": "items",
     "stop_of_share": "items",
     "leads": "",
+    "rank_in_team": "",
+    "team_size": "",
     "merge": "partial count; the combining operation",
     # On a GPU.
     "tile": "; a count, the dimension that counts, and the rank",
@@ -83,6 +91,9 @@ OPERATIONS = {
     "fold": "x; the combining operation, and a dimension",
     "running": "x; the combining operation, and a dimension",
     "largest": "x",
+    "reshape": "x; a shape",
+    "trans": "matrix",
+    "dot": "left right total; the precision",
     "fetch_add": "array offset value mask",
     "reinterpret": "address",
 }
@@ -189,7 +200,7 @@ class Loop:
     index: Var
     start: Value
     stop: Value
-    step: int = 1
+    step: Value = 1
     is_vector: bool = False
     body: Block = field(default_factory=list)
 
@@ -261,6 +272,8 @@ class Nest:
     body: Block
     survey: tuple[int, int, int] = (0, 0, 0)
     """How many prefixes, runs and totals the survey keeps."""
+    grain: int = 32768
+    """With fewer elements in its largest tensor, a kernel on a CPU is done before a second thread wakes."""
 
 
 def blocks_of(statement: Statement) -> list[Block]:

@@ -32,7 +32,7 @@ class Expr:
     const   value
     size    symbol                                 an integer given at launch
     row               extent
-    item              extent, parent               runs over the items of `parent`, a row or another item
+    item    partner   extent, parent               runs over the items of `parent`, a row or another item
     lane    slot      extent                       runs over a dense dimension
     flat    layout    start, item                  `start + item`: an item's place among all items
     prefix            value, row                   the sum of `value` over the rows before this one
@@ -66,6 +66,16 @@ class Expr:
     @property
     def extent(self) -> "Expr":
         return self.args[0]
+
+    @property
+    def partner(self) -> "Expr | None":
+        """For the second axis of a row's pairs: the first."""
+        return self.attr if self.op == "item" else None
+
+    @property
+    def is_branch(self) -> bool:
+        """Whether this item axis runs once or not at all."""
+        return self.extent.op == "cast" and self.extent.args[0].dtype == torch.bool
 
 
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
@@ -130,9 +140,9 @@ def run_of(index: Expr) -> tuple[Expr, Expr | None]:
     return index, None
 
 
-def walk(roots: Iterable[Expr]) -> Iterator[Expr]:
-    """Every expression under `roots` once, operands first."""
-    seen: set[Expr] = set()
+def walk(roots: Iterable[Expr], known: Iterable[Expr] = ()) -> Iterator[Expr]:
+    """Every expression under `roots` once, operands first. It does not enter those that are `known`."""
+    seen = set(known)
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         expr, expanded = stack.pop()
@@ -214,9 +224,9 @@ class Program:
         self, name: str, row: Expr, requirements: list[Requirement], stores: list[Store], outputs: list[Output]
     ) -> None:
         self.name, self.row, self.requirements, self.stores, self.outputs = name, row, requirements, stores, outputs
-        statements: list[Requirement | Store] = [*requirements, *stores]
+        self.statements: list[Requirement | Store] = [*requirements, *stores]
         shapes = [size for output in outputs for size in (*output.buffer.shape, *(output.shape or ()))]
-        self.exprs = list(walk([row, *(operand for each in statements for operand in each.operands), *shapes]))
+        self.exprs = list(walk([row, *(operand for each in self.statements for operand in each.operands), *shapes]))
         loaded = [expr.attr for expr in self.exprs if expr.op == "load"]
         copied = [output.initial for output in outputs if isinstance(output.initial, Buffer)]
         checked = [expr.attr for expr in self.exprs if expr.op in ("check", "window")]
@@ -226,6 +236,7 @@ class Program:
         self.failures: list[Failure] = list(dict.fromkeys([each.failure for each in requirements] + checked))
         # An item axis with items of its own is walked one at a time, like a row.
         self.serial = {expr.args[1] for expr in self.exprs if expr.op == "item"} | {row}
+        self.has_scan = any(store.mode == "scan" for store in stores)
         self.names = {buffer: f"in{k}" for k, buffer in enumerate(self.inputs)}
         self.results = {output.buffer: f"out{k}" for k, output in enumerate(outputs)}
         self.names |= self.results
@@ -236,7 +247,7 @@ class Program:
 
     def own_items(self) -> list[Expr]:
         """The axes over a row's own items."""
-        return [expr for expr in self.exprs if expr.op == "item" and expr.args[1] is self.row]
+        return [expr for expr in self.exprs if expr.op == "item" and expr.args[1] is self.row and not expr.partner]
 
     def splittable_axes(self) -> list[Expr]:
         """`own_items`, if workers can each take a part of them and merge their reductions."""
@@ -254,7 +265,7 @@ class Program:
     def item_elements(self, item: Expr) -> int:
         """About how many elements the widest value has for each `item`."""
         extents = ([axis.extent for axis in expr.axes - item.axes] for expr in self.exprs if item in expr.axes)
-        return max(map(_usual_product, extents))
+        return max(map(usual_product, extents))
 
     def work_per_element(self) -> list[int]:
         """For each input, about how many elements a launch reads for each of its own.
@@ -264,7 +275,7 @@ class Program:
         work = dict.fromkeys(self.inputs, 0)
         for load in (expr for expr in self.exprs if expr.op == "load"):
             looked_up = [place.op == "check" and any(_loads(place.args[:1])) for place in load.args]
-            width = _usual_product(size for size, skip in zip(load.attr.shape, looked_up, strict=True) if not skip)
+            width = usual_product(size for size, skip in zip(load.attr.shape, looked_up, strict=True) if not skip)
             work[load.attr] = max(work[load.attr], not any(looked_up))
             for ids in _loads(itertools.compress(load.args, looked_up)):
                 work[ids] = max(work[ids], width) if work[ids] else 0
@@ -292,7 +303,7 @@ class Program:
         return parameters + [(name, buffer.dtype) for buffer, name in self.results.items()]
 
 
-def _usual_product(extents: Iterable[Expr]) -> int:
+def usual_product(extents: Iterable[Expr]) -> int:
     return math.prod(max(1, extent.attr) if extent.op == "const" else _USUAL_EXTENT for extent in extents)
 
 

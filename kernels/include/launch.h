@@ -165,8 +165,8 @@ class Arguments {
     if (!status && source >= 0 && call_.torch->copy_(call_.results()[place], call_.handle(source), 0)) status = kBadArgument;
   }
 
-  // With few elements in its largest tensor, a kernel is done before a second thread wakes.
-  int threads() const { return largest_ < 32768 ? 1 : call_.threads; }
+  // A second thread pays only if some tensor has `grain` elements, which is a power of two.
+  int threads(int64_t grain) const { return largest_ < grain ? 1 : call_.threads; }
 
  private:
   void add(const Tensor& tensor) {

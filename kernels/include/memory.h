@@ -77,8 +77,9 @@ class Scratch {
       for (slots_ = slots; count_ <= slot; ++count_) slots_[count_] = {nullptr, 0};
     }
     std::free(slots_[slot].memory);
-    bytes = maximum<int64_t>(bytes, 4096);
-    void* memory = std::malloc(bytes);
+    bytes = (maximum<int64_t>(minimum(bytes, INT64_MAX - 63), 4096) + 63) & -64;
+    void* memory = std::aligned_alloc(64, bytes);
+    if (memory) std::memset(memory, 0, bytes);  // A tile's margin is computed with, and subnormal numbers are slow.
     slots_[slot] = {memory, memory ? bytes : 0};
     return memory;
   }

@@ -4,6 +4,7 @@
 
 #include <omp.h>
 
+#include "product.h"
 #include "team.h"
 
 namespace jf {
@@ -65,6 +66,12 @@ struct Survey {
 template <class T, class Value>
 void fill(T* data, int64_t count, Value value, int threads) {
 #pragma omp parallel for simd num_threads(threads) if (parallel : threads > 1)
+  for (int64_t place = 0; place < count; ++place) data[place] = value;
+}
+
+template <class T, class Value>
+JF_INLINE void clear(T* data, int64_t count, Value value) {
+#pragma omp simd
   for (int64_t place = 0; place < count; ++place) data[place] = value;
 }
 

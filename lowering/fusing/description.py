@@ -45,9 +45,10 @@ def describe(program: Program, target: str, device: torch.device, waits: bool, t
 def _on_gpu(way: Way) -> Schedule:
     (grid,) = way.nest.body
     assert isinstance(grid, Parallel)
-    return Schedule(
-        render(way.nest, "triton"), grid.step, [render(each, "triton") for each in way.phases], way.workspace
-    )
+    parts = next((each.stop for each in grid.body if isinstance(each, Parallel)), 1)
+    assert isinstance(parts, int)
+    phases = [render(each, "triton") for each in way.phases]
+    return Schedule(render(way.nest, "triton"), grid.step, parts, phases, way.workspace)
 
 
 def _aligned_strides(program: Program, buffer: Buffer) -> list[str]:

@@ -113,10 +113,17 @@ class Inliner:
     """`inlines(node, index)` is the policy. `starts` has the `jagfuse.starts` node of each `lengths` node."""
 
     def __init__(
-        self, inlines: Callable[[fx.Node, Index], bool], starts: dict[fx.Node, fx.Node], has_prefix: bool
+        self,
+        inlines: Callable[[fx.Node, Index], bool],
+        layouts: dict[fx.Node, fx.Node | None],
+        starts: dict[fx.Node, fx.Node],
+        has_prefix: bool,
     ) -> None:
-        self._inlines, self._starts, self.has_prefix = inlines, starts, has_prefix
+        self._inlines, self.layouts, self._starts, self.has_prefix = inlines, layouts, starts, has_prefix
         self._known: dict[tuple[fx.Node, Index], Expr] = {}
+        self._lengths = {node: lengths for lengths, node in starts.items()}
+        self._rows: dict[Expr, tuple[fx.Node, Expr]] = {}
+        """For the start of a row: the `lengths` that it comes of, and the row."""
 
     def value(self, node: Any, index: Index = ()) -> Expr:
         """The element of a tensor at `index`, or a scalar argument."""
@@ -127,6 +134,8 @@ class Inliner:
         if (node, index) not in self._known:
             inlined = self.compute(node, index) if self._inlines(node, index) else None
             self._known[node, index] = inlined or self._load(node, index)
+            if node in self._lengths and index[0].op in ("row", "flat"):
+                self._rows[self._known[node, index]] = self._lengths[node], index[0]
         return self._known[node, index]
 
     def compute(self, node: fx.Node, index: Index) -> Expr | None:
@@ -148,6 +157,14 @@ class Inliner:
         """The flat index that runs over the items of the row `parent`."""
         item = make("item", self.value(lengths, (parent,)), _innermost(parent))
         return make("flat", self.value(self._starts[lengths], (parent,)), item, attr=(lengths, parent))
+
+    def as_flat(self, index: Expr) -> Expr | None:
+        """`index` as a flat one, if it runs over all the items of a row: a second time, as in `x @ x.T`."""
+        start, item = run_of(index)
+        if item is None or start not in self._rows:
+            return None
+        lengths, row = self._rows[start]
+        return make("flat", start, item, attr=(lengths, row)) if self.value(lengths, (row,)) is item.extent else None
 
     def _load(self, node: fx.Node, index: Index) -> Expr:
         buffer = buffer_of(node)
@@ -316,6 +333,11 @@ def parent_of(lead: Expr, lengths: fx.Node) -> Expr | None:
     return lead.attr[1] if lead.op == "flat" and lead.attr[0] is lengths else None
 
 
+def is_second_pass(flat: Expr) -> bool:
+    """Whether `flat` runs over the items of a row from within a loop over some of them."""
+    return flat.args[1].args[1] is not _innermost(flat.attr[1])
+
+
 @_rule(ops.broadcast.default)
 def _broadcast(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, lengths: fx.Node, _: Any) -> Expr | None:
     parent = parent_of(index[0], lengths)
@@ -341,6 +363,14 @@ def place_of(inliner: Inliner, tensor: fx.Node, indices: Sequence[fx.Node], inde
     return (*(checked(place, size(bound), BAD_INDEX, index[0]) for place, bound in chosen), *index[rank:])
 
 
+def flat_place(inliner: Inliner, indices: Sequence[fx.Node], index: Index) -> Expr | None:
+    """Where `take` reads, or `put` writes, if that is all the items of one row in order."""
+    is_vector = len(indices) == 1 and fake(indices[0]).dim() == 1
+    return inliner.as_flat(inliner.value(indices[0], index[:1])) if is_vector else None
+
+
 @_rule(ops.take.default)
 def _take(inliner: Inliner, node: fx.Node, index: Index, tensor: fx.Node, indices: list[fx.Node]) -> Expr:
+    if (flat := flat_place(inliner, indices, index)) and flat.attr[0] is inliner.layouts.get(tensor):
+        return inliner.value(tensor, (flat, *index[1:]))
     return inliner.value(tensor, place_of(inliner, tensor, indices, index))

@@ -13,6 +13,7 @@ from jagfuse.ir.reductions import REDUCTIONS
 from jagfuse.ir.symbols import fake, is_one
 from jagfuse.lowering.fusing import inline
 from jagfuse.lowering.fusing.inline import Index, Inliner
+from jagfuse.lowering.fusing.pairs import with_pairs_side_by_side
 from jagfuse.lowering.fusing.regions import Region
 from jagfuse.lowering.program import ZERO, Buffer, Expr, Failure, Output, Program, Requirement, Store, add, cast, make
 
@@ -26,7 +27,7 @@ class ProgramBuilder:
         self, region: Region, starts: dict[fx.Node, fx.Node], has_prefix: bool, members: Collection[fx.Node] = ()
     ) -> None:
         self._region, self._members = region, members
-        self._inliner = Inliner(self._inlines, starts, has_prefix)
+        self._inliner = Inliner(self._inlines, region.layouts, starts, has_prefix)
         self._requirements: list[Requirement] = []
         self._stores: list[Store] = []
         self._outputs: list[Output] = []
@@ -40,7 +41,8 @@ class ProgramBuilder:
         if signals:
             self._outputs.append(Output(Buffer("signal", torch.uint8, (ZERO,), None)))
         name = "_".join(dict.fromkeys(node.target.__name__.split(".")[0].strip("_") for node in nodes))  # type: ignore[union-attr]
-        return Program(f"rows_{name}"[:48], self._row(nodes[0]), self._requirements, self._stores, self._outputs)
+        program = Program(f"rows_{name}"[:48], self._row(nodes[0]), self._requirements, self._stores, self._outputs)
+        return with_pairs_side_by_side(program)
 
     def _inlines(self, node: fx.Node, index: Index) -> bool:
         # Only C++ has a place for work that comes before the rows.
@@ -57,7 +59,7 @@ class ProgramBuilder:
 
     def _is_own_row(self, node: fx.Node, lead: Expr) -> bool:
         while lengths := self._region.layouts.get(node):
-            if (parent := inline.parent_of(lead, lengths)) is None:
+            if (parent := inline.parent_of(lead, lengths)) is None or inline.is_second_pass(lead):
                 return False
             node, lead = lengths, parent
         return lead is self._row(node)
@@ -105,7 +107,10 @@ class ProgramBuilder:
     ) -> Expr | Buffer:
         index = (lead, *inline.lanes(fake(values).shape[1:]))
         place = inline.place_of(self._inliner, base, indices, index)
-        self._store(buffer, place, self._inliner.value(values, index), index, "add" if accumulate else "set", True)
+        # The survey can tell where rows write, but not where the items or branches of a row do.
+        is_own = (flat := inline.flat_place(self._inliner, indices, index)) and flat.attr[1].op == "flat"
+        mode = "add" if accumulate else "set"
+        self._store(buffer, place, self._inliner.value(values, index), index, mode, not (is_own and accumulate))
         source: Any = base
         while source.target in inline.VIEWS and source.all_input_nodes[:1] == [source.args[0]]:
             source = source.args[0]

@@ -22,6 +22,7 @@ _TYPES = {
 }
 _FUNCTIONS = {
     **{name: f"jf::{name}" for name in ("fits", "prefetch", "prefetch_next_page", "write_lines")},
+    **{name: f"jf::{name}" for name in ("whole_vectors", "pitch", "matrix", "multiply")},
     **{"prefix": "survey.prefix", "extend_prefix": "survey.extend", "runs_in_order": "survey.in_order"},
     **{"first_of_share": "share.first", "stop_of_share": "share.stop", "leads": "share.leads"},
 }
@@ -32,11 +33,14 @@ _FORMATS = {
     "larger": "{1} > {0} ? {1} : {0}",
     "smaller": "{1} < {0} ? {1} : {0}",
     "fill": "jf::fill({0}, {1}, {2}, threads)",
+    "clear": "jf::clear({0}, {1}, {2})",
     "total": "{type}(survey.totals[{0}])",
     "set_total": "survey.totals[{0}] = {1}",
     "add_run": "survey.runs[{0}].add({1}, {2})",
     "runs_cover": "survey.runs[{0}].cover({1})",
     "should_defer": "share.may_defer && {0} > {1}",
+    "rank_in_team": "share.rank",
+    "team_size": "share.size",
     "deferred": "jf::kDeferred",
 }
 _OPENMP = {"larger": "max", "smaller": "min"}
@@ -83,7 +87,7 @@ class CppRenderer(Renderer):
         for place, (var, made) in enumerate(results):
             copy = -1 if made.copy is None else made.copy
             self.line(f"arguments.result({place}, {_dtype(var)}, {{{self.listed(*made.shape)}}}, {copy});")
-        self.line("return arguments.status ? arguments.status : run(packed, arguments.threads());")
+        self.line(f"return arguments.status ? arguments.status : run(packed, arguments.threads({self.nest.grain}));")
 
     def _outlined(self, loop: loops.Survey | loops.Parallel, head: str, parameters: str) -> None:
         with self._function(head, parameters.format(loop.index.name)):
@@ -118,7 +122,7 @@ class CppRenderer(Renderer):
             operators = {var.name: _OPENMP.get(str(how)) or self.infix[str(how)] for var, how in loop.carried.items()}
             self.line("#pragma omp simd" + "".join(f" reduction({how} : {name})" for name, how in operators.items()))
         index = loop.index.name
-        step = f"++{index}" if loop.step == 1 else f"{index} += {loop.step}"
+        step = f"++{index}" if loop.step == 1 else f"{index} += {self.value(loop.step)}"
         self.suite(
             f"for (int64_t {index} = {self.value(loop.start)}; {index} < {self.operand(loop.stop)}; {step})", loop.body
         )

@@ -16,6 +16,10 @@ _FORMATS = {
     "round": "{0}.to({attr}).to({type})",
     "zeros": "tl.zeros({attr}, {type})",
     "broadcast": "tl.broadcast_to({0}, {attr})",
+    "larger": "tl.maximum({0}, {1})",
+    "smaller": "tl.minimum({0}, {1})",
+    "reshape": "tl.reshape({0}, {attr})",
+    "dot": 'tl.dot({0}, {1}, {2}, input_precision="{attr}")',
     "largest": "tl.max({0})",
     "reinterpret": "{0}.to(tl.pointer_type({type}))",
 }

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from jagfuse.lowering.loops import Nest
 from jagfuse.lowering.program import Program
 from jagfuse.lowering.scheduling import blocks, long_rows
+from jagfuse.lowering.scheduling.block_tiles import PARTS, BlockTiles
 from jagfuse.lowering.scheduling.checking import check
+from jagfuse.lowering.scheduling.thread_tiles import ThreadTiles
 from jagfuse.lowering.scheduling.threads import ThreadScheduler
+from jagfuse.lowering.scheduling.tiling import Tiling
 
 OTHER_BLOCK_ITEMS = (2, 64)
 
@@ -26,8 +29,11 @@ def schedule(program: Program, target: str, reports: bool, tuned: bool = True) -
 
     On a GPU, a failure is written to a status word if the kernel `reports`, and is otherwise a device assert.
     """
+    tiling = Tiling(program)
     if target == "cpp":
-        ways = [Way(ThreadScheduler(program).nest())]
+        ways = [Way((ThreadTiles(program, tiling) if tiling.is_needed else ThreadScheduler(program)).nest())]
+    elif tiling.is_needed:
+        ways = [Way(BlockTiles(program, tiling, reports, parts).nest()) for parts in PARTS[: None if tuned else 1]]
     else:
         depths = (blocks.BLOCK_ITEMS, *(OTHER_BLOCK_ITEMS if tuned else ()))
         ways = [Way(blocks.BlockScheduler(program, reports, items).nest()) for items in depths]

@@ -33,6 +33,9 @@ class BlockScope(Scope):
 
     masks: dict[Expr, Value] = field(default_factory=dict)
 
+    def copy(self) -> "BlockScope":
+        return BlockScope(self.axes, dict(self.values), dict(self.masks))
+
 
 class BlockScheduler(Scheduler[BlockScope]):
     more_arrays: tuple[Var, ...] = ()
@@ -40,14 +43,18 @@ class BlockScheduler(Scheduler[BlockScope]):
     def __init__(self, program: Program, reports: bool, block_items: int) -> None:
         super().__init__(program)
         self._reports = reports
-        axes = [expr for expr in program.exprs if expr.is_axis]
-        lanes = [axis for axis in axes if axis.op == "lane"]
-        items = [axis for axis in axes if axis.op == "item" and axis not in program.serial]
-        self.dims = {program.row: 0} | dict.fromkeys(items, 1) | {axis: 1 + bool(items) + axis.attr for axis in lanes}
-        """The dimension of a tile that each axis runs along. An axis with items of its own has none."""
-        self.blocks = _choose_blocks(program, lanes, items, block_items)
+        self.dims, self.blocks = self.lay_out(block_items)
+        """The dimension of a tile that each axis runs along, and its size. An axis with items of its own has none."""
+        lanes = [axis for axis in self.dims if axis.op == "lane"]
         self.resident = [axis for axis in lanes if axis.extent.op == "const" and axis.extent.attr <= self.blocks[axis]]
         """The lanes that fit in one block, and so need no loop."""
+
+    def lay_out(self, block_items: int) -> tuple[dict[Expr, int], dict[Expr, int]]:
+        program = self.program
+        lanes = [expr for expr in program.exprs if expr.op == "lane"]
+        items = [expr for expr in program.exprs if expr.op == "item" and expr not in program.serial]
+        dims = {program.row: 0} | dict.fromkeys(items, 1) | {axis: 1 + bool(items) + axis.attr for axis in lanes}
+        return dims, _choose_blocks(program, lanes, items, block_items)
 
     def nest(self) -> loops.Nest:
         self.programs()
@@ -74,27 +81,30 @@ class BlockScheduler(Scheduler[BlockScope]):
         return is_long
 
     def open_rows(self, first: Value) -> BlockScope:
-        scope = self._open(self.program.row, first, BlockScope())
+        scope = self.open(self.program.row, first, BlockScope())
         for axis in self.resident:
-            scope = self._open(axis, 0, scope)
+            scope = self.open(axis, 0, scope)
         return scope
 
     def statements(self, scope: BlockScope) -> None:
-        for statements in self.sweeps():
-            self._sweep(statements, scope)
+        for statements in self.sweeps(self.program.statements):
+            self.sweep(statements, scope)
 
-    def steps(self, axis: Expr) -> tuple[Value, int]:
-        """Where this program's first block of `axis` starts, and how far apart its blocks are."""
-        return Const(0), self.blocks.get(axis, 1)
+    def bounds(self, axis: Expr, stop: Value, exprs: Sequence[Expr], scope: BlockScope) -> tuple[Value, Value, int]:
+        """This program's loop over the blocks of `axis`, which ends by `stop` and computes `exprs`."""
+        return Const(0), stop, self.blocks.get(axis, 1)
 
-    def _sweep(self, statements: Sequence[Requirement | Store], scope: BlockScope) -> None:
+    def unopened(self, axes: Iterable[Expr], scope: BlockScope) -> list[Expr]:
+        """Lanes go outside, so that a reduction over items is not repeated for each block of items."""
+        return sorted((axis for axis in axes if axis not in scope.axes), key=lambda axis: axis.op == "item")
+
+    def sweep(self, statements: Sequence[Requirement | Store], scope: BlockScope) -> None:
         first, exprs = statements[0], [expr for each in statements for expr in each.operands]
-        # Lanes go outside, so that a reduction over items is not repeated for each block of items.
-        axes = sorted((axis for axis in first.axes if axis not in self.resident), key=lambda axis: axis.op == "item")
+        axes = self.unopened(first.axes, scope)
         if isinstance(first, Store) and first.mode == "scan":
-            with self._loops(axes[:-1], exprs, scope) as outer:
+            with self.loops(axes[:-1], exprs, scope) as outer:
                 return self._scan(first, axes[-1], outer)
-        with self._loops(axes, exprs, scope) as inner:
+        with self.loops(axes, exprs, scope) as inner:
             for each in statements:
                 if isinstance(each, Store):
                     self.store(each, self.value(each.value, inner), inner)
@@ -106,8 +116,8 @@ class BlockScheduler(Scheduler[BlockScope]):
         shape = self.shape({self.program.row, *store.axes} - {item})
         neutral = op("broadcast", loops.Const(identity_of(combine, dtype), dtype), attr=shape)
         total = self.declare("total", neutral)
-        with self._loops([item], store.operands, scope) as inner:
-            mask = self._mask([item, *store.axes], (), inner)
+        with self.loops([item], store.operands, scope) as inner:
+            mask = self.mask([item, *store.axes], (), inner)
             terms = self.let("v", op("where", mask, self.value(store.value, inner), neutral, dtype=dtype))
             partial = terms if dim is None else self.let("v", op("running", terms, attr=(combine, dim)))
             self.store(store, self.let("v", op(combine, total, partial, dtype=dtype)), inner)
@@ -117,31 +127,31 @@ class BlockScheduler(Scheduler[BlockScope]):
         axes = {self.program.row, *store.axes}
         offset, mask = (
             self.spread(self.offset(store.buffer, store.index, scope), axes),
-            self._mask(axes, store.index, scope),
+            self.mask(axes, store.index, scope),
         )
         tile = op("broadcast", _converted(value, store.buffer.dtype), attr=self.shape(axes))
         self.add(loops.Store(self.array(store.buffer), offset, tile, "add" if store.mode == "add" else None, mask))
 
     @contextlib.contextmanager
-    def _loops(self, axes: Sequence[Expr], exprs: Sequence[Expr], scope: BlockScope) -> Iterator[BlockScope]:
+    def loops(self, axes: Sequence[Expr], exprs: Sequence[Expr], scope: BlockScope) -> Iterator[BlockScope]:
         if not axes:
             yield scope
             return
         axis = axes[0]
-        self._hoist([axis, *exprs], axis, scope)
+        self.hoist([axis, *exprs], axis, scope)
         # Rows that have failed a check may have any length, so they do not count.
         parents = axis.axes - {axis}
         passed = [check for check in scope.masks if not check.is_axis and check.axes <= parents]
         extent = self.value(axis.extent, scope)
-        longest = op("largest", op("where", self._mask(parents, passed, scope), extent, 0)) if parents else extent
-        (start, step), stop = self.steps(axis), self.let("stop", longest)
+        longest = op("largest", op("where", self.mask(parents, passed, scope), extent, 0)) if parents else extent
+        start, stop, step = self.bounds(axis, self.let("stop", longest), exprs, scope)
         with (
             self.inside(Loop(self.fresh("first"), start, stop, step)) as loop,
-            self._loops(axes[1:], exprs, self._open(axis, loop.index, scope)) as inner,
+            self.loops(axes[1:], exprs, self.open(axis, loop.index, scope)) as inner,
         ):
             yield inner
 
-    def _open(self, axis: Expr, first: Value, scope: BlockScope) -> BlockScope:
+    def open(self, axis: Expr, first: Value, scope: BlockScope) -> BlockScope:
         """The scope in which `axis` is a block from `first`. A reduction may open an axis that is already open."""
         places = op("add", first, self.places_along(axis, self.blocks[axis])) if axis in self.dims else first
         index = self.let({"row": "row", "item": "j", "lane": "d"}[axis.op], places)
@@ -156,7 +166,7 @@ class BlockScheduler(Scheduler[BlockScope]):
     def places_along(self, axis: Expr, count: int) -> Op:
         return op("tile", attr=(count, self.dims[axis], 1 + max(self.dims.values())))
 
-    def _hoist(self, exprs: Iterable[Expr], axis: Expr, scope: BlockScope) -> None:
+    def hoist(self, exprs: Iterable[Expr], axis: Expr, scope: BlockScope) -> None:
         pending, seen = list(exprs)[::-1], set()
         while pending:
             if (expr := pending.pop()) not in seen:
@@ -181,7 +191,7 @@ class BlockScheduler(Scheduler[BlockScope]):
         wanted = {*axes, *(expr for expr in walk(index) if expr.op in ("check", "window"))}
         return [mask for expr, mask in scope.masks.items() if expr in wanted]
 
-    def _mask(self, axes: Iterable[Expr], index: Iterable[Expr], scope: BlockScope) -> Value:
+    def mask(self, axes: Iterable[Expr], index: Iterable[Expr], scope: BlockScope) -> Value:
         return chained("and", self._masks(axes, index, scope))
 
     def _fail_unless(self, condition: Value, failure: Failure, axes: Iterable[Expr], scope: BlockScope) -> None:
@@ -220,8 +230,8 @@ class BlockScheduler(Scheduler[BlockScope]):
     def reduce(self, expr: Expr, scope: BlockScope) -> Value:
         (term, axis), empty = expr.args, identity(expr)
         total = self.declare("total", op("broadcast", empty, dtype=expr.dtype, attr=self.shape(expr.axes | {axis})))
-        with self._loops([] if axis in self.resident else [axis], [term], scope) as inner:
-            value = op("where", self._mask([axis], (), inner), self.value(term, inner), empty, dtype=expr.dtype)
+        with self.loops([] if axis in self.resident else [axis], [term], scope) as inner:
+            value = op("where", self.mask([axis], (), inner), self.value(term, inner), empty, dtype=expr.dtype)
             self.add(Update(total, self.let("v", value), expr.attr))
         return self.fold(expr, total) if axis in self.dims else total
 
@@ -233,11 +243,12 @@ class BlockScheduler(Scheduler[BlockScope]):
         return self.let("v", op("cast", chained("add", parts), dtype=expr.dtype))
 
 
+def power_of_two(lane: Expr) -> int:
+    return 1 << max(lane.extent.attr - 1, 0).bit_length() if lane.extent.op == "const" else DYNAMIC_BLOCK_LANES
+
+
 def _choose_blocks(program: Program, lanes: list[Expr], items: list[Expr], block_items: int) -> dict[Expr, int]:
-    blocks = {
-        axis: 1 << max(axis.extent.attr - 1, 0).bit_length() if axis.extent.op == "const" else DYNAMIC_BLOCK_LANES
-        for axis in lanes
-    }
+    blocks = {axis: power_of_two(axis) for axis in lanes}
     shapes = [[axis for axis in lanes if axis in expr.axes] for expr in program.exprs]
     shapes += [[axis for axis in lanes if axis in store.axes] for store in program.stores]
 

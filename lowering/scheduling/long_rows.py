@@ -81,9 +81,9 @@ class _Phase(BlockScheduler):
             for expr in (each for each, phase in self._phases.items() if phase == self._phase):
                 self.add(loops.Store(*self._part(expr, _PART, scope), self.value(expr, scope)))
 
-    def steps(self, axis: Expr) -> tuple[Value, int]:
-        start, step = super().steps(axis)
-        return (op("mul", _PART, step), PARTS * step) if axis in self._split else (start, step)
+    def bounds(self, axis: Expr, stop: Value, exprs: Sequence[Expr], scope: BlockScope) -> tuple[Value, Value, int]:
+        start, stop, step = super().bounds(axis, stop, exprs, scope)
+        return (op("mul", _PART, step), stop, PARTS * step) if axis in self._split else (start, stop, step)
 
     def _part(self, reduction: Expr, part: Value, scope: BlockScope) -> tuple[Value, Value]:
         """The array and the offset of one program's share of `reduction`."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -22,6 +22,7 @@ class Scope:
     values: dict[Expr, Value] = field(default_factory=dict)
 
 
+Span = tuple[Value, Value]
 S = TypeVar("S", bound=Scope)
 Compound = TypeVar("Compound", loops.If, loops.Loop, loops.Parallel, loops.Survey)
 
@@ -111,13 +112,12 @@ class Scheduler(Generic[S]):
 
         return chained("add", (term(dim, place) for dim, place in enumerate(index) if place is not ZERO), 0)
 
-    def sweeps(self) -> list[list[Requirement | Store]]:
-        """The statements in order, with those that can share their loops together."""
+    def sweeps(self, statements: Sequence[Requirement | Store]) -> list[list[Requirement | Store]]:
+        """`statements` in order, with those that can share their loops together."""
         groups: dict[object, list[Requirement | Store]] = {}
-        for each in self.program.requirements:
-            groups[each] = [each]
-        for store in self.program.stores:
-            groups.setdefault(store.axes if store.mode == "set" and not store.is_scatter else store, []).append(store)
+        for each in statements:
+            can_share = isinstance(each, Store) and each.mode == "set" and not each.is_scatter
+            groups.setdefault(each.axes if can_share else each, []).append(each)
         return list(groups.values())
 
 

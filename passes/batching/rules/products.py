@@ -34,11 +34,12 @@ def _product(batch: Batch, step: Step, left: View, right: View) -> View:
     if not any(map(batch.varies, (*left.shape, *right.shape))) and 1 not in (left.shape[-2], right.shape[-1]):
         frame = batch.frame_for([left, right], ())
         return batch.wrap(batch.read(left, frame) @ batch.read(right, frame), frame)
-    wide, dim = accumulator(left.dtype), left.rank - 1
-    terms = batch.map(
-        lambda a, b: a.to(wide) * b.to(wide), left.unsqueezed(left.rank), right.unsqueezed(right.rank - 2)
-    )
-    return batch.copy(batch.reduce(terms, [dim], "sum").without([dim]), left.dtype)
+    # Widened before they meet, so that backward rounds each factor's gradient once, and not each term of it.
+    dtype, dim = left.dtype, left.rank - 1
+    if accumulator(dtype) != dtype:
+        left, right = (batch.copy(each, accumulator(dtype)) for each in (left, right))
+    terms = batch.map(torch.mul, left.unsqueezed(left.rank), right.unsqueezed(right.rank - 2))
+    return batch.copy(batch.reduce(terms, [dim], "sum").without([dim]), dtype)
 
 
 def _refuse_mixed_types(left: View | Tensor, right: View | Tensor) -> None:

@@ -1,0 +1,163 @@
+// The product of two small matrices, a tile of registers at a time. It runs on the calling thread.
+#pragma once
+
+#include <type_traits>
+
+#include "scalar.h"
+
+// Only a loop that is unrolled early leaves its array in registers.
+#define JF_UNROLL _Pragma("GCC unroll 8")
+#if defined(__clang__) || __GNUC__ >= 12
+#define JF_SHUFFLE __builtin_shufflevector
+#else
+#define JF_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a == b){__VA_ARGS__})
+#endif
+
+namespace jf {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+// A loop to this bound needs no scalar tail.
+JF_INLINE int64_t whole_vectors(int64_t count) { return (count + kVectorBytes / 4 - 1) & -(kVectorBytes / 4); }
+
+// The room for one row of a tile: an odd number of cache lines, so that its rows fall into different cache sets.
+JF_INLINE int64_t pitch(int64_t count) { return ((count + 15) & -16) | 16; }
+
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t row_stride, column_stride;
+
+  JF_INLINE T& at(int64_t row, int64_t column) const { return data[row * row_stride + column * column_stride]; }
+  JF_INLINE Matrix from(int64_t row, int64_t column) const { return {&at(row, column), row_stride, column_stride}; }
+};
+
+template <class T>
+JF_INLINE Matrix<const T> matrix(const T* data, int64_t row_stride, int64_t column_stride) {
+  return {data, row_stride, column_stride};
+}
+
+#if !defined(__clang__)
+#pragma GCC push_options
+#pragma GCC optimize("fp-contract=fast")
+#endif
+
+// Twelve sums, two vectors of `right` and one element of `left` fit the 16 registers of AVX2.
+// If there are fewer than `Rows` rows, the last is computed twice and written once.
+template <int Rows, int Vectors, class T>
+JF_OUTLINE void multiply_tile(T* result, int64_t pitch, const T* left, int64_t row_stride, int64_t step, const T* right,
+                              int64_t right_pitch, int64_t rows, int64_t depth, bool adds) {
+#if defined(__clang__)
+#pragma clang fp contract(fast)
+#endif
+  typedef T Vector __attribute__((vector_size(kVectorBytes), aligned(sizeof(T)), may_alias));
+  Vector sums[Rows][Vectors] = {};
+  const int64_t last = (rows - 1) * row_stride;
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < depth; ++k, left += step, right += right_pitch) {
+    JF_UNROLL for (int row = 0; row < Rows; ++row) {
+      const T factor = left[row + 1 < Rows ? row * row_stride : last];
+      const Vector* line = reinterpret_cast<const Vector*>(right);
+      JF_UNROLL for (int at = 0; at < Vectors; ++at) sums[row][at] += factor * line[at];
+    }
+  }
+  JF_UNROLL for (int row = 0; row < Rows; ++row) {
+    if (row + 1 == Rows && rows < Rows) break;
+    Vector* into = reinterpret_cast<Vector*>(result + row * pitch);
+    JF_UNROLL for (int at = 0; at < Vectors; ++at) into[at] = adds ? into[at] + sums[row][at] : sums[row][at];
+  }
+}
+
+#if !defined(__clang__)
+#pragma GCC pop_options
+#endif
+
+template <class T, class Stored>
+JF_INLINE void transpose_square(T* to, int64_t to_pitch, const Stored* from, int64_t from_pitch) {
+  typedef T Quad __attribute__((vector_size(4 * sizeof(T)), may_alias));
+  Quad rows[4], pairs[4];
+  JF_UNROLL for (int row = 0; row < 4; ++row, from += from_pitch) {
+    if constexpr (std::is_same_v<T, Stored>) std::memcpy(rows + row, from, sizeof(Quad));
+    else rows[row] = Quad{from[0], from[1], from[2], from[3]};
+  }
+  JF_UNROLL for (int at = 0; at < 2; ++at) {
+    pairs[2 * at] = JF_SHUFFLE(rows[at], rows[at + 2], 0, 4, 1, 5);
+    pairs[2 * at + 1] = JF_SHUFFLE(rows[at], rows[at + 2], 2, 6, 3, 7);
+  }
+  JF_UNROLL for (int at = 0; at < 2; ++at) {
+    *reinterpret_cast<Quad*>(to + 2 * at * to_pitch) = JF_SHUFFLE(pairs[at], pairs[at + 2], 0, 4, 1, 5);
+    *reinterpret_cast<Quad*>(to + (2 * at + 1) * to_pitch) = JF_SHUFFLE(pairs[at], pairs[at + 2], 2, 6, 3, 7);
+  }
+}
+
+// Copies `depth` by `columns` elements into rows of `Width`, and fills those up with zeros.
+template <int Width, class T, class Stored>
+JF_INLINE void pack(T* __restrict panel, Matrix<const Stored> source, int64_t depth, int64_t columns) {
+  if (source.column_stride == 1 && columns == Width) {
+    for (int64_t k = 0; k < depth; ++k) {
+#pragma omp simd
+      for (int at = 0; at < Width; ++at) panel[k * Width + at] = source.data[k * source.row_stride + at];
+    }
+    return;
+  }
+  if (columns < Width) std::memset(panel, 0, depth * Width * sizeof(T));
+  const int64_t turned_depth = source.row_stride == 1 ? depth & -4 : 0, turned_columns = columns & -4;
+  for (int64_t column = 0; column < turned_columns; column += 4) {
+    for (int64_t k = 0; k < turned_depth; k += 4) {
+      transpose_square(panel + k * Width + column, Width, &source.at(k, column), source.column_stride);
+    }
+  }
+  for (int64_t column = turned_depth == depth ? turned_columns : 0; column < columns; ++column) {
+#pragma GCC unroll 1
+    for (int64_t k = column < turned_columns ? turned_depth : 0; k < depth; ++k) {
+      panel[k * Width + column] = source.at(k, column);
+    }
+  }
+}
+
+template <int Vectors, class T>
+void multiply_panel(T* result, int64_t pitch, Matrix<const T> left, const T* panel, int64_t panel_pitch, int64_t rows,
+                    int64_t depth, bool adds) {
+  for (int64_t row = 0, count; row < rows; row += count) {
+    // Two tiles of four rows hide more latency than one of six and one of two.
+    count = rows - row == 7 || rows - row == 8 ? 4 : minimum<int64_t>(rows - row, 6);
+    const auto tile = count > 4   ? multiply_tile<6, Vectors, T>
+                      : count > 2 ? multiply_tile<4, Vectors, T>
+                                  : multiply_tile<2, Vectors, T>;
+    tile(result + row * pitch, pitch, &left.at(row, 0), left.row_stride, left.column_stride, panel, panel_pitch, count,
+         depth, adds);
+  }
+}
+
+// `result = left @ right`, or `result += left @ right` if it `adds`. Each row of `result` is written up to a whole vector.
+template <class T, class Stored>
+JF_OUTLINE void multiply(T* result, int64_t pitch, Matrix<const T> left, Matrix<const Stored> right, int64_t rows,
+                         int64_t columns, int64_t depth, bool adds) {
+  // A panel of `right` stays in the first cache, and a block of `left` in the second.
+  constexpr int kWidth = 2 * kVectorBytes / sizeof(T);
+  constexpr int64_t kDepth = 256, kRows = 192;
+  alignas(64) T panel[kDepth * kWidth];
+  // Rows that lie a multiple of 256 bytes apart would push each other out of the cache.
+  const bool may_stay = std::is_same_v<T, Stored> && right.column_stride == 1 && right.row_stride * sizeof(T) % 256;
+  for (int64_t row = 0; row < rows; row += kRows) {
+    for (int64_t k = 0; k < depth || k == 0; k += kDepth) {
+      for (int64_t column = 0; column < columns; column += kWidth) {
+        const int64_t width = minimum<int64_t>(columns - column, kWidth), steps = minimum(depth - k, kDepth);
+        const bool stays = may_stay && width % (kWidth / 2) == 0;
+        if (!stays) pack<kWidth>(panel, right.from(k, column), steps, width);
+        (2 * width > kWidth ? multiply_panel<2, T> : multiply_panel<1, T>)(
+            result + row * pitch + column, pitch, left.from(row, k),
+            stays ? reinterpret_cast<const T*>(&right.at(k, column)) : panel, stays ? right.row_stride : kWidth,
+            minimum(rows - row, kRows), steps, adds || k > 0);
+      }
+    }
+  }
+}
+
+}  // namespace jf

@@ -1,0 +1,231 @@
+"""Schedules a kernel with pairs or products for a CPU.
+
+A row is swept a block of items at a time. For each block, a reduction or a factor is a small buffer with a row for
+each item, and a product is one call of `include/product.h`. One sweep serves every statement and reduction that is
+ready for it, so attention's three gradients share their scores. Threads take turns at the blocks of a long row.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+
+from jagfuse.lowering import loops
+from jagfuse.lowering.loops import Const, Do, If, Loop, Return, Update, Value, chained, op
+from jagfuse.lowering.program import ZERO, Expr, Program, Requirement, walk
+from jagfuse.lowering.scheduling.bands import Band, band_of, span_within
+from jagfuse.lowering.scheduling.scheduler import Span
+from jagfuse.lowering.scheduling.threads import SLOW, Kept, ThreadScheduler, ThreadScope
+from jagfuse.lowering.scheduling.tiling import Product, Statement, Tiling, operands_of, slope
+
+# Eight tiles of the six rows that the registers hold.
+BLOCK = 48
+# Under a mask, a smaller block computes less above the diagonal.
+MASKED_BLOCK = 24
+# A row with this many multiplications takes some hundreds of microseconds.
+LONG_ROW_WORK = 2**22
+# A pair costs about this many multiplications, however few it has.
+MIN_WORK = 16
+# Pairs make much work of few elements.
+PAIRED_GRAIN = 1024
+
+
+class ThreadTiles(ThreadScheduler):
+    def __init__(self, program: Program, tiling: Tiling) -> None:
+        super().__init__(program)
+        self._tiling = tiling
+        self._bands = {axis: band for axis in tiling.partners if (band := band_of(program, axis, tiling.outer))}
+        self._block = MASKED_BLOCK if self._bands else BLOCK
+        self._factors = {factor: each for each in tiling.products.values() for factor in (each.left, each.right)}
+        is_splittable = not self.plan.is_serial and tiling.blocks_write_apart
+        can_split = is_splittable and all(
+            axis.extent.axes <= {program.row} for axis in tiling.blocked + tiling.partners
+        )
+        self.plan.split = {axis: LONG_ROW_WORK // max(tiling.work_per_step(axis), MIN_WORK) for axis in tiling.blocked}
+        self.plan.split = self.plan.split if can_split else {}
+
+    def nest(self) -> loops.Nest:
+        nest = super().nest()
+        return replace(nest, grain=PAIRED_GRAIN) if self._tiling.partners else nest
+
+    def row(self, scope: ThreadScope) -> None:
+        requirements = self.program.requirements
+        quick = [each for each in requirements if not any(expr.op == "item" for expr in walk(each.operands))]
+        self._statements(quick, scope)
+        for axis, limit in self.plan.split.items():
+            extent = self.value(axis.extent, scope)
+            partners = [self.value(each.extent, scope) for each in self._tiling.partners if each.partner is axis]
+            is_long = op("should_defer", chained("mul", [extent, *partners[:1]]), limit)
+            self.add(If(op("and", op("gt", extent, 2 * self._block), is_long), [Return(op("deferred"))]))
+        self.may_be_shared = True
+        self._statements([each for each in requirements if each not in quick], scope)
+        stores = self.program.stores
+        self.loops(self._tiling.heads, operands_of(stores), scope, lambda inner: self._statements(stores, inner))
+
+    def _statements(self, statements: Sequence[Statement], scope: ThreadScope) -> None:
+        by_axis: dict[Expr | None, list[Statement]] = {}
+        for each in statements:
+            by_axis.setdefault(self._tiling.next_axis(each, scope.axes), []).append(each)
+        here = {axis: group for axis, group in by_axis.items() if axis not in self.program.serial}
+        last = here.pop(None, [])
+        while (pending := self._pending(operands_of([*last, *sum(here.values(), [])]), scope)) or here:
+            axis = next((expr.args[1] for expr, is_ready in pending.items() if is_ready), next(iter(here), None))
+            assert axis is not None
+            is_due = axis in here and not self._pending(operands_of(here[axis]), scope)
+            ready = [expr for expr, is_ready in pending.items() if is_ready and expr.args[1] is axis]
+            self._sweep(axis, ready, here.pop(axis) if is_due else [], scope)
+        self._run(last, scope)
+        for axis, group in by_axis.items():
+            if axis in self.program.serial:
+                self.loops([axis], operands_of(group), scope, lambda at, group=group: self._statements(group, at))
+
+    def _pending(self, exprs: Iterable[Expr], scope: ThreadScope) -> dict[Expr, bool]:
+        return self._tiling.pending_reductions(exprs, {*scope.values, *scope.kept})
+
+    def _run(self, statements: Sequence[Statement], scope: ThreadScope) -> None:
+        for group in self.sweeps(statements):
+            opened = [replace(each, axes=self._unopened(each, scope)) for each in group]
+            if isinstance(opened[0], Requirement):
+                self.require(opened[0], scope)
+            else:
+                self.store(opened, scope, group[0])  # type: ignore[arg-type]
+
+    def _unopened(self, statement: Statement, scope: ThreadScope) -> tuple[Expr, ...]:
+        axes = [axis for axis in statement.axes if axis not in scope.axes]
+        is_ordered = isinstance(statement, Requirement) or (statement.is_scatter and statement.mode == "set")
+        return tuple(axes if is_ordered else self._tiling.order(axes, statement.value))  # type: ignore[union-attr]
+
+    def _sweep(
+        self, axis: Expr, reductions: Sequence[Expr], statements: Sequence[Statement], scope: ThreadScope
+    ) -> None:
+        exprs = [*(expr.args[0] for expr in reductions), *operands_of(statements)]
+        for expr in reductions:
+            self.hoist(expr.args, expr.args[0].axes - scope.axes | {axis}, scope)
+        for each in statements:
+            self.hoist(each.operands, frozenset(each.axes) - scope.axes, scope)
+        totals = {expr: self.start_reduction(expr, scope) for expr in reductions}
+        inner = [each for each in walk(exprs, scope.values) if each in self._bands and each.partner is axis]
+        extent = self.value(axis.extent, scope)
+        may_skip = {each: self._may_skip(self._bands[each], extent, scope) for each in inner}
+        is_shared = self.is_shared(axis)
+        start, step = (op("mul", op(name), self._block) for name in ("rank_in_team", "team_size"))
+        with self.inside(
+            Loop(self.fresh("first"), start if is_shared else 0, extent, step if is_shared else self._block)
+        ) as loop:
+            block = scope.copy()
+            block.spans[axis] = loop.index, self.let("stop", op("minimum", op("add", loop.index, self._block), extent))
+            for each in inner:
+                edges = [edge and self.value(edge, block) for edge in self._bands[each].edges]
+                block.spans[each] = span_within(
+                    self, edges, block.spans[axis], self.span(each, block)[1], may_skip[each]
+                )
+            for expr, total in totals.items():
+                self.fold(expr, total, block)
+            self._run(statements, block)
+        for expr, total in totals.items():
+            self.merge(expr, total)
+            (scope.kept if total.axes else scope.values)[expr] = total if total.axes else total.var  # type: ignore[assignment]
+
+    def _may_skip(self, band: Band, extent: Value, scope: ThreadScope) -> Value:
+        may_skip = self.declare("may_skip", Const(False, torch.bool))
+        with self.inside(If(op("gt", extent, self._block))):
+            bands, self._bands = self._bands, {}
+            self.add(Update(may_skip, self.value(band.is_finite, ThreadScope(scope.axes, dict(scope.values)))))
+            self._bands = bands
+        return may_skip
+
+    def span(self, axis: Expr, scope: ThreadScope) -> Span:
+        return scope.spans.get(axis) or (0, self.value(axis.extent, scope))
+
+    def order(self, axes: Iterable[Expr], expr: Expr) -> list[Expr]:
+        return self._tiling.order(axes, expr)
+
+    def room_along(self, axis: Expr, is_last: bool, scope: ThreadScope) -> Span:
+        first, extent = (scope.spans[axis][0], self._block) if axis in self._tiling.blocked else (0, None)
+        room = extent or (axis.extent.attr if axis.extent.op == "const" else self.value(axis.extent, scope))
+        if not is_last:
+            return first, room
+        return first, (room + 15) & -16 | 16 if isinstance(room, int) else op("pitch", room)
+
+    def is_worth_keeping(
+        self, expr: Expr, free: frozenset[Expr], user_axes: frozenset[Expr], scope: ThreadScope
+    ) -> bool:
+        if any(
+            axis in self._tiling.heads or (axis in self._tiling.blocked and axis not in scope.spans) for axis in free
+        ):
+            return False
+        if expr in self._factors and expr.op != "reduce":
+            return not self._lies_in_memory(expr)
+        if expr.op == "load":  # The innermost loop over pairs then reads nothing but buffers, which have a margin.
+            return free < user_axes and len(free) == 1 and next(iter(free)) in self._tiling.partners
+        return super().is_worth_keeping(expr, free, user_axes, scope) or (expr.op in SLOW and len(free) == 2)
+
+    def keep(self, expr: Expr, scope: ThreadScope) -> Kept:
+        """A buffer's rows end in a margin, so a loop from buffers to a buffer needs no scalar tail."""
+        axes = self.order(expr.axes - scope.axes, expr)
+        self.hoist(expr.args, frozenset(axes), scope)
+        last, inner = axes[-1], scope.copy()
+        steps = (each for each in walk([expr], {*scope.values, *scope.kept}) if last in each.axes)
+        if not any(each.op in ("load", "check", "window", "reduce", "quotient", "modulo") for each in steps):
+            first, stop = self.span(last, scope)
+            inner.spans[last] = first, op("add", first, op("whole_vectors", op("sub", stop, first)))
+        return super().keep(expr, inner)
+
+    def reduce(self, expr: Expr, scope: ThreadScope) -> Kept:
+        if expr.args[1] in self._tiling.blocked:
+            self._sweep(expr.args[1], [expr], [], scope)
+            return scope.kept.get(expr) or Kept(scope.values[expr], (), ())  # type: ignore[arg-type]
+        if not self._is_product(expr, scope):
+            return super().reduce(expr, scope)
+        self.hoist(expr.args, expr.args[0].axes - scope.axes | {expr.args[1]}, scope)
+        result = self.keep_room("t", expr.dtype, self.order(expr.axes - scope.axes, expr), scope)
+        self._multiply(self._tiling.products[expr], result, False, scope)
+        return result
+
+    def fold(self, expr: Expr, result: Kept, scope: ThreadScope, starts: bool = False) -> None:
+        if not self._is_product(expr, scope):
+            return super().fold(expr, result, scope, starts)
+        self.hoist(expr.args, expr.args[0].axes - scope.axes, scope)
+        self._multiply(self._tiling.products[expr], result, True, scope)
+
+    def _is_product(self, expr: Expr, scope: ThreadScope) -> bool:
+        product = self._tiling.products.get(expr)
+        return product is not None and not {product.rows, product.columns, product.depth} & scope.axes
+
+    def _lies_in_memory(self, factor: Expr) -> bool:
+        """Whether a product can read `factor` where it is. Only the right one may be of a narrower type."""
+        products = [each for each in self._tiling.products.values() if factor in (each.left, each.right)]
+        if factor.op != "load" or any(each.left is factor and factor.attr.dtype != factor.dtype for each in products):
+            return False
+        return all(slope(place, axis) for place in factor.args for axis in factor.axes - self.program.serial)
+
+    def _multiply(self, product: Product, result: Kept, adds: bool, scope: ThreadScope) -> None:
+        sides = product.rows, product.columns, product.depth
+
+        def body(inner: ThreadScope) -> None:
+            corner, counts = inner, []
+            for axis in sides:
+                first, stop = self.span(axis, inner)
+                corner = corner.inside(axis, first)
+                counts.append(op("sub", stop, first) if first else stop)
+            left = self._matrix(product.left, product.rows, product.depth, corner)
+            right = self._matrix(product.right, product.depth, product.columns, corner)
+            into = op("add", result.var, self.place(result, corner))
+            self.add(Do(op("multiply", into, result.stride(product.rows), left, right, *counts, int(adds))))
+
+        self.loops([axis for axis in result.axes if axis not in sides], (), scope, body)
+
+    def _matrix(self, factor: Expr, rows: Expr, columns: Expr, corner: ThreadScope) -> Value:
+        if kept := corner.kept.get(factor):
+            return op("matrix", op("add", kept.var, self.place(kept, corner)), kept.stride(rows), kept.stride(columns))
+
+        def stride(axis: Expr) -> Value:
+            steps = {
+                dim: step for dim, place in enumerate(factor.args) if (step := slope(place, axis)) and step != ZERO
+            }
+            return chained(
+                "add", (self.strided(factor.attr, dim, self.value(each, corner)) for dim, each in steps.items())
+            )
+
+        start = op("add", self.array(factor.attr), self.offset(factor.attr, factor.args, corner))
+        return op("matrix", start, stride(rows), stride(columns))
