@@ -26,7 +26,7 @@ INDEX_OUT_OF_RANGE = "index out of range in a batched lookup"
 LENGTHS_OUT_OF_RANGE = "row lengths are negative or do not add up to the number of items"
 
 # A reference that reads its data on the host cannot be part of a CUDA graph.
-_WAITS = (torch.Tag.cudagraph_unsafe,)
+WAITS = (torch.Tag.cudagraph_unsafe,)
 
 
 def is_ours(target: Any) -> bool:
@@ -51,7 +51,7 @@ def rows(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-@custom_op("jagfuse::total", mutates_args=(), tags=_WAITS)
+@custom_op("jagfuse::total", mutates_args=(), tags=WAITS)
 def total(lengths: Tensor) -> int:
     """The number of items. It reads data, so the fuser drops it wherever no jagged tensor is stored."""
     count = int(lengths.sum())
@@ -60,7 +60,7 @@ def total(lengths: Tensor) -> int:
     return count
 
 
-@custom_op("jagfuse::read_integers", mutates_args=(), schema="(Tensor vector, int[] places) -> SymInt[]", tags=_WAITS)
+@custom_op("jagfuse::read_integers", mutates_args=(), schema="(Tensor vector, int[] places) -> SymInt[]", tags=WAITS)
 def read_integers(vector: Tensor, places: Sequence[int]) -> list[int]:
     """`[vector[place].item() for place in places]`, in one synchronisation."""
     numbers = vector.tolist()
@@ -73,19 +73,19 @@ def starts(lengths: Tensor) -> Tensor:
     return lengths.cumsum(0) - lengths
 
 
-@custom_op("jagfuse::positions", mutates_args=(), tags=_WAITS)
+@custom_op("jagfuse::positions", mutates_args=(), tags=WAITS)
 def positions(lengths: Tensor, total: int) -> Tensor:
     """Each item's place in its row."""
     return torch.arange(total, device=lengths.device) - starts(lengths)[_row_of_item(lengths, total)]
 
 
-@custom_op("jagfuse::broadcast", mutates_args=(), tags=_WAITS)
+@custom_op("jagfuse::broadcast", mutates_args=(), tags=WAITS)
 def broadcast(tensor: Tensor, lengths: Tensor, total: int) -> Tensor:
     """`[rows, ...]` to `[total, ...]`: each item gets its row's value."""
     return tensor.index_select(0, _row_of_item(lengths, total))
 
 
-@custom_op("jagfuse::reduce", mutates_args=(), tags=_WAITS)
+@custom_op("jagfuse::reduce", mutates_args=(), tags=WAITS)
 def reduce(items: Tensor, lengths: Tensor, kind: str) -> Tensor:
     """`[total, ...]` to `[rows, ...]`, by one of `REDUCTIONS`."""
     reduction, wide = REDUCTIONS[kind], items.to(accumulator(items.dtype))
@@ -94,7 +94,7 @@ def reduce(items: Tensor, lengths: Tensor, kind: str) -> Tensor:
     return result.scatter_reduce_(0, index, wide, reduction.scatter).to(items.dtype)
 
 
-@custom_op("jagfuse::scan", mutates_args=(), tags=_WAITS)
+@custom_op("jagfuse::scan", mutates_args=(), tags=WAITS)
 def scan(items: Tensor, lengths: Tensor, kind: str = "sum") -> Tensor:
     """The running result of one of `REDUCTIONS` within each row. A sum has a gradient, and so has a product of no 0."""
     # Doubling steps never mix rows, as subtracting from one long running sum would for NaN and large values.
@@ -105,21 +105,21 @@ def scan(items: Tensor, lengths: Tensor, kind: str = "sum") -> Tensor:
     return sums.to(items.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-@custom_op("jagfuse::take", mutates_args=(), tags=_WAITS)
+@custom_op("jagfuse::take", mutates_args=(), tags=WAITS)
 def take(tensor: Tensor, indices: Sequence[Tensor]) -> Tensor:
     """`tensor[*indices]` for int64 indices of one shape. Negative indices are errors."""
     _check_indices(tensor, indices)
     return tensor[tuple(indices)].contiguous()
 
 
-@custom_op("jagfuse::put", mutates_args=(), tags=_WAITS)
+@custom_op("jagfuse::put", mutates_args=(), tags=WAITS)
 def put(tensor: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool) -> Tensor:
     """A copy of `tensor` with `values` written, or added, where `take` would read."""
     _check_indices(tensor, indices)
     return tensor.clone(memory_format=torch.contiguous_format).index_put_(tuple(indices), values, accumulate)
 
 
-@custom_op("jagfuse::require", mutates_args=(), tags=_WAITS)
+@custom_op("jagfuse::require", mutates_args=(), tags=WAITS)
 def require(condition: Tensor, error: str, message: str) -> None:
     """Raises `CHECKS[error]` unless `condition` holds everywhere."""
     if not condition.all():

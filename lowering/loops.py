@@ -13,7 +13,7 @@ side or within one another as they please. A loop carries the variables that are
 import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -83,6 +83,7 @@ OPERATIONS = {
     "leads": "",
     "rank_in_team": "",
     "team_size": "",
+    "owns": "place",
     "merge": "partial count; the combining operation",
     # On a GPU.
     "tile": "; a count, the dimension that counts, and the rank",
@@ -221,8 +222,10 @@ class Parallel:
     step: int = 1
     only_if: Value | None = None
     """Unless this holds, one thread takes them all, in order."""
-    shares_steps: bool = False
-    """Whether a step may return `deferred`, to be run again by all threads together."""
+    sharing: Literal["deferred", "every"] | None = None
+    """The steps that all threads run together: those that have returned `deferred`, or every one."""
+    private: tuple[tuple[Var, Value], ...] = ()
+    """Arrays, with their sizes, that each stretch of steps has its own copy of. The copies are added up in order."""
     body: Block = field(default_factory=list)
 
 

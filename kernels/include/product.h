@@ -43,6 +43,34 @@ JF_INLINE Matrix<const T> matrix(const T* data, int64_t row_stride, int64_t colu
   return {data, row_stride, column_stride};
 }
 
+// Memory that is needed next. It is asked for a few lines before each tile, so that it arrives behind the arithmetic.
+struct Lookahead {
+  uintptr_t next = 0, end = 0, step = 0;
+
+  Lookahead() = default;
+  // The span of `rows` by `columns` elements from `corner`, over `tiles`. It is left alone if it is mostly gaps.
+  template <class T>
+  Lookahead(Matrix<T> corner, int64_t rows, int64_t columns, int64_t tiles) {
+    const int64_t span = (rows - 1) * corner.row_stride + (columns - 1) * corner.column_stride + 1;
+    if (rows <= 0 || columns <= 0 || span > 2 * rows * columns) return;
+    next = uintptr_t(corner.data), end = next + span * sizeof(T), step = span * sizeof(T) / tiles + 1;
+  }
+
+  JF_INLINE void advance() {
+    for (const uintptr_t stop = minimum(next + step, end); next < stop; next += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(next), 0, 2);
+    }
+  }
+};
+
+constexpr int64_t kTileRows = 6;
+template <class T>
+constexpr int kTileColumns = 2 * kVectorBytes / sizeof(T);
+
+JF_INLINE int64_t count_tiles(int64_t rows, int64_t columns) {
+  return maximum<int64_t>(rows / kTileRows, 1) * maximum<int64_t>(columns / kTileColumns<float>, 1);
+}
+
 #if !defined(__clang__)
 #pragma GCC push_options
 #pragma GCC optimize("fp-contract=fast")
@@ -123,10 +151,11 @@ JF_INLINE void pack(T* __restrict panel, Matrix<const Stored> source, int64_t de
 
 template <int Vectors, class T>
 void multiply_panel(T* result, int64_t pitch, Matrix<const T> left, const T* panel, int64_t panel_pitch, int64_t rows,
-                    int64_t depth, bool adds) {
+                    int64_t depth, bool adds, Lookahead (&ahead)[3]) {
   for (int64_t row = 0, count; row < rows; row += count) {
+    for (Lookahead& each : ahead) each.advance();
     // Two tiles of four rows hide more latency than one of six and one of two.
-    count = rows - row == 7 || rows - row == 8 ? 4 : minimum<int64_t>(rows - row, 6);
+    count = rows - row == 7 || rows - row == 8 ? 4 : minimum(rows - row, kTileRows);
     const auto tile = count > 4   ? multiply_tile<6, Vectors, T>
                       : count > 2 ? multiply_tile<4, Vectors, T>
                                   : multiply_tile<2, Vectors, T>;
@@ -138,9 +167,10 @@ void multiply_panel(T* result, int64_t pitch, Matrix<const T> left, const T* pan
 // `result = left @ right`, or `result += left @ right` if it `adds`. Each row of `result` is written up to a whole vector.
 template <class T, class Stored>
 JF_OUTLINE void multiply(T* result, int64_t pitch, Matrix<const T> left, Matrix<const Stored> right, int64_t rows,
-                         int64_t columns, int64_t depth, bool adds) {
+                         int64_t columns, int64_t depth, bool adds, Lookahead first = {}, Lookahead second = {}) {
+  Lookahead ahead[3] = {first, second};
   // A panel of `right` stays in the first cache, and a block of `left` in the second.
-  constexpr int kWidth = 2 * kVectorBytes / sizeof(T);
+  constexpr int kWidth = kTileColumns<T>;
   constexpr int64_t kDepth = 256, kRows = 192;
   alignas(64) T panel[kDepth * kWidth];
   // Rows that lie a multiple of 256 bytes apart would push each other out of the cache.
@@ -151,10 +181,12 @@ JF_OUTLINE void multiply(T* result, int64_t pitch, Matrix<const T> left, Matrix<
         const int64_t width = minimum<int64_t>(columns - column, kWidth), steps = minimum(depth - k, kDepth);
         const bool stays = may_stay && width % (kWidth / 2) == 0;
         if (!stays) pack<kWidth>(panel, right.from(k, column), steps, width);
+        const int64_t next_width = minimum<int64_t>(columns - column - kWidth, kWidth);
+        ahead[2] = Lookahead(right.from(k, column + kWidth), steps, next_width, count_tiles(minimum(rows, kRows), 0));
         (2 * width > kWidth ? multiply_panel<2, T> : multiply_panel<1, T>)(
             result + row * pitch + column, pitch, left.from(row, k),
             stays ? reinterpret_cast<const T*>(&right.at(k, column)) : panel, stays ? right.row_stride : kWidth,
-            minimum(rows - row, kRows), steps, adds || k > 0);
+            minimum(rows - row, kRows), steps, adds || k > 0, ahead);
       }
     }
   }

@@ -162,4 +162,57 @@ int for_rows(const int64_t* arguments, const RowSurvey& survey, int64_t rows, in
   return outcome.status;
 }
 
+// Every thread runs every row, and writes only the places that it owns. So each place is written in the rows' order.
+template <auto RunRow, class RowSurvey>
+int for_rows_together(const int64_t* arguments, const RowSurvey& survey, int64_t rows, int threads) {
+  Outcome outcome;
+#pragma omp parallel num_threads(threads) if (threads > 1)
+  {
+    Scratch scratch;
+    const Share share{nullptr, nullptr, omp_get_thread_num(), omp_get_num_threads()};
+    for (int64_t row = 0, status = 0; row < rows && !status; ++row) {
+      if ((status = RunRow(arguments, survey, row, scratch, share))) outcome.note(row, status);
+    }
+    end_streaming();
+  }
+  return outcome.status;
+}
+
+struct Private {
+  int argument;
+  int64_t elements;
+};
+
+// Each part of the rows but the first adds to copies of some results. Their sum does not depend on who ran which part.
+template <auto RunRow, int kArguments, class T, class RowSurvey>
+int for_parts(const int64_t* arguments, const RowSurvey& survey, int64_t rows, int threads,
+              std::initializer_list<Private> results) {
+  constexpr int64_t kPartsPerThread = 4;
+  const int64_t parts = threads > 1 ? maximum<int64_t>(minimum(rows, kPartsPerThread * threads), 1) : 1;
+  int64_t room = 0;
+  for (const Private& each : results) room += pitch(each.elements);
+  Scratch memory;
+  T* copies = memory.get<T>(0, {parts - 1, room});
+  if (!copies) return kOutOfMemory;
+  Outcome outcome;
+  draw_rows(parts, 1, threads, outcome, [&](int64_t part, Scratch& scratch) {
+    int64_t own[kArguments], place = (part - 1) * room;
+    std::memcpy(own, arguments, sizeof own);
+    for (const Private& each : results) {
+      if (part) own[each.argument] = int64_t(copies + place), place += pitch(each.elements);
+    }
+    for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row) {
+      if (const int status = RunRow(own, survey, row, scratch, Share{})) return status;
+    }
+    return 0;
+  });
+  for (int64_t part = 1; part < parts; ++part) {
+    for (const Private& each : results) {
+      for (int64_t at = 0; at < each.elements; ++at) reinterpret_cast<T*>(arguments[each.argument])[at] += copies[at];
+      copies += pitch(each.elements);
+    }
+  }
+  return outcome.status;
+}
+
 }  // namespace jf

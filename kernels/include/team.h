@@ -41,6 +41,8 @@ struct Share {
   bool may_defer = false;
 
   JF_INLINE bool leads() const { return rank == 0; }
+  // Places are dealt by a hash, so that frequent ids, which are often neighbours, are spread.
+  JF_INLINE bool owns(int64_t place) const { return int(uint64_t(uint32_t(place) * 0x9e3779b1u) * size >> 32) == rank; }
   JF_INLINE int64_t first(int64_t items) const { return rank ? boundary(items, rank) : 0; }
   JF_INLINE int64_t stop(int64_t items) const { return rank + 1 < size ? boundary(items, rank + 1) : items; }
 

@@ -27,7 +27,9 @@ from jagfuse.lowering.fusing.description import describe
 from jagfuse.lowering.fusing.gates import remove_gates
 from jagfuse.lowering.fusing.host import ask_on_host, is_catchable
 from jagfuse.lowering.fusing.inline import RULES
+from jagfuse.lowering.fusing.library import launch_library_kernels
 from jagfuse.lowering.fusing.regions import STATEMENTS, Region, is_backward, lengths_of
+from jagfuse.lowering.fusing.scatters import set_apart
 from jagfuse.lowering.fusing.statements import ProgramBuilder
 from jagfuse.lowering.program import Program
 
@@ -53,10 +55,17 @@ def fuse_rows(graph: fx.Graph, options: Options) -> None:
         for device in devices
     }
     if chosen and "aten" not in chosen.values():
+        item_counts = {expression(fake(_items_of(node)).shape[0]) for node in graph.nodes if lengths_of(node)}
         _Fuser(graph, chosen, options).run()
+        if "cpp" in chosen.values():
+            launch_library_kernels(graph, item_counts)
     for target in (ops.require.default, *launches.CHECKING):
         for node in graph.find_nodes(op="call_function", target=target):
             node.meta["partitioner_tag"] = "must_be_in_backward" if is_backward(node) else "must_be_in_forward"
+
+
+def _items_of(node: fx.Node) -> Any:
+    return node.args[0] if node.target is ops.reduce.default else node
 
 
 def _device(node: fx.Node) -> torch.device:
@@ -86,6 +95,7 @@ class _Fuser:
         """An empty result of each kernel that holds a catchable check."""
         self._region = Region(graph)
         self._at_end = self._find_sizes()
+        self._apart = set_apart(graph, self._region, self._alone_on_cpu)
 
     def run(self) -> None:
         for node in self._graph.find_nodes(op="call_function", target=aten.sym_size.int):
@@ -146,6 +156,9 @@ class _Fuser:
     def _builder(self, node: fx.Node, members: list[fx.Node]) -> ProgramBuilder:
         return ProgramBuilder(self._region, self._starts, self._targets[_device(node)] == "cpp", members)
 
+    def _alone_on_cpu(self, node: fx.Node) -> Program | None:
+        return self._builder(node, []).build([node]) if self._targets[_device(node)] == "cpp" else None
+
     def _find_needs(self) -> dict[fx.Node, _Needs]:
         """Works back from the outputs, since what a kernel inlines is never made."""
         needs: dict[fx.Node, _Needs] = {}
@@ -174,7 +187,8 @@ class _Fuser:
                     waits = source in needs and not (node in needs and source in needs[node].in_own_row)
                     stages[node] = max(stages[node], stages[source] + waits)
             if node in needs:
-                groups[is_backward(node), stages[node], needs[node].program.row, _device(node)].append(node)
+                row = needs[node].program.row
+                groups[is_backward(node), stages[node], row, _device(node), node in self._apart].append(node)
         return groups
 
     def _before_checks(self, kernel_of: dict[fx.Node, list[fx.Node]]) -> set[fx.Node]:

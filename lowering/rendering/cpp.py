@@ -24,7 +24,7 @@ _FUNCTIONS = {
     **{name: f"jf::{name}" for name in ("fits", "prefetch", "prefetch_next_page", "write_lines")},
     **{name: f"jf::{name}" for name in ("whole_vectors", "pitch", "matrix", "multiply")},
     **{"prefix": "survey.prefix", "extend_prefix": "survey.extend", "runs_in_order": "survey.in_order"},
-    **{"first_of_share": "share.first", "stop_of_share": "share.stop", "leads": "share.leads"},
+    **{"first_of_share": "share.first", "stop_of_share": "share.stop", "leads": "share.leads", "owns": "share.owns"},
 }
 _FORMATS = {
     "neg": "-{0}",
@@ -114,8 +114,15 @@ class CppRenderer(Renderer):
 
     def on_parallel(self, loop: loops.Parallel) -> None:
         threads = "threads" if loop.only_if is None else f"{self.operand(loop.only_if)} ? threads : 1"
-        function = f"jf::for_rows<run_row, {str(loop.shares_steps).lower()}>"
-        self.line(f"return {function}(arguments, survey, {self.value(loop.stop)}, {threads});")
+        function, arguments = f"for_rows<run_row, {str(bool(loop.sharing)).lower()}>", ""
+        if loop.sharing == "every":
+            function = "for_rows_together<run_row>"
+        elif loop.private:
+            parameters = [each.var for each in self.nest.parameters]
+            function = f"for_parts<run_row, {len(parameters)}, {_TYPES[loop.private[0][0].dtype]}>"
+            copies = (f"{{{parameters.index(array)}, {self.value(size)}}}" for array, size in loop.private)
+            arguments = f", {{{', '.join(copies)}}}"
+        self.line(f"return jf::{function}(arguments, survey, {self.value(loop.stop)}, {threads}{arguments});")
 
     def on_loop(self, loop: loops.Loop) -> None:
         if loop.is_vector:

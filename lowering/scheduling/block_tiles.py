@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 
 from jagfuse.lowering.loops import Const, If, Parallel, Update, Value, Var, op
-from jagfuse.lowering.program import Expr, Program, Store
+from jagfuse.lowering.program import Expr, Program, Store, walk
 from jagfuse.lowering.scheduling.bands import band_of, span_within
 from jagfuse.lowering.scheduling.blocks import BlockScheduler, BlockScope, power_of_two
 from jagfuse.lowering.scheduling.scheduler import identity
@@ -39,7 +39,7 @@ class BlockTiles(BlockScheduler):
         self._splits = False
         """Whether the next loop is one that the programs of a row take turns at."""
         needed = operands_of([*map(self._within_a_block, program.statements)])
-        is_whole = any(tiling.pending_reductions([each], set(tiling.outer)) for each in needed)
+        is_whole = any(expr.op == "reduce" and expr.args[1] in tiling.blocked for expr in walk(needed))
         self._parts = parts if tiling.blocks_write_apart and not is_whole else 1
 
     def _is_dot(self, expr: Expr, product: Product) -> bool:

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 import torch
 
-from jagfuse.lowering.program import ZERO, Buffer, Expr, Output, Program, Store, const, run_of, walk
+from jagfuse.lowering.program import ZERO, Buffer, Expr, Output, Program, Store, const, run_of, usual_product, walk
 
 MAX_STACK_ELEMENTS = 1024
 # A row with this many elements takes some tens of microseconds, which pays for its threads' meetings.
 LONG_ROW_ELEMENTS = 2**18
 # On a Zen 3, streaming a 12 MiB result was 1.3 to 1.7 times as fast. A smaller one is worth more in the caches.
 STREAMED_BYTES = 8 * 2**20
+# To clear and add a few copies of a result this large takes some tens of microseconds.
+MAX_PRIVATE_ELEMENTS = 2**14
 _CACHE_LINE = 64
 
 
@@ -26,10 +28,20 @@ class Plan:
         """Reductions that are computed once, before the rows."""
         scattered = [store for store in program.stores if store.is_scatter and not any(map(_is_own_row, store.index))]
         self.runs = {store: run for store in scattered if (run := self._run_written(store)) is not None}
-        self.is_serial = len(self.runs) < len(scattered)
-        """Rows may run at once only if each writes under its own index, or in runs that prove to be in order."""
+        """The scatters whose rows may run at once, if the survey finds that they write runs in order."""
+        others = [store for store in scattered if store not in self.runs]
+        is_small = all(map(_is_small_sum, others)) and len({store.buffer.dtype for store in others}) == 1
+        self.private = others if is_small else []
+        """The scatters that add to a copy for each part of the rows."""
+        self.colliding = [] if is_small else others
+        is_cheap = not any(expr.op == "reduce" and expr.args[1].op == "item" for expr in program.exprs)
+        can_deal = self.colliding == program.stores and all(map(_has_one_owner, self.colliding))
+        self.is_dealt = is_cheap and can_deal and any(map(_is_wide, self.colliding))
+        """Whether each thread walks all the rows, and writes only the places that are dealt to it."""
+        self.is_serial = bool(self.colliding) and not self.is_dealt
+        self.can_split = not others
         self.gapless = [store for store in self.runs if self._could_cover(store)]
-        items = [] if self.is_serial else program.splittable_axes()
+        items = program.splittable_axes() if self.can_split else []
         self.split = {axis: max(LONG_ROW_ELEMENTS // program.item_elements(axis), 16) for axis in items}
         """The item axes that threads can share, each with the length from which they do."""
 
@@ -43,6 +55,22 @@ class Plan:
         zeros = [Output(store.buffer, const(0, dtype)) for dtype in (torch.int64, torch.float64)]
         whole = all(place is ZERO or place.op == "lane" for place in store.index[1:])
         return store.mode == "add" and whole and any(output in zeros for output in self._program.outputs)
+
+
+def _is_small_sum(store: Store) -> bool:
+    shape = store.buffer.shape
+    is_small = all(extent.op == "const" for extent in shape) and usual_product(shape) <= MAX_PRIVATE_ELEMENTS
+    return is_small and store.mode == "add" and store.buffer.dtype.itemsize >= 4
+
+
+def _has_one_owner(store: Store) -> bool:
+    return all(axis.op != "lane" for axis in store.index[0].axes)
+
+
+def _is_wide(store: Store) -> bool:
+    """Whether an item writes a cache line, which takes longer than to find out whose it is."""
+    lanes = (axis.extent for axis in store.axes if axis.op == "lane")
+    return usual_product(lanes) * store.buffer.dtype.itemsize >= _CACHE_LINE
 
 
 def may_stream(store: Store) -> bool:

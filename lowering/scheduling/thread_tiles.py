@@ -5,8 +5,10 @@ each item, and a product is one call of `include/product.h`. One sweep serves ev
 ready for it, so attention's three gradients share their scores. Threads take turns at the blocks of a long row.
 """
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import torch
 
@@ -16,7 +18,7 @@ from jagfuse.lowering.program import ZERO, Expr, Program, Requirement, walk
 from jagfuse.lowering.scheduling.bands import Band, band_of, span_within
 from jagfuse.lowering.scheduling.scheduler import Span
 from jagfuse.lowering.scheduling.threads import SLOW, Kept, ThreadScheduler, ThreadScope
-from jagfuse.lowering.scheduling.tiling import Product, Statement, Tiling, operands_of, slope
+from jagfuse.lowering.scheduling.tiling import Product, Statement, Tiling, operands_of, shapes_of, slope
 
 # Eight tiles of the six rows that the registers hold.
 BLOCK = 48
@@ -29,15 +31,18 @@ MIN_WORK = 16
 # Pairs make much work of few elements.
 PAIRED_GRAIN = 1024
 
+_MAY_FAULT = ("load", "check", "window", "reduce", "quotient", "modulo")
+
 
 class ThreadTiles(ThreadScheduler):
     def __init__(self, program: Program, tiling: Tiling) -> None:
         super().__init__(program)
         self._tiling = tiling
         self._bands = {axis: band for axis in tiling.partners if (band := band_of(program, axis, tiling.outer))}
+        self._shapes = shapes_of(program)
         self._block = MASKED_BLOCK if self._bands else BLOCK
         self._factors = {factor: each for each in tiling.products.values() for factor in (each.left, each.right)}
-        is_splittable = not self.plan.is_serial and tiling.blocks_write_apart
+        is_splittable = self.plan.can_split and tiling.blocks_write_apart
         can_split = is_splittable and all(
             axis.extent.axes <= {program.row} for axis in tiling.blocked + tiling.partners
         )
@@ -62,22 +67,19 @@ class ThreadTiles(ThreadScheduler):
         stores = self.program.stores
         self.loops(self._tiling.heads, operands_of(stores), scope, lambda inner: self._statements(stores, inner))
 
-    def _statements(self, statements: Sequence[Statement], scope: ThreadScope) -> None:
-        by_axis: dict[Expr | None, list[Statement]] = {}
+    def _statements(self, statements: Sequence[Statement], scope: ThreadScope, terms: Sequence[Expr] = ()) -> None:
+        """Runs `statements`, and computes the reductions over items that `terms` need."""
+        due: dict[Expr | None, list[Statement]] = {}
         for each in statements:
-            by_axis.setdefault(self._tiling.next_axis(each, scope.axes), []).append(each)
-        here = {axis: group for axis, group in by_axis.items() if axis not in self.program.serial}
-        last = here.pop(None, [])
-        while (pending := self._pending(operands_of([*last, *sum(here.values(), [])]), scope)) or here:
-            axis = next((expr.args[1] for expr, is_ready in pending.items() if is_ready), next(iter(here), None))
+            due.setdefault(self._tiling.next_axis(each, scope.axes), []).append(each)
+        last = due.pop(None, [])
+        while (pending := self._pending([*terms, *operands_of(chain(last, *due.values()))], scope)) or due:
+            ready = [expr for expr, is_ready in pending.items() if is_ready]
+            axis = ready[0].args[1] if ready else next(iter(due))
             assert axis is not None
-            is_due = axis in here and not self._pending(operands_of(here[axis]), scope)
-            ready = [expr for expr, is_ready in pending.items() if is_ready and expr.args[1] is axis]
-            self._sweep(axis, ready, here.pop(axis) if is_due else [], scope)
+            is_due = axis in due and not self._pending(operands_of(due[axis]), scope)
+            self._sweep(axis, [each for each in ready if each.args[1] is axis], due.pop(axis) if is_due else [], scope)
         self._run(last, scope)
-        for axis, group in by_axis.items():
-            if axis in self.program.serial:
-                self.loops([axis], operands_of(group), scope, lambda at, group=group: self._statements(group, at))
 
     def _pending(self, exprs: Iterable[Expr], scope: ThreadScope) -> dict[Expr, bool]:
         return self._tiling.pending_reductions(exprs, {*scope.values, *scope.kept})
@@ -98,33 +100,46 @@ class ThreadTiles(ThreadScheduler):
     def _sweep(
         self, axis: Expr, reductions: Sequence[Expr], statements: Sequence[Statement], scope: ThreadScope
     ) -> None:
-        exprs = [*(expr.args[0] for expr in reductions), *operands_of(statements)]
-        for expr in reductions:
-            self.hoist(expr.args, expr.args[0].axes - scope.axes | {axis}, scope)
+        """One loop over `axis`, for all of `reductions` and `statements`."""
+        terms = [expr.args[0] for expr in reductions]
+        for term in terms:
+            self.hoist([term], term.axes - scope.axes | {axis}, scope)
         for each in statements:
             self.hoist(each.operands, frozenset(each.axes) - scope.axes, scope)
         totals = {expr: self.start_reduction(expr, scope) for expr in reductions}
-        inner = [each for each in walk(exprs, scope.values) if each in self._bands and each.partner is axis]
-        extent = self.value(axis.extent, scope)
-        may_skip = {each: self._may_skip(self._bands[each], extent, scope) for each in inner}
-        is_shared = self.is_shared(axis)
-        start, step = (op("mul", op(name), self._block) for name in ("rank_in_team", "team_size"))
-        with self.inside(
-            Loop(self.fresh("first"), start if is_shared else 0, extent, step if is_shared else self._block)
-        ) as loop:
-            block = scope.copy()
-            block.spans[axis] = loop.index, self.let("stop", op("minimum", op("add", loop.index, self._block), extent))
-            for each in inner:
-                edges = [edge and self.value(edge, block) for edge in self._bands[each].edges]
-                block.spans[each] = span_within(
-                    self, edges, block.spans[axis], self.span(each, block)[1], may_skip[each]
-                )
+
+        def one_place(inner: ThreadScope) -> None:
+            self._statements(statements, inner, terms)
             for expr, total in totals.items():
-                self.fold(expr, total, block)
-            self._run(statements, block)
+                self.combine(expr, total, inner)
+
+        if axis in self.program.serial:
+            self.loops([axis], (), scope, one_place)
+        else:
+            with self._blocks(axis, [*terms, *operands_of(statements)], scope) as block:
+                for expr, total in totals.items():
+                    self.fold(expr, total, block)
+                self._run(statements, block)
         for expr, total in totals.items():
             self.merge(expr, total)
-            (scope.kept if total.axes else scope.values)[expr] = total if total.axes else total.var  # type: ignore[assignment]
+            scope.kept[expr] = total
+
+    @contextlib.contextmanager
+    def _blocks(self, axis: Expr, exprs: Sequence[Expr], scope: ThreadScope) -> Iterator[ThreadScope]:
+        """The loop over the blocks of `axis`. Where `exprs` have a band, each block meets only the partners in it."""
+        extent = self.value(axis.extent, scope)
+        banded = [each for each in walk(exprs, scope.values) if each in self._bands and each.partner is axis]
+        may_skip = {each: self._may_skip(self._bands[each], extent, scope) for each in banded}
+        rank, size = (op("rank_in_team"), op("team_size")) if self.is_shared(axis) else (0, 1)
+        with self.inside(
+            Loop(first := self.fresh("first"), op("mul", rank, self._block), extent, op("mul", size, self._block))
+        ):
+            block = scope.copy()
+            span = block.spans[axis] = first, self.let("stop", op("minimum", op("add", first, self._block), extent))
+            for each in banded:
+                edges = [edge and self.value(edge, block) for edge in self._bands[each].edges]
+                block.spans[each] = span_within(self, edges, span, self.value(each.extent, block), may_skip[each])
+            yield block
 
     def _may_skip(self, band: Band, extent: Value, scope: ThreadScope) -> Value:
         may_skip = self.declare("may_skip", Const(False, torch.bool))
@@ -160,21 +175,34 @@ class ThreadTiles(ThreadScheduler):
             return free < user_axes and len(free) == 1 and next(iter(free)) in self._tiling.partners
         return super().is_worth_keeping(expr, free, user_axes, scope) or (expr.op in SLOW and len(free) == 2)
 
-    def keep(self, expr: Expr, scope: ThreadScope) -> Kept:
+    def span_to_fill(self, expr: Expr, axis: Expr, scope: ThreadScope) -> Span:
         """A buffer's rows end in a margin, so a loop from buffers to a buffer needs no scalar tail."""
-        axes = self.order(expr.axes - scope.axes, expr)
-        self.hoist(expr.args, frozenset(axes), scope)
-        last, inner = axes[-1], scope.copy()
-        steps = (each for each in walk([expr], {*scope.values, *scope.kept}) if last in each.axes)
-        if not any(each.op in ("load", "check", "window", "reduce", "quotient", "modulo") for each in steps):
-            first, stop = self.span(last, scope)
-            inner.spans[last] = first, op("add", first, op("whole_vectors", op("sub", stop, first)))
-        return super().keep(expr, inner)
+        first, stop = self.span(axis, scope)
+        steps = [each for each in walk([expr], {*scope.values, *scope.kept}) if axis in each.axes]
+        buffers = [scope.kept[arg] for each in steps for arg in each.args if arg in scope.kept and axis in arg.axes]
+        if any(each.op in _MAY_FAULT for each in steps) or any(each.axes[-1] is not axis for each in buffers):
+            return first, stop
+        return first, op("add", first, op("whole_vectors", op("sub", stop, first)))
+
+    def keep(self, expr: Expr, scope: ThreadScope) -> Kept:
+        return self._twin(expr, scope) or super().keep(expr, scope)
+
+    def _twin(self, expr: Expr, scope: ThreadScope) -> Kept | None:
+        """A buffer that holds `expr` already, under other names for its lanes."""
+        number, lanes = self._shapes.get(expr, (None, []))
+        for other, kept in scope.kept.items():
+            if number is not None and self._shapes.get(other, (None,))[0] == number:
+                names = dict(zip(self._shapes[other][1], lanes, strict=True))
+                if all(old is new or (old in kept.axes and new not in scope.axes) for old, new in names.items()):
+                    return replace(kept, axes=tuple(names.get(axis, axis) for axis in kept.axes))
+        return None
 
     def reduce(self, expr: Expr, scope: ThreadScope) -> Kept:
+        if twin := self._twin(expr, scope):
+            return twin
         if expr.args[1] in self._tiling.blocked:
             self._sweep(expr.args[1], [expr], [], scope)
-            return scope.kept.get(expr) or Kept(scope.values[expr], (), ())  # type: ignore[arg-type]
+            return scope.kept[expr]
         if not self._is_product(expr, scope):
             return super().reduce(expr, scope)
         self.hoist(expr.args, expr.args[0].axes - scope.axes | {expr.args[1]}, scope)

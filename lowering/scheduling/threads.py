@@ -7,7 +7,7 @@ lane are kept in small buffers. Wide values are computed where they are used, an
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -30,6 +30,7 @@ from jagfuse.lowering.program import (
 from jagfuse.lowering.scheduling.plan import (
     MAX_STACK_ELEMENTS,
     STREAMED_BYTES,
+    Gather,
     Plan,
     gather_at,
     is_run_of,
@@ -99,7 +100,9 @@ class ThreadScheduler(Scheduler[ThreadScope]):
         for output in self.program.outputs:
             self._start(output, scope)
         is_safe = Const(False, torch.bool) if plan.is_serial else op("runs_in_order")
-        with self.inside(loops.Parallel(index, rows, only_if=is_safe, shares_steps=bool(plan.split))):
+        private = tuple((self.array(each.buffer), self._product(each.buffer.shape, scope)) for each in plan.private)
+        sharing = "every" if plan.is_dealt else "deferred" if plan.split else None
+        with self.inside(loops.Parallel(index, rows, only_if=is_safe, sharing=sharing, private=private)):
             self.row(known.inside(row, index))
         survey = len(plan.prefixes), len(plan.runs), len(plan.totals)
         return loops.Nest(self.program.name, self.parameters(), self.block, survey)
@@ -133,12 +136,27 @@ class ThreadScheduler(Scheduler[ThreadScope]):
 
     def store(self, stores: Sequence[Store], scope: ThreadScope, first: Store) -> None:
         """`first` is the first of `stores`, as the program has it."""
+        if self.plan.is_dealt:
+            return self._store_if_owned(stores[0], scope)
         if first not in self.plan.gapless:
             return self._store(stores, first.mode, scope)
         with self.inside(If(self._covers(first))) as branch:
             self._store(stores, "set", scope.copy())
         with self.filling(branch.otherwise):
             self._store(stores, "add", scope.copy())
+
+    def _store_if_owned(self, store: Store, scope: ThreadScope) -> None:
+        items, lanes = ([axis for axis in store.axes if axis.op == kind] for kind in ("item", "lane"))
+
+        def body(inner: ThreadScope) -> None:
+            if (ahead := self._id_ahead(store.index[0], inner)) is not None:
+                with self.inside(If(op("owns", ahead))):
+                    width = self._product(store.buffer.shape[1:], inner)
+                    self.add(Do(op("prefetch", self.array(store.buffer), op("mul", ahead, width), width)))
+            with self.inside(If(op("owns", self.value(store.index[0], inner)))):
+                self._write([replace(store, axes=tuple(lanes))], store.mode, store.operands, inner.copy())
+
+        self.loops(items, store.index[:1], scope, body)
 
     def _defer_if_long(self, scope: ThreadScope) -> None:
         """From here on, the row's items may be shared among threads."""
@@ -152,6 +170,10 @@ class ThreadScheduler(Scheduler[ThreadScope]):
         if not self.is_shared(axis):
             return 0, extent
         return self.let("first", op("first_of_share", extent)), self.let("stop", op("stop_of_share", extent))
+
+    def span_to_fill(self, expr: Expr, axis: Expr, scope: ThreadScope) -> Span:
+        """The innermost loop that fills the buffer of `expr`."""
+        return self.span(axis, scope)
 
     def is_shared(self, axis: Expr) -> bool:
         return self.may_be_shared and axis in self.plan.split
@@ -185,7 +207,11 @@ class ThreadScheduler(Scheduler[ThreadScope]):
     def _write_lines(self, stores: Sequence[Store], exprs: Sequence[Expr], scope: ThreadScope) -> None:
         """Gathers the last dimension on the stack, from where a large result can be written past the caches."""
         lane = stores[0].axes[-1]
-        lines = {store: self.keep_room("line", store.buffer.dtype, [lane], scope) for store in stores}
+        lines = {
+            each: Kept(self.fresh("line", each.buffer.dtype, True), (lane,), ((0, lane.extent.attr),))
+            for each in stores
+        }
+        self.block += [loops.Allocate(line.var, (line.size,)) for line in lines.values()]
 
         def body(inner: ThreadScope) -> None:
             for store, line in lines.items():
@@ -229,18 +255,23 @@ class ThreadScheduler(Scheduler[ThreadScope]):
         body: Body,
         is_vector: bool = False,
         span: Span | None = None,
+        kept: Expr | None = None,
     ) -> None:
-        """Loops over `axes` around `body`, which uses `exprs`. `span` is the first one's, `is_vector` the last's."""
+        """Loops over `axes` around `body`, which uses `exprs`, and may fill the buffer of the expression `kept`.
+
+        `span` is the first loop's, and `is_vector` the last's.
+        """
         self.hoist(exprs, frozenset(axes), scope)
         if not axes:
             return body(scope)
         axis, index = axes[0], self.fresh("j" if axes[0].op == "item" else "d")
         is_innermost = len(axes) == 1 and axis not in self.program.serial
-        with self.inside(Loop(index, *(span or self.span(axis, scope)), is_vector=is_vector and is_innermost)):
+        span = span or (self.span_to_fill(kept, axis, scope) if kept and is_innermost else self.span(axis, scope))
+        with self.inside(Loop(index, *span, is_vector=is_vector and is_innermost)):
             inner = scope.inside(axis, index)
             if axis.op == "item" and axes[1:]:
                 self._prefetch_runs(axis, exprs, inner)
-            self.loops(axes[1:], exprs, inner, body, is_vector)
+            self.loops(axes[1:], exprs, inner, body, is_vector, kept=kept)
 
     def _prefetch_runs(self, item: Expr, exprs: Sequence[Expr], scope: ThreadScope) -> None:
         """The hardware follows a run of items only to the end of a page, so the next page is asked for."""
@@ -252,12 +283,19 @@ class ThreadScheduler(Scheduler[ThreadScope]):
 
     def _prefetch_ahead(self, check: Expr, scope: ThreadScope) -> None:
         """In the first loop that reads a table, asks for a later item's row. That may belong to a later row."""
-        gather = gather_at(check, self.program)
-        if gather.ids and gather.place and gather.tables and check not in self._prefetched:
+        tables = gather_at(check, self.program).tables
+        if tables and check not in self._prefetched and (ahead := self._id_ahead(check, scope)) is not None:
             self._prefetched.add(check)
-            ahead = op("add", self.value(gather.place, scope), ITEMS_AHEAD)
-            place = op("minimum", ahead, op("sub", self.value(gather.ids.shape[0], scope), 1))
-            self._prefetch(gather.tables, op("load", self.array(gather.ids), self.strided(gather.ids, 0, place)), scope)
+            self._prefetch(tables, ahead, scope)
+
+    def _id_ahead(self, index: Expr, scope: ThreadScope) -> Value | None:
+        """What `index` will be some items from now, if it is read from a vector of ids. It is not checked."""
+        gather = gather_at(index, self.program) if index.op == "check" else Gather([])
+        if not (gather.ids and gather.place):
+            return None
+        ahead = op("add", self.value(gather.place, scope), ITEMS_AHEAD)
+        place = op("minimum", ahead, op("sub", self.value(gather.ids.shape[0], scope), 1))
+        return self.let("ahead", op("load", self.array(gather.ids), self.strided(gather.ids, 0, place)))
 
     def _prefetch(self, tables: Sequence[Buffer], row: Value, scope: ThreadScope) -> None:
         for table in tables:
@@ -307,7 +345,7 @@ class ThreadScheduler(Scheduler[ThreadScope]):
             if expr.op == "check" and (gather := gather_at(expr, self.program)).ids is None:
                 self._prefetch(gather.tables, inner.values[expr], inner)
 
-        self.loops(axes, expr.args, scope, body, is_vector=expr.op not in _ALWAYS_KEPT)
+        self.loops(axes, expr.args, scope, body, is_vector=expr.op not in _ALWAYS_KEPT, kept=expr)
         return kept
 
     def keep_room(self, stem: str, dtype: torch.dtype, axes: Sequence[Expr], scope: ThreadScope) -> Kept:
@@ -387,6 +425,13 @@ class ThreadScheduler(Scheduler[ThreadScope]):
                 for_each_lane(chunk, lambda at: self._update(result, self._element(part, at), at, "add"))
 
         self.loops(outer, expr.args, scope, sweep)
+
+    def combine(self, expr: Expr, result: Kept, scope: ThreadScope) -> None:
+        """Takes one term of the reduction `expr` into `result`."""
+        term = expr.args[0]
+        self.loops(
+            result.axes, [term], scope, lambda at: self._update(result, self.value(term, at), at, expr.attr), True
+        )
 
     def merge(self, expr: Expr, result: Kept) -> None:
         if self.is_shared(expr.args[1]):

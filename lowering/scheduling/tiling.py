@@ -7,7 +7,7 @@ partner `j` and the lanes are the other sides of the tiles.
 """
 
 import collections
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Hashable, Iterable, Set
 from dataclasses import dataclass
 
 from jagfuse.lowering.program import ONE, ZERO, Expr, Program, Requirement, Store, add, multiply, usual_product, walk
@@ -20,7 +20,7 @@ Statement = Requirement | Store
 
 @dataclass(frozen=True)
 class Product:
-    """`result[rows, columns] = sum_depth(left[rows, depth] * right[depth, columns])`, for each point of its other axes."""
+    """`result[rows, columns] = sum_depth(left[rows, depth] * right[depth, columns])`, at each of its other places."""
 
     left: Expr
     right: Expr
@@ -110,17 +110,19 @@ class Tiling:
         return max(usual_product(lane.extent for lane in each) for each in lanes)
 
     def pending_reductions(self, exprs: Iterable[Expr], known: set[Expr]) -> dict[Expr, bool]:
-        """The reductions over blocked axes that `exprs` still need, and whether each needs no other."""
+        """The reductions over blocks or branches that `exprs` still need, and whether each needs no other."""
         found: dict[Expr, bool] = {}
         waits: dict[Expr, bool] = {}
         for expr in walk(exprs, known):
             waits[expr] = any(waits.get(arg, False) for arg in expr.args)
-            if expr.op == "reduce" and expr.args[1] in self.blocked and expr.axes & self.outer <= known:
+            axis = expr.args[1] if expr.op == "reduce" else expr
+            is_swept = axis is not expr and (axis in self.blocked or (axis.op == "item" and axis.is_branch))
+            if is_swept and expr.axes & (self.outer | {*self.blocked}) <= known:
                 found[expr], waits[expr] = not waits[expr], True
         return found
 
 
-def operands_of(statements: Sequence[Statement]) -> list[Expr]:
+def operands_of(statements: Iterable[Statement]) -> list[Expr]:
     return [expr for each in statements for expr in each.operands]
 
 
@@ -145,3 +147,21 @@ def _is_wide(axis: Expr) -> bool:
 
 def _weight(axis: Expr) -> tuple[bool, int, int]:
     return axis.op == "item", usual_product([axis.extent]), axis.attr if axis.op == "lane" else bool(axis.partner)
+
+
+def shapes_of(program: Program) -> dict[Expr, tuple[int, list[Expr]]]:
+    """For each expression: a number that it shares with those that only name their lanes otherwise, and those lanes.
+
+    Two gradients may run over the same hidden layer in different orders, and it should be computed once.
+    """
+    numbers: dict[Hashable, int] = {}
+    found: dict[Expr, tuple[int, list[Expr]]] = {}
+    for expr in program.exprs:
+        lanes = list(dict.fromkeys(lane for arg in expr.args for lane in found[arg][1]))
+        operands = tuple((found[arg][0], *map(lanes.index, found[arg][1])) for arg in expr.args)
+        if expr.op == "lane":
+            key, lanes = ("lane", operands), [expr]
+        else:
+            key = (expr.op, expr.dtype, expr.attr, operands) if expr.args else expr
+        found[expr] = numbers.setdefault(key, len(numbers)), [lane for lane in lanes if lane in expr.axes]
+    return found

@@ -11,7 +11,7 @@ from jagfuse.ir import row_loop
 from jagfuse.ir.compat.trees import tree_map_only
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.reductions import REDUCTIONS, accumulator
-from jagfuse.passes.batching import control
+from jagfuse.passes.batching import control, groups
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.carries import Carry, Dataflow
 from jagfuse.passes.batching.dropped import Gates, find_droppable, find_unread
@@ -60,6 +60,7 @@ class Batcher:
                 else:
                     args, kwargs = self._gates.arguments(step)
                     result = rule_for(step.op)(self._batch, step, *args, **kwargs)
+                    groups.note(self._batch, step, args)
                 self._define(step.result, result)
             except Declined as declined:
                 declined.where = declined.where or step.where

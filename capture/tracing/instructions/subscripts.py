@@ -170,6 +170,7 @@ def _store_subscript(context: Context, tx: Any, place: int) -> bool | None:
     tx.stack[-1] = key = _key(context, container, top(tx))
     if not context.scopes:
         return None
+    groups.note_selection(context, key)
     call(body_ops.assign, container, key, top(tx, 3))
     container.synchronize_attributes(tx)
     return replace(tx, 3)

@@ -11,6 +11,7 @@ from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import is_one
 from jagfuse.ir.tables import WANTS_SPARSE_GRADIENT
+from jagfuse.passes.batching import groups
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.levels import deepest
 from jagfuse.passes.batching.rules.pointwise import prepared
@@ -104,8 +105,25 @@ def _index_put(tensor: Tensor, indices: Indices, values: Tensor, accumulate: boo
         and not (values.dim() or accumulate)
     ):
         _match_mask(tensor, mask, len(skipped))
-        return tensor.masked_fill_(mask.bool()[(..., *[None] * (tensor.dim() - len(skipped) - mask.dim()))], values)
+        return _fill_where(tensor, mask.bool(), len(skipped), values.to(tensor.dtype))
     return _scatter(tensor, _without_masks(tensor, indices), True, values, accumulate)
+
+
+@row_loop.marker
+def _fill_where(tensor: Tensor, mask: Tensor, first: int, value: Tensor) -> Tensor:
+    """Writes one number where `mask`, which stands for the dimensions from `first`, holds."""
+    return tensor
+
+
+@rule(_fill_where)
+def _filled_where(batch: Batch, step: Step, view: View, mask: View, first: int, value: View) -> View:
+    if isinstance(equality := batch.masks.get(id(step.args[1])), groups.Equality) and mask.rank == 1:
+        chosen = groups.places(batch, equality)
+        batch.write(target := view.indexed({first: chosen}, first, chosen.shape), prepared(batch, value, target))
+    else:
+        spread = mask.rearranged([*range(mask.rank), *[None] * (view.rank - first - mask.rank)])
+        batch.write(view, prepared(batch, batch.map(torch.where, spread, value, view), view))
+    return view
 
 
 @composite(aten.masked_fill)
@@ -293,6 +311,8 @@ def _nonzero(tensor: Tensor) -> Tensor:
 @rule(aten.repeat_interleave.Tensor)
 def _repeat_positions(batch: Batch, step: Step, repeats: View, output_size: Any = None) -> View:
     """Each position, as many times as `repeats` says."""
+    if isinstance(mask := batch.masks.get(id(step.args[0])), groups.Equality):
+        return batch.copy(groups.places(batch, mask), step.result.dtype)
     batch.require_all(batch.map(lambda n: n >= 0, repeats), "RuntimeError", "repeats can not be negative")
     scope = deepest([batch.scope_of([repeats]), batch.floor, batch.level])
     counts, places = batch.dim_as_level(repeats, 0, scope)

@@ -1,23 +1,28 @@
 """Matrix products.
 
-With a shared matrix, all rows make one large product for BLAS. Otherwise a product is a multiplication and
-a sum, which the fuser turns into a loop that stores nothing.
+With a shared matrix, all rows make one large product for BLAS, and with a large matrix of its own, each row makes
+one. Any other product is a multiplication and a sum, which the fuser turns into tiles.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.gates import gated_product
 from jagfuse.ir.reductions import accumulator
+from jagfuse.ir.row_products import row_products
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.rules.table import composite, rule
 from jagfuse.passes.batching.tape import Step
 from jagfuse.passes.batching.views import View
 
 aten = torch.ops.aten
+
+# From here on, a weight and its gradient no longer fit the second cache, and tiles lose to BLAS in backward.
+LARGE_WEIGHT = 2**16
 
 
 @rule(aten.mm.default, aten.bmm.default)
@@ -34,11 +39,19 @@ def _product(batch: Batch, step: Step, left: View, right: View) -> View:
     if not any(map(batch.varies, (*left.shape, *right.shape))) and 1 not in (left.shape[-2], right.shape[-1]):
         frame = batch.frame_for([left, right], ())
         return batch.wrap(batch.read(left, frame) @ batch.read(right, frame), frame)
+    if _is_large_own_weight(batch, right, left):
+        return _with_own_weight(batch, left, right)
+    if _is_large_own_weight(batch, left, right):
+        return _transposed(_with_own_weight(batch, _transposed(right), _transposed(left)))
     # Widened before they meet, so that backward rounds each factor's gradient once, and not each term of it.
-    dtype, dim = left.dtype, left.rank - 1
+    dtype, dim, is_turned = left.dtype, left.rank - 1, _is_turned(right)
     if accumulator(dtype) != dtype:
         left, right = (batch.copy(each, accumulator(dtype)) for each in (left, right))
-    terms = batch.map(torch.mul, left.unsqueezed(left.rank), right.unsqueezed(right.rank - 2))
+    if is_turned:  # The terms lie as the factor does, and so then does its gradient.
+        left, right, dim = left.unsqueezed(dim), _transposed(right).unsqueezed(dim - 1), dim + 1
+    else:
+        left, right = left.unsqueezed(dim + 1), right.unsqueezed(dim - 1)
+    terms = batch.map(torch.mul, left, right)
     return batch.copy(batch.reduce(terms, [dim], "sum").without([dim]), dtype)
 
 
@@ -64,6 +77,12 @@ def _is_weight(batch: Batch, view: View) -> bool:
     )
 
 
+def _is_turned(matrix: View) -> bool:
+    """Whether its last two dimensions are dense, and run along its storage in the other order."""
+    dims = [term.dim for axis, term in enumerate(matrix.terms) if axis not in matrix.storage.frame.levels]
+    return [dim for dim in dims if dim in (matrix.rank - 2, matrix.rank - 1)] == [matrix.rank - 1, matrix.rank - 2]
+
+
 def _transposed(view: View) -> View:
     return view.rearranged([*range(view.rank - 2), view.rank - 1, view.rank - 2])
 
@@ -74,6 +93,25 @@ def _with_weight(batch: Batch, step: Step, rows: View, weight: View) -> View:
     data, matrix = batch.read(rows, frame), batch.read(weight, batch.frame(weight.shape, batch.root)).squeeze(0)
     product = gated_product if step.is_droppable and any(map(batch.learns, step.args)) else torch.mm
     return batch.wrap(product(data.flatten(0, -2), matrix).reshape(*data.shape[:-1], matrix.shape[1]), frame)
+
+
+def _is_large_own_weight(batch: Batch, weight: View, items: View) -> bool:
+    """Whether `weight` is a large matrix that the loop takes from a stack in order, so that none is copied."""
+    if weight.rank != 2 or any(map(batch.varies, weight.shape)) or not any(map(batch.varies, items.shape)):
+        return False
+    scope, starts = batch.scope_of([weight]), [term.start for term in weight.terms if batch.varies(term.start)]
+    is_in_order = all(batch.loops.get(start) is scope for start in starts) and not any(t.index for t in weight.terms)
+    elements = weight.shape[0] * weight.shape[1]
+    is_large = batch.is_fixed(elements) and guard_or_false(batch.number(elements) >= LARGE_WEIGHT)
+    return scope.depth == 1 and is_in_order and is_large
+
+
+def _with_own_weight(batch: Batch, items: View, weight: View) -> View:
+    scope, frame = batch.scope_of([weight]), batch.frame_for([items, weight], items.shape)
+    assert frame.bottom.parent is not None
+    lengths = frame.bottom.parent.reduce(frame.bottom.lengths, scope, "sum")
+    weights = batch.read(weight, batch.frame(weight.shape, scope))
+    return batch.wrap(row_products(batch.read(items, frame).squeeze(1), lengths, weights).unsqueeze(1), frame)
 
 
 def _with_bias(product: Tensor, bias: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:

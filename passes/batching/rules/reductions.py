@@ -9,6 +9,7 @@ from torch import Tensor
 
 from jagfuse.ir import body_ops
 from jagfuse.ir.reductions import REDUCTIONS, column
+from jagfuse.passes.batching import groups
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.rules.table import composite, rule
 from jagfuse.passes.batching.tape import Step
@@ -37,7 +38,8 @@ def _reduce(kind: str, batch: Batch, step: Step, view: View, dims: Any = None, k
     if REDUCTIONS[kind].picks:
         _require_items(batch, view, dims, error)
     view = view if view.dtype == step.result.dtype else batch.copy(view, step.result.dtype)
-    return _finished(batch.reduce(view, dims, kind), dims, keepdim)
+    of_a_group = kind == "sum" and groups.summed(batch, step.args[0], view, dims)
+    return _finished(of_a_group or batch.reduce(view, dims, kind), dims, keepdim)
 
 
 for _kind, _reduction in REDUCTIONS.items():

@@ -1,0 +1,59 @@
+"""Products with a large weight for each row. They are one call of BLAS for each row, which nothing beats at that size."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import custom_op
+
+from jagfuse.ir.errors import CHECKS
+from jagfuse.ir.jagged import LENGTHS_OUT_OF_RANGE, WAITS
+from jagfuse.ir.symbols import is_one
+
+
+@custom_op("jagfuse::row_products", mutates_args=(), tags=WAITS)
+def row_products(items: Tensor, lengths: Tensor, weights: Tensor) -> Tensor:
+    """`[total, k]` times `[rows, k, n]` to `[total, n]`: each item meets the weight of its row."""
+    result = items.new_empty(len(items), weights.shape[2])
+    for (own, into), weight in zip(_rows(lengths, items, result), weights, strict=True):
+        torch.mm(own, weight, out=into)
+    return result
+
+
+@custom_op("jagfuse::row_outer_products", mutates_args=(), tags=WAITS)
+def row_outer_products(left: Tensor, right: Tensor, lengths: Tensor) -> Tensor:
+    """`[total, k]` and `[total, n]` to `[rows, k, n]`: the sum of their outer products in each row."""
+    result = left.new_empty(len(lengths), left.shape[1], right.shape[1])
+    for (first, second), into in zip(_rows(lengths, left, right), result, strict=True):
+        torch.mm(first.T, second, out=into)
+    return result
+
+
+def _rows(lengths: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    sizes = lengths.tolist()
+    if min(sizes, default=0) < 0 or sum(sizes) != len(tensors[0]):
+        raise CHECKS["RuntimeError"](LENGTHS_OUT_OF_RANGE)
+    return list(zip(*(each.split(sizes) for each in tensors), strict=True)) if sizes else []
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
+    items, lengths, weights = ctx.saved_tensors
+    # The weights' gradient lies as they do, or autograd would copy it.
+    of_weights = (
+        row_outer_products(gradient, items, lengths).mT
+        if ctx.is_turned
+        else row_outer_products(items, gradient, lengths)
+    )
+    return row_products(gradient, lengths, weights.mT), None, of_weights
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.is_turned = is_one(inputs[2].stride(1))
+    ctx.save_for_backward(*inputs)
+
+
+row_products.register_fake(lambda items, lengths, weights: items.new_empty(items.shape[0], weights.shape[2]))
+row_outer_products.register_fake(
+    lambda left, right, lengths: left.new_empty(*lengths.shape, left.shape[1], right.shape[1])
+)
+row_products.register_autograd(_backward, setup_context=_save)
