@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from models import MODELS
 from table_steps import OPTIONS, Call, take_turns
 from torch.utils._pytree import tree_leaves
 from workloads import HAS_FBGEMM, WORKLOADS, Workload
@@ -22,6 +23,7 @@ from workloads import HAS_FBGEMM, WORKLOADS, Workload
 from jagfuse.capture import records
 from jagfuse.kernels import watch
 
+BUILDERS = MODELS | WORKLOADS
 EAGER, STOCK, OURS = "eager", "stock torch.compile", "jagfuse"
 TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 1e-1}
 SLOW_SECONDS = 0.5
@@ -66,7 +68,7 @@ def start_afresh() -> None:
 
 
 def usual_batch(workload: str) -> int:
-    return inspect.signature(WORKLOADS[workload]).parameters["batch"].default
+    return inspect.signature(BUILDERS[workload]).parameters["batch"].default
 
 
 def size_in_bytes(tensors: object) -> int:

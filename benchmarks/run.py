@@ -22,7 +22,7 @@ import torch
 from contest import EAGER, OURS, STOCK, Result
 from table_steps import OPTIONS, take_turns
 from targets import TARGETS, Target
-from workloads import HAS_FBGEMM, WORKLOADS
+from workloads import HAS_FBGEMM
 
 CHART = Path(__file__).parent.parent / "docs/images/speed.png"
 GPU_SCALE, GPU_SPEED = 16, 1.5
@@ -52,7 +52,7 @@ def copy_bandwidth(device: str) -> float:
 def time_stock(workload: str, batch: int, device: str) -> float:
     torch.manual_seed(0)
     with torch.device(device):
-        work = WORKLOADS[workload](batch)
+        work = contest.BUILDERS[workload](batch)
     compiled = torch.compile(work.eager)
     contest.assert_close(compiled(*work.args), work.eager(*work.args))
     return take_turns({STOCK: contest.finished(lambda: compiled(*work.args))}, 0)[STOCK]

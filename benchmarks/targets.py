@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import table_peers
 import torch
 import torch.nn.functional as F
-from contest import EAGER, Contest, forward, size_in_bytes
+from contest import BUILDERS, EAGER, Contest, forward, size_in_bytes
 from table_steps import Call, _stepper
 from torch import Tensor, nn
-from workloads import HAS_FBGEMM, WORKLOADS, Workload
+from workloads import HAS_FBGEMM, Workload
 
 import jagfuse
 from jagfuse import inference
@@ -39,18 +39,25 @@ class Target(NamedTuple):
         with torch.device(device):
             if self.variant and self.workload.startswith("tables"):
                 return table_peers.summed(self.workload, batch=batch)
-            return WORKLOADS[self.workload](batch)
+            return BUILDERS[self.workload](batch)
 
 
 class _SparseLookups(torch.overrides.TorchFunctionMode):
     """Otherwise an eager loop fills a gradient the size of the table for every row, which takes minutes."""
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function is Tensor.__getitem__ and args[0].is_leaf and args[0].requires_grad and _picks_rows(*args):
+            ids = args[1].nonzero()[:, 0] if args[1].dtype == torch.bool else args[1]
+            return F.embedding(ids, args[0], sparse=True)
         return function(*args, **(kwargs or {}) | ({"sparse": True} if function is F.embedding else {}))
 
 
+def _picks_rows(table: Tensor, index: Any) -> bool:
+    return table.dim() == 2 and isinstance(index, Tensor) and index.dim() == 1
+
+
 def with_backward(work: Workload) -> Contest:
-    """Eager is checked against but not timed: its backward is quadratic in the rows."""
+    """Eager is checked against, but is timed only as a peer: in most, its backward is quadratic in the rows."""
     plain = forward(work)
     with torch.no_grad():
         result = plain.eager()
@@ -121,7 +128,12 @@ def int8_lookup(work: Workload) -> Contest:
     return dataclasses.replace(contest, unchecked={"FBGEMM"}, absent={} if has_peers else {"FBGEMM": HOST_ONLY})
 
 
+PRODUCTS = {"self_attention": 1.5, "gated_attention": 2.0, "experts": 1.5, "large_experts": 0.95}
+PRODUCTS |= {"pairwise_loss": 1.5, "target_attention": 1.5, "maxsim": 2.0, "group_by": 1.0}
+
 TARGETS = [
+    *(Target(name, speed) for name, speed in PRODUCTS.items()),
+    *(Target(name, speed, "with backward", with_backward, gradients=True) for name, speed in PRODUCTS.items()),
     Target("mask_loop", 0.9),
     Target("jagged_broadcast", 1.5),
     Target("segment_mean", 1.3),

@@ -1,4 +1,4 @@
-"""Products with a large weight for each row. They are one call of BLAS for each row, which nothing beats at that size."""
+"""Products with a large weight for each row. Each row is one call of BLAS, which nothing beats at that size."""
 
 from typing import Any
 

@@ -41,3 +41,10 @@ def test_remote_pools_a_padded_reply_from_another_process():
     differences = re.findall(r"rows used, (\S+) from eager", batched_output("remote.py"))
     assert len(differences) == 3
     assert all(float(difference) < 1e-4 for difference in differences)
+
+
+def test_the_recommender_trains_to_eagers_losses():
+    output = batched_output("recommender.py", "--steps", "10")
+    first, last = map(float, re.search(r"loss (\S+) to (\S+) in", output).groups())
+    assert last < first - 1
+    assert float(re.search(r"from eager's losses: (\S+)", output)[1]) < 1e-3

@@ -1,4 +1,4 @@
-"""Replaces two operators on the CPU by launches of hand-written kernels. On a GPU, torch's own are the best there are."""
+"""Replaces two operators on the CPU by launches of hand-written kernels. A GPU is best served by torch's own."""
 
 import operator
 from collections.abc import Collection, Sequence
