@@ -128,8 +128,14 @@ def close(scope: torch.SymInt) -> None:
 
 @marker
 def ran(scope: torch.SymInt, device: torch.device, *flags: Tensor) -> Tensor:
-    """Whether the closed `scope` ran at all, or if there are `flags`, with one of them true."""
-    return torch.empty((), dtype=torch.bool, device=device)
+    """Whether the closed `scope` ran at all, or if there are `flags`, with one of them true, for each element."""
+    return torch.empty(flags[0].shape if flags else (), dtype=torch.bool, device=device)
+
+
+@marker
+def member(index: torch.SymInt, tensors: list[Tensor]) -> Tensor:
+    """`tensors[index]`, of tensors that are alike."""
+    return tensors[0].clone()
 
 
 @marker

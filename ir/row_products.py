@@ -1,5 +1,7 @@
 """Products with a large weight for each row. Each row is one call of BLAS, which nothing beats at that size."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,10 +14,13 @@ from jagfuse.ir.symbols import is_one
 
 
 @custom_op("jagfuse::row_products", mutates_args=(), tags=WAITS)
-def row_products(items: Tensor, lengths: Tensor, weights: Tensor) -> Tensor:
-    """`[total, k]` times `[rows, k, n]` to `[total, n]`: each item meets the weight of its row."""
-    result = items.new_empty(len(items), weights.shape[2])
-    for (own, into), weight in zip(_rows(lengths, items, result), weights, strict=True):
+def row_products(items: Tensor, lengths: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """`[total, k]` times `[rows, k, n]` to `[total, n]`: each item meets the weight of its row.
+
+    `weights` are the pieces of that stack, which need not lie together.
+    """
+    result = items.new_empty(len(items), weights[0].shape[2])
+    for (own, into), weight in zip(_rows(lengths, items, result), itertools.chain(*weights), strict=True):
         torch.mm(own, weight, out=into)
     return result
 
@@ -36,23 +41,22 @@ def _rows(lengths: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
     return list(zip(*(each.split(sizes) for each in tensors), strict=True)) if sizes else []
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
-    items, lengths, weights = ctx.saved_tensors
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, list[Tensor]]:
+    items, lengths, *weights = ctx.saved_tensors
     # The weights' gradient lies as they do, or autograd would copy it.
-    of_weights = (
-        row_outer_products(gradient, items, lengths).mT
-        if ctx.is_turned
-        else row_outer_products(items, gradient, lengths)
-    )
-    return row_products(gradient, lengths, weights.mT), None, of_weights
+    if is_one(weights[0].stride(1)):
+        stack = row_outer_products(gradient, items, lengths).mT
+    else:
+        stack = row_outer_products(items, gradient, lengths)
+    pieces = stack.split([each.shape[0] for each in weights]) if weights[1:] else [stack]
+    return row_products(gradient, lengths, [each.mT for each in weights]), None, list(pieces)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.is_turned = is_one(inputs[2].stride(1))
-    ctx.save_for_backward(*inputs)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2], *inputs[2])
 
 
-row_products.register_fake(lambda items, lengths, weights: items.new_empty(items.shape[0], weights.shape[2]))
+row_products.register_fake(lambda items, lengths, weights: items.new_empty(items.shape[0], weights[0].shape[2]))
 row_outer_products.register_fake(
     lambda left, right, lengths: left.new_empty(*lengths.shape, left.shape[1], right.shape[1])
 )

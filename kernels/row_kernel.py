@@ -69,6 +69,9 @@ class RowKernel:
     """For Triton: about how many elements are read for each one of each input, which tells if tuning can pay."""
     aligned: list[str] = field(default_factory=list)
     """The strides that were traced as multiples of 16. Triton specialises on that at a launch."""
+    members: list[int] = field(default_factory=list)
+    """For each input: how many tensors it is a stack of, or 0. All but the first of each follow the last input."""
+    warps: int = 4
     lines: list[list[Any]] = field(default_factory=list)
     """For the report: the file and line of each node that it was made from."""
     on_cuda: str = ""
@@ -77,7 +80,7 @@ class RowKernel:
     def record(self) -> Kernel:
         lines = tuple(Location(*line) for line in self.lines)
         twins = (RowKernel.parse(self.on_cuda).record(),) if self.on_cuda else ()
-        options = tuple(TRITON_OPTIONS.items()) if self.target == "triton" else ()
+        options = tuple((TRITON_OPTIONS | {"num_warps": self.warps}).items()) if self.target == "triton" else ()
         return Kernel(self.name, self.target, self.source, self.signature(), lines, twins, options=options)
 
     def signature(self) -> tuple[tuple[str, str], ...]:

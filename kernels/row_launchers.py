@@ -1,9 +1,11 @@
 """Runs a row kernel as C++ or Triton, and raises what it reports."""
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from jagfuse.ir.errors import CHECKS
 from jagfuse.kernels import cache, on_device, triton_loader
 from jagfuse.kernels.native import BAD_ARGUMENT, NativeKernel
 from jagfuse.kernels.row_kernel import PARTS, QUEUED_ROWS, RowKernel, Schedule, Size
+from jagfuse.kernels.tables.operands import upload
 from jagfuse.kernels.tuning import Tuner
 
 
@@ -63,9 +66,10 @@ class TritonLauncher(RowLauncher):
 
     def __call__(self, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         rows, schedules = self._size(self._kernel.rows, sizes), self._kernel.schedules
-        arguments = [
-            each for pair in zip(inputs, self._kernel.unit_dims, strict=False) for each in _with_strides(*pair)
-        ]
+        others, arguments = iter(inputs[len(self._kernel.members) :]), list[Any]()
+        for tensor, unit_dim, count in zip(inputs, self._kernel.unit_dims, self._kernel.members, strict=False):
+            members = [tensor, *itertools.islice(others, max(count - 1, 0))]
+            arguments += self._as_stack(members, unit_dim) if count else _with_strides(tensor, unit_dim)
         status = [on_device.new_status(self._device)] if self._kernel.failures else []
         work = max(map(operator.mul, map(Tensor.numel, inputs), self._kernel.work_per_element), default=0)
 
@@ -79,6 +83,16 @@ class TritonLauncher(RowLauncher):
         if status and (code := on_device.status_of(status[0])):
             self._raise(code)
         return outputs
+
+    def _as_stack(self, members: list[Tensor], unit_dim: int | None) -> list[Any]:
+        first = members[0]
+        if not all(
+            each.is_contiguous() and each.shape == first.shape and each.dtype == first.dtype for each in members
+        ):
+            self._raise(BAD_ARGUMENT)
+        offsets = np.array([(each.data_ptr() - first.data_ptr()) // first.itemsize for each in members], np.int64)
+        strides = (stride for dim, stride in enumerate(first.stride(), 1) if dim != unit_dim)
+        return [first, upload(offsets, first.device), *strides]
 
     def _start_results(self, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         outputs = self.allocate(inputs, sizes)

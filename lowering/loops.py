@@ -247,6 +247,8 @@ class Input:
 
     rank: int
     unit_dim: int | None
+    members: int = 0
+    """If it is a stack of tensors that lie apart."""
 
 
 @dataclass(frozen=True)
@@ -277,6 +279,8 @@ class Nest:
     """How many prefixes, runs and totals the survey keeps."""
     grain: int = 32768
     """With fewer elements in its largest tensor, a kernel on a CPU is done before a second thread wakes."""
+    warps: int = 4
+    """The size of a program on a GPU."""
 
 
 def blocks_of(statement: Statement) -> list[Block]:

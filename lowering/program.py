@@ -169,6 +169,8 @@ class Buffer:
     unit_dim: int | None
     varying_strides: tuple[int, ...] = ()
     """The dimensions whose stride may be 1 or a multiple of 16 in one call, and not in the next."""
+    members: int = 0
+    """If it is a stack of this many tensors that lie apart, its first stride is a table of their offsets."""
 
 
 @dataclass(frozen=True)
@@ -284,7 +286,8 @@ class Program:
     def strides(self, buffer: Buffer) -> list[str | None]:
         """The name of each stride parameter of an input, or None where the stride is 1."""
         name = self.names[buffer]
-        return [None if dim == buffer.unit_dim else f"{name}_stride{dim}" for dim in range(len(buffer.shape))]
+        strides = [None if dim == buffer.unit_dim else f"{name}_stride{dim}" for dim in range(len(buffer.shape))]
+        return [f"{name}_offsets", *strides[1:]] if buffer.members else strides
 
     def varying_parameters(self) -> list[str]:
         """The parameters that a kernel must not be specialised on. Ids and offsets are often cut from a tensor."""
@@ -298,7 +301,8 @@ class Program:
         """Names in launch order, with the element type of those that are pointers."""
         parameters: list[tuple[str, torch.dtype | None]] = [(f"size{k}", None) for k in range(len(self.sizes))]
         for buffer in self.inputs:
-            strides = ((stride, None) for stride in self.strides(buffer) if stride)
+            kinds = [INDEX if buffer.members else None, *[None] * len(buffer.shape)]
+            strides = (pair for pair in zip(self.strides(buffer), kinds, strict=False) if pair[0])
             parameters += [(self.names[buffer], buffer.dtype), *strides]
         return parameters + [(name, buffer.dtype) for buffer, name in self.results.items()]
 

@@ -24,3 +24,14 @@ def build(cls: Any, names: Sequence[Any], fields: Sequence[Any]) -> Any:
     for name, value in zip(names, fields, strict=True):
         object.__setattr__(instance, name, value)
     return instance
+
+
+class _Holder:
+    pass
+
+
+def holder(name: str, value: Any) -> Any:
+    """An object whose attribute `name` is `value`."""
+    result = _Holder()
+    object.__setattr__(result, name, value)
+    return result

@@ -9,21 +9,28 @@ from torch.autograd.graph import get_gradient_edge
 from jagfuse.ir.compat.autograd import gradient_hooks, next_node_number, node_number
 from jagfuse.ir.errors import AssumptionFailed
 
+Place = tuple[int, int]
+"""One of a graph's results, and one of its elements."""
+
 
 class Flags(NamedTuple):
-    """Each tuple has the places, among a graph's results, of flags of which one must be true."""
+    """Each tuple has the places of flags of which one must be true."""
 
-    inputs: dict[tuple[int, ...], list[int]]
+    inputs: dict[tuple[Place, ...], list[int]]
     """The flags that decide whether some inputs are used, and the places of those inputs."""
-    results: set[tuple[int, ...]]
+    results: set[tuple[Place, ...]]
     """The flags that decide whether a result requires a gradient, as it was traced to."""
 
 
 def dropping_unreached(graph: Callable[..., Any], flags: Flags, may_retry: bool) -> Callable[..., Any]:
+    every = (*flags.inputs, *flags.results)
+    holders = {at for places in every for at, _ in places}
+
     def run(*args: Any) -> Any:
         first_node = next_node_number()
         results = graph(*args)
-        is_false = {places: not any(results[at] for at in places) for places in (*flags.inputs, *flags.results)}
+        found = {at: results[at].tolist() if results[at].dim() else [bool(results[at])] for at in holders}
+        is_false = {places: not any(found[at][element] for at, element in places) for places in every}
         unreached = [args[at] for places, inputs in flags.inputs.items() if is_false[places] for at in inputs]
         if may_retry and any(is_false[places] for places in flags.results):
             raise AssumptionFailed("no row gives a result its gradient")

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn
 from torch._dynamo.variables import ListVariable, RangeVariable, TupleVariable, VariableTracker
 
 from jagfuse.capture.as_written import is_tracing_a_region
-from jagfuse.capture.tracing import arrays, rows, values
+from jagfuse.capture.tracing import arrays, members, rows, values
 from jagfuse.capture.tracing.audit.doubts import MIXED_TYPES, UNKNOWN, Trait
 from jagfuse.capture.tracing.control import Control
 from jagfuse.capture.tracing.handover import MAX_UNROLLED_ITEMS
@@ -79,6 +79,8 @@ class Context(Control):
         if isinstance(value, RangeVariable):
             span = value.as_python_constant()
             return Range(span.start, len(span), span.step) if abs(span.step) <= MAX_STEP else None
+        if options := self.routed_options(value):
+            return members.Members(options, self.site())
         if type(value) not in (ListVariable, TupleVariable):
             return None
         if value.source is not None:
@@ -90,6 +92,10 @@ class Context(Control):
             if are_rows or all(map(values.is_number, items)):
                 return rows.from_items(items, [self.site()])
         return None
+
+    def routed_options(self, value: Value) -> list[Value] | None:
+        """The layers in `value`, if this is the head of a loop in which each picks its own items."""
+        return members.options_in(value) if self.site().where in self.session.routed else None
 
     def _leave_if_unpacked(self, sequence: Value) -> None:
         """Dynamo would unroll the loop over a list argument that is not packed, and again for each length."""

@@ -37,6 +37,8 @@ class Session:
         """The calls in loops that torch could not trace."""
         self.peeled: set[Site] = set()
         """The loops whose first row gives a variable its first value."""
+        self.routed: set[Location] = set()
+        """The loops that were seen to pick items by a mask while they were unrolled."""
         self.lifts = client.options.lift
         self.reads_scalars = client.options.lift
         """Whether `.item()` stays in the graph outside a lifted loop too. It does until that is seen to be useless."""
@@ -100,10 +102,18 @@ class Session:
             self.disabled.discard(inner)
             self._left.pop(inner, None)
 
+    def route(self, where: Location, output: Any) -> None:
+        """Starts the trace again with the loop at `where` taken for one over rows, unless it has been refused."""
+        self.routed.add(where)
+        if all(site.where != where for site in self._left):
+            self.disabled = {site for site in self.disabled if site.where != where}
+            self.restart(output)
+
     def report(self, site: Site, reason: str, hint: str) -> None:
         """For a loop that was never lifted."""
-        self._left.setdefault(site, Finding(*site.where, reason, "capture", hint))
-        self.journal.left("capture", site.where, reason, hint)
+        if all(each.where != site.where for each in self._left):
+            self._left[site] = Finding(*site.where, reason, "capture", hint)
+            self.journal.left("capture", site.where, reason, hint)
 
     def note_fault(self, error: Exception, doing: str, places: Iterable[Location]) -> bool:
         """Keeps `error` for the report if it is not a refusal, and says whether it did."""

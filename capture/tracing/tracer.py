@@ -19,6 +19,7 @@ from jagfuse.capture.tracing.bytecode import RETURNS, flow_of
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.handover import MAX_UNROLLED_ITEMS, hand_over
 from jagfuse.capture.tracing.instructions import NotOverRows
+from jagfuse.capture.tracing.members import Member
 from jagfuse.capture.tracing.scopes import Branch, Loop
 from jagfuse.capture.tracing.values import example, plain, variable
 from jagfuse.capture.tracing.variables import ONE_BY_ONE, STALE, NestedVariable, Opaque, Refusal, RowsVariable
@@ -128,6 +129,8 @@ class Tracer(Context):
 
     def call(self, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a call that concerns rows, or None. It may also rewrite the arguments."""
+        if isinstance(function.realize(), Member):
+            return function.realize().called(args, kwargs)
         key, operands = _callee(function.realize(), args)
         self._callee = key
         if key in ("append", "extend") and not isinstance(operands[0], TensorVariable):

@@ -157,6 +157,27 @@ class Arguments {
     }
   }
 
+  // As `input`, for a stack of `count` contiguous tensors: the one at `place`, and those from `others` on.
+  // Its first stride is `offsets`, which says how many elements from the first each of them lies.
+  __attribute__((noinline)) void stack(int place, int32_t dtype, int rank, int unit_dim, int others, int64_t* offsets, int count) {
+    Tensor first;
+    for (int at = 0; at < count && !status; ++at) {
+      const int own = at ? others + at - 1 : place;
+      const Tensor member = own < call_.tensor_count ? call_.describe(call_.handle(own)) : Tensor{};
+      if (!at) first = member;
+      if (member.rank != rank - 1 || member.dtype != dtype || !member.can_be_copied()) status = kBadArgument;
+      for (int dim = 0; !status && dim < member.rank; ++dim) status = member.sizes[dim] == first.sizes[dim] ? 0 : kBadArgument;
+      if (!status) offsets[at] = (int64_t(member.data) - int64_t(first.data)) / member.element_bytes();
+    }
+    if (status) return;
+    add(first);
+    largest_ |= first.elements() * count;
+    *next_++ = int64_t(offsets);
+    for (int dim = 1; dim < rank; ++dim) {
+      if (dim != unit_dim) *next_++ = first.strides[dim - 1];
+    }
+  }
+
   // A contiguous result, which starts as a copy of the input `source` unless that is -1.
   __attribute__((noinline)) void result(int place, int32_t dtype, std::initializer_list<int64_t> sizes, int source) {
     if (place >= call_.result_count) status = kBadArgument;

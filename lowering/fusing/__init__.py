@@ -212,7 +212,7 @@ class _Fuser:
         lines = [list(line) for line in sorted({Location.of(node) for node in members})]
         twin = self._on_cuda(members, stored, waits) if kernel.target == "cpp" else ""
         kernel = replace(kernel, lines=lines, on_cuda=twin)
-        tensors = [buffer.key for buffer in program.inputs]
+        tensors = _tensors_of(program.inputs)
         if program.failures and not kernel.failures and not is_backward(last):
             tensors += self._signals
         sizes = [self._size(size.attr) for size in program.sizes]
@@ -244,6 +244,12 @@ class _Fuser:
             elif node.target is ops.starts.default:
                 ends = (edit := Editor(node)).call(aten.cumsum.default, *node.args, 0)
                 node.replace_all_uses_with(edit.call(aten.sub.Tensor, ends, *node.args))
+
+
+def _tensors_of(buffers: list[Any]) -> list[fx.Node]:
+    """A stack is given as its first member. The others follow the last buffer."""
+    groups = [each.key.args[0] if each.members else [each.key] for each in buffers]
+    return [*(group[0] for group in groups), *(member for group in groups for member in group[1:])]
 
 
 def _offsets_behind(lengths: fx.Node) -> Any:

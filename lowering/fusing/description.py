@@ -38,6 +38,8 @@ def describe(program: Program, target: str, device: torch.device, waits: bool, t
         schedules=list({each.source: each for each in schedules}.values()),
         work_per_element=program.work_per_element() if schedules else [],
         aligned=[name for buffer in program.inputs for name in _aligned_strides(program, buffer)],
+        members=[buffer.members for buffer in program.inputs],
+        warps=ways[0].nest.warps,
         failures=[[failure.error, failure.message] for failure in program.failures] if reports else [],
     )
 
@@ -52,7 +54,7 @@ def _on_gpu(way: Way) -> Schedule:
 
 
 def _aligned_strides(program: Program, buffer: Buffer) -> list[str]:
-    traced = zip(program.strides(buffer), fake(buffer.key).stride(), strict=True)
+    traced = [*zip(program.strides(buffer), fake(buffer.key).stride(), strict=True)][bool(buffer.members) :]
     return [name for name, stride in traced if name and is_aligned(expression(stride))]
 
 

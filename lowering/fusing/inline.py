@@ -15,7 +15,9 @@ import torch
 from torch import fx
 
 from jagfuse.ir import jagged
+from jagfuse.ir.compat.operators import operator_behind
 from jagfuse.ir.reductions import REDUCTIONS, Reduction, accumulator
+from jagfuse.ir.stacks import stacked
 from jagfuse.ir.symbols import expression, fake, is_one, same
 from jagfuse.lowering.fusing import pointwise
 from jagfuse.lowering.program import (
@@ -101,7 +103,9 @@ def buffer_of(node: fx.Node) -> Buffer:
     unit = [dim for dim in range(tensor.dim()) if is_one(tensor.stride(dim)) and not is_one(tensor.shape[dim])]
     strides = map(expression, tensor.stride())
     varying = tuple(dim for dim, stride in enumerate(strides) if stride.free_symbols and not is_aligned(stride))
-    return Buffer(node, tensor.dtype, tuple(map(size, tensor.shape)), unit[-1] if unit else None, varying)
+    shape, members = tuple(map(size, tensor.shape)), node.args[0] if node.target is operator_behind(stacked) else ()
+    is_in_place = unit[-1:] not in ([], [0]) and all(fake(each).is_contiguous() for each in members)  # type: ignore[union-attr]
+    return Buffer(node, tensor.dtype, shape, unit[-1] if unit else None, varying, len(members) * is_in_place)  # type: ignore[arg-type]
 
 
 def is_aligned(stride: sympy.Expr) -> bool:

@@ -117,7 +117,7 @@ class ProgramBuilder:
         if source.target is aten.full.default and not isinstance(source.args[1], fx.Node):
             return self._inliner.value(source.args[1])
         self.read_across_rows.add(base)
-        return inline.buffer_of(base)
+        return replace(inline.buffer_of(base), members=0)
 
     def _cat(self, buffer: Buffer, lead: Expr, pieces: list[fx.Node], dim: int) -> None:
         offset = ZERO

@@ -81,9 +81,15 @@ class CppRenderer(Renderer):
         self.line(f"jf::Arguments arguments(call, packed, copies, {len(inputs)});")
         for place, size in enumerate(itertools.takewhile(lambda each: not each.var.is_array, parameters)):
             self.line(f"const int64_t {size.var.name} = arguments.size({place});")
+        others = len(inputs)
         for place, (var, given) in enumerate(inputs):
-            unit_dim = -1 if given.unit_dim is None else given.unit_dim
-            self.line(f"arguments.input({place}, {_dtype(var)}, {given.rank}, {unit_dim});")
+            declared = f"{place}, {_dtype(var)}, {given.rank}, {-1 if given.unit_dim is None else given.unit_dim}"
+            if given.members:
+                self.line(f"int64_t {var.name}_offsets[{given.members}];")
+                self.line(f"arguments.stack({declared}, {others}, {var.name}_offsets, {given.members});")
+                others += given.members - 1
+            else:
+                self.line(f"arguments.input({declared});")
         for place, (var, made) in enumerate(results):
             copy = -1 if made.copy is None else made.copy
             self.line(f"arguments.result({place}, {_dtype(var)}, {{{self.listed(*made.shape)}}}, {copy});")

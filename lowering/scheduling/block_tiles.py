@@ -10,16 +10,17 @@ from dataclasses import replace
 
 import torch
 
-from jagfuse.lowering.loops import Const, If, Parallel, Update, Value, Var, op
+from jagfuse.lowering.loops import Const, If, Nest, Parallel, Update, Value, Var, op
 from jagfuse.lowering.program import Expr, Program, Store, walk
 from jagfuse.lowering.scheduling.bands import band_of, span_within
 from jagfuse.lowering.scheduling.blocks import BlockScheduler, BlockScope, power_of_two
 from jagfuse.lowering.scheduling.scheduler import identity
 from jagfuse.lowering.scheduling.tiling import Product, Statement, Tiling, operands_of
 
-# Chosen to compile without spills; not yet tuned on a GPU.
-TILE_ELEMENTS = 2048
-TILE_ITEMS = 32
+# Chosen to compile without spills; not yet tuned on a GPU. A product in full precision needs far more registers.
+TILE_ITEMS, TILE_ELEMENTS = 32, 2048
+EXACT_TILE_ITEMS, EXACT_TILE_ELEMENTS = 16, 1024
+WARPS = 8
 MIN_DOT_SIDE = 16
 PARTS = (8, 1, 128)
 """How many programs share a row: usually, and in the other schedules."""
@@ -31,7 +32,9 @@ class BlockTiles(BlockScheduler):
     def __init__(self, program: Program, tiling: Tiling, reports: bool, parts: int) -> None:
         self._tiling = tiling
         self._dots = {expr: each for expr, each in tiling.products.items() if self._is_dot(expr, each)}
-        super().__init__(program, reports, TILE_ITEMS)
+        is_exact = not all(map(_may_be_coarse, self._dots.values()))
+        self._elements = EXACT_TILE_ELEMENTS if is_exact else TILE_ELEMENTS
+        super().__init__(program, reports, EXACT_TILE_ITEMS if is_exact else TILE_ITEMS)
         self._bands = {axis: band for axis in tiling.partners if (band := band_of(program, axis, tiling.outer))}
         self._may_skip: dict[Expr, Value] = {}
         self._firsts: dict[Expr, Value] = {}
@@ -59,12 +62,15 @@ class BlockTiles(BlockScheduler):
         terms = {expr.args[0] for expr in self._dots}
         shapes = [expr.axes for expr in exprs if expr not in terms] + [set(each.axes) for each in self.program.stores]
         for shape in sorted(([axis for axis in dims if axis in each] for each in shapes), key=len, reverse=True):
-            while math.prod(blocks[axis] for axis in shape) > TILE_ELEMENTS:
+            while math.prod(blocks[axis] for axis in shape) > self._elements:
                 if not (roomy := [axis for axis in shape if blocks[axis] > least[axis]]):
                     break
                 # A lane that leaves the registers has all that depends on it computed again for each of its blocks.
                 blocks[max(roomy, key=lambda axis: (axis.op == "item" and blocks[axis] > 8, blocks[axis]))] //= 2
         return dims, blocks
+
+    def nest(self) -> Nest:
+        return replace(super().nest(), warps=WARPS)
 
     def programs(self) -> None:
         rows, stores = self.value(self.program.row.extent, BlockScope()), self.program.stores
@@ -172,10 +178,7 @@ class BlockTiles(BlockScheduler):
             matrix(product.left, product.rows, product.depth),
             matrix(product.right, product.depth, product.columns),
         )
-        is_coarse = torch.backends.cuda.matmul.fp32_precision == "tf32" or any(
-            map(_is_half, (product.left, product.right))
-        )
-        return op("dot", left, right, total, dtype=torch.float32, attr="tf32" if is_coarse else "ieee")
+        return op("dot", left, right, total, dtype=torch.float32, attr="tf32" if _may_be_coarse(product) else "ieee")
 
     def _as_tile(self, matrix: Value, product: Product) -> Value:
         is_turned = self.dims[product.rows] > self.dims[product.columns]
@@ -185,6 +188,8 @@ class BlockTiles(BlockScheduler):
         )
 
 
-def _is_half(factor: Expr) -> bool:
-    """TF32 holds such a number exactly, and rounds the other factor less than eager does."""
-    return factor.op == "round" or (factor.op == "load" and factor.attr.dtype.itemsize == 2)
+def _may_be_coarse(product: Product) -> bool:
+    """TF32 holds a number of half precision exactly, and rounds the other factor less than eager would."""
+    factors = product.left, product.right
+    is_half = any(each.op == "round" or (each.op == "load" and each.attr.dtype.itemsize == 2) for each in factors)
+    return is_half or torch.backends.cuda.matmul.fp32_precision == "tf32"

@@ -59,7 +59,8 @@ class Scheduler(Generic[S]):
     def parameters(self) -> list[Parameter]:
         program, varying = self.program, self.program.varying_parameters()
         tensors: dict[str, loops.Input | loops.Result] = {
-            program.names[buffer]: loops.Input(len(buffer.shape), buffer.unit_dim) for buffer in program.inputs
+            program.names[buffer]: loops.Input(len(buffer.shape), buffer.unit_dim, buffer.members)
+            for buffer in program.inputs
         }
         for output in program.outputs:
             shape = tuple(map(self.size, output.returned_shape))
@@ -101,6 +102,8 @@ class Scheduler(Generic[S]):
     def strided(self, buffer: Buffer, dim: int, place: Value) -> Value:
         """The offset of `place` along one dimension of an input."""
         stride = self.program.strides(buffer)[dim]
+        if buffer.members and dim == 0:  # A place that is masked, or only prefetched, may be any number.
+            return op("load", self._vars[str(stride)], op("smaller", op("larger", place, 0), buffer.members - 1))
         return op("mul", place, self._vars[stride]) if stride else place
 
     def offset(self, buffer: Buffer, index: tuple[Expr, ...], scope: S) -> Value:

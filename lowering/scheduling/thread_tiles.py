@@ -225,6 +225,8 @@ class ThreadTiles(ThreadScheduler):
         products = [each for each in self._tiling.products.values() if factor in (each.left, each.right)]
         if factor.op != "load" or any(each.left is factor and factor.attr.dtype != factor.dtype for each in products):
             return False
+        if factor.attr.members and not factor.args[0].axes <= self.program.serial:
+            return False
         return all(slope(place, axis) for place in factor.args for axis in factor.axes - self.program.serial)
 
     def _multiply(self, product: Product, result: Kept, adds: bool, scope: ThreadScope) -> None:

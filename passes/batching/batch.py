@@ -42,6 +42,8 @@ class Batch(Memory):
         """The random numbers that each step has drawn on a level."""
         self.by_row: dict[Any, tuple[str, Level]] = {}
         """For each step that runs row by row: its function, and the level that it runs on."""
+        self.stacks: dict[Storage, list[Tensor]] = {}
+        """The members of each stack of weights."""
         self.masks: dict[int, Any] = {}
         """What `groups` knows of the tape's tensors, by their `id`."""
         self._pinned = False

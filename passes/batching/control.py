@@ -8,14 +8,14 @@ import sympy
 import torch
 from torch import Tensor
 
-from jagfuse.ir import body_ops, row_loop
+from jagfuse.ir import body_ops, row_loop, stacks
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.symbols import expression
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.hazards import separate_rows
 from jagfuse.passes.batching.levels import Level
 from jagfuse.passes.batching.rules.pointwise import prepared
-from jagfuse.passes.batching.rules.shapes import reshape
+from jagfuse.passes.batching.rules.shapes import position, reshape
 from jagfuse.passes.batching.rules.table import rule
 from jagfuse.passes.batching.scalars import LENGTH_LIMIT
 from jagfuse.passes.batching.tape import Step
@@ -66,9 +66,18 @@ def _close(batch: Batch, step: Step, scope: Any) -> None:
 @rule(row_loop.ran)
 def _ran(batch: Batch, step: Step, scope: Any, device: torch.device, *flags: View) -> View:
     level, here = level_of(batch, scope), batch.level
-    counts = [level.reduce(batch.read(flag, Frame(level, (), {})).long(), here, "sum") for flag in flags]
+    counts = [level.reduce(batch.read(flag, Frame(level, flag.shape, {})).long(), here, "sum") for flag in flags]
     first, *others = counts or [level.lengths]
     return batch.wrap(sum(others, first) > 0, Frame(here, (), {}))
+
+
+@rule(row_loop.member)
+def _member(batch: Batch, step: Step, index: Any, members: Sequence[View]) -> View:
+    if not all(map(batch.is_shared, members)):
+        raise Declined("the loop picks among tensors that it has made itself", "stack them, and index that")
+    stack = batch.shared(stacks.stacked(tensors := [*map(batch.whole, members)]))
+    batch.stacks[stack.storage] = tensors
+    return batch.borrow(stack.selected(0, position(batch, batch.expr(index), stack.shape[0])), *members)
 
 
 @rule(row_loop.assume)

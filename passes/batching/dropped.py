@@ -36,7 +36,17 @@ _HAND_OVER = (
 # Their gradient of zero is zero, whatever the operands are. Every other operator is gated.
 _ONLY_MOVE_OR_ADD = {
     *(row_loop.piece, body_ops.narrowed, indexing.lookup, indexing.table_rows, aten.cat, aten.clone, aten._to_copy),
-    *(body_ops.unflattened, aten._unsafe_view, aten.add, aten.sub, aten.neg, aten.where, aten.sum, aten.cumsum),
+    *(
+        row_loop.member,
+        body_ops.unflattened,
+        aten._unsafe_view,
+        aten.add,
+        aten.sub,
+        aten.neg,
+        aten.where,
+        aten.sum,
+        aten.cumsum,
+    ),
 }
 
 _READ_NOTHING = {

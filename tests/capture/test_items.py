@@ -8,7 +8,6 @@ import pytest
 import torch
 from capture_support import cases, is_batched
 from support import assert_batched, assert_left, assert_same, ragged
-from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 import jagfuse
@@ -335,17 +334,3 @@ def test_results_are_nested(nest):
     assert_same(seen(torch.compile(function, backend="jagfuse")), seen(function))
     report = jagfuse.explain(function, *args)
     assert report.rewrites and not report.declined
-
-
-def test_experts_in_a_module_list_stay_in_one_graph_and_are_reported():
-    experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
-
-    def function(tokens, chosen):
-        mixed = torch.zeros_like(tokens)
-        for e, expert in enumerate(experts):
-            (own,) = torch.where(chosen == e)
-            mixed.index_add_(0, own, expert(tokens[own]))
-        return mixed
-
-    report = assert_left(function, (torch.randn(5, 4), torch.tensor([0, 2, 2, 0, 0])), "its own items", grad=True)
-    assert report.stages[0].code.count("linear(") == 3

@@ -47,11 +47,18 @@ class InSomeRow:
 
 
 @dataclass(frozen=True)
+class Picked:
+    """The marker `member` picks the input in question."""
+
+    member: fx.Node
+
+
+@dataclass(frozen=True)
 class Unknown:
     cause: fx.Node
 
 
-Condition = frozenset[Ran | Chosen | InSomeRow | Unknown | bool]
+Condition = frozenset[Ran | Chosen | InSomeRow | Picked | Unknown | bool]
 """A condition holds if one of its terms does."""
 Sources = dict[fx.Node, Condition]
 """When a value is computed from each input. A `carried` marker stands for what earlier rows left in its variable."""
@@ -124,6 +131,8 @@ class Dependence:
             return self._carry_out(node, *node.args[:3])
         if node.target is row_loop.last:
             return self._last(node, node.args[0], self._read_in(*node.args[:2]))
+        if node.target is row_loop.member:
+            return self._member(node, scopes)
         if IS_A_CHOICE in node.meta:
             return self._choice(*node.args)
         sources = merged(self._read(each, scopes) for each in self._trace.tensor_inputs(node))
@@ -171,8 +180,15 @@ class Dependence:
 
     def _varies(self, term: Any, scope: fx.Node) -> bool:
         """Whether `term` may hold in one run of `scope` and not in another."""
-        inner = term.scope if isinstance(term, Ran) else term.loop if isinstance(term, InSomeRow) else None
-        return inner is not None and scope in self._trace.scopes[inner]
+        match term:
+            case Ran(inner) | InSomeRow(inner) | Picked(inner):
+                return scope in self._trace.scopes[inner]
+        return False
+
+    def _member(self, node: Any, scopes: Scopes) -> Sources:
+        inputs = {self._trace.source(each) for each in node.args[1]}
+        sources = merged(self._read(each, scopes) for each in node.args[1])
+        return {key: frozenset([Picked(node) if key in inputs else Unknown(node)]) for key in sources}
 
     def _in_every_run(self, scope: fx.Node, sources: Sources) -> Sources:
         return {key: terms for key, terms in sources.items() if not any(self._varies(each, scope) for each in terms)}

@@ -56,7 +56,7 @@ handles("logsumexp", torch.logsumexp, torch.special.logsumexp)(_in_body(body_ops
 
 
 @handles("nonzero", torch.nonzero, torch.where, torch.argwhere)
-def _places(context: Context, mask: Value, as_tuple: Value = False) -> Any:
+def _places(context: Context, mask: Value, *, as_tuple: Value = False) -> Any:
     groups.note_selection(context, mask)
     return NotImplemented
 

@@ -101,12 +101,15 @@ def _range(context: Context, *bounds: Value) -> Any:
 def _together(context: Context, iterables: tuple[Value, ...]) -> list[RowSequence] | None:
     """The rows of each, if all have some."""
     kinds = (ListVariable, TupleVariable, RangeVariable)
-    if not (context.may_lift() and all(context.is_rows(each) or type(each) in kinds for each in iterables)):
+    if not context.may_lift():
         return None
-    sequences = [each for each in iterables if type(each) in kinds[:2]]
+    others = [each for each in iterables if not (context.is_rows(each) or context.routed_options(each))]
+    if any(type(each) not in kinds for each in others):
+        return None
+    sequences = [each for each in others if type(each) in kinds[:2]]
     if not all(map(values.holds_data, sequences)):
         return None
-    certain = any(map(context.is_rows, iterables))
+    certain = len(others) < len(iterables)
     found = {id(each): context.as_rows(each, certain) for each in sequences}
     if not certain or None in found.values():
         return None

@@ -14,7 +14,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.base import ValueMutationNew
 
 from jagfuse.capture.entry.continuation import is_continuation
-from jagfuse.capture.tracing import calls, values
+from jagfuse.capture.tracing import calls, groups, values
 from jagfuse.capture.tracing.bytecode import flow_of
 from jagfuse.capture.tracing.calls import numbers
 from jagfuse.capture.tracing.context import Context
@@ -80,6 +80,7 @@ def _for_iter(context: Context, tx: Any, place: int) -> bool | None:
         # However its index is used, a loop to the size of a batch is over rows.
         limit = MAX_UNROLLED_ITEMS if type(count) is int else MAX_UNROLLED_ROWS
         counts_only = not context.session.handovers.follows_the_batch(context.site().where, example(count), limit)
+    counts_only &= context.site().where not in context.session.routed
     if counts_only and ignores_the_index:
         raise NotOverRows(context.site(), iterator.sites)
     if not has_begun:
@@ -175,6 +176,8 @@ _JUMPS = {
 @handles(*_JUMPS)
 def _branch(context: Context, tx: Any, place: int) -> bool | None:
     jumps_if, keeps = _JUMPS[tx.instructions[place].opname]
+    if not context.scopes and tx.stack[-1].is_realized():
+        groups.note_test(context, top(tx))
     if not context.scopes or (condition := _condition(context, top(tx))) is None:
         if is_rows(tx.stack[-1]) and not keeps:
             replace(tx, 1, call(operator.gt, calls.HANDLERS[len](context, top(tx)), 0))

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch._dynamo.variables import VariableTracker
 
+from jagfuse.capture.entry import objects
 from jagfuse.capture.tracing import values
 from jagfuse.capture.tracing.audit.doubts import Trait
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.instructions.table import handles, is_rows, top
+from jagfuse.capture.tracing.members import Member
 from jagfuse.capture.tracing.values import Value
 from jagfuse.capture.tracing.variables import Opaque
 from jagfuse.ir import body_ops, row_loop
@@ -50,7 +52,11 @@ def _is_traced(context: Context, tx: Any, depth: int = 1) -> bool:
 
 @handles("LOAD_ATTR", "LOAD_METHOD")
 def _load_attribute(context: Context, tx: Any, place: int) -> None:
-    if _is_traced(context, tx):
+    if _is_traced(context, tx) and isinstance(owner := top(tx), Member):
+        # Dynamo goes on to load the attribute, in whichever way this version of Python does that.
+        name = tx.instructions[place].argval
+        tx.stack[-1] = values.inline(objects.holder, name, owner.attribute(name))
+    elif _is_traced(context, tx):
         check_attribute(context, top(tx), name := tx.instructions[place].argval)
         number = values.example(top(tx))
         if name == "item" and context.body.is_open and context.ledger.numpy_scalars.is_one(number):

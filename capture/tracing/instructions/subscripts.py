@@ -14,7 +14,7 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.base import ValueMutationNew
 
-from jagfuse.capture.tracing import arrays, groups, rows, values
+from jagfuse.capture.tracing import arrays, groups, members, rows, values
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.instructions.appends import fill_slot, is_own_list
 from jagfuse.capture.tracing.instructions.table import NotOverRows, handles, is_rows, replace, top
@@ -25,7 +25,7 @@ from jagfuse.capture.tracing.variables import RowsVariable, wrap
 from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.compat.targets import check_that
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.symbols import expression
+from jagfuse.ir.symbols import expression, same
 
 
 @handles("BUILD_SLICE")
@@ -76,7 +76,7 @@ def _key(context: Context, tensor: Value, key: Value) -> Value:
 @handles("BINARY_SUBSCR")
 def _subscript(context: Context, tx: Any, place: int) -> bool | None:
     if tx.stack[-1].is_realized():
-        groups.note_selection(context, top(tx))
+        groups.note_subscript(context, top(tx))
     if not (context.scopes or context.has_lifted):
         return None
     container, key = top(tx, 2), top(tx)
@@ -97,6 +97,13 @@ def _subscript(context: Context, tx: Any, place: int) -> bool | None:
     is_data = type(container) in (ListVariable, TupleVariable) and values.holds_data(container)
     if is_data and (content := context.as_rows(container, loop.is_row_loop)) is not None:
         return replace(tx, 2, _from_rows(context, context.lifted(content, list), key))
+    is_chosen_by_data = values.is_tensor(key) or bool(values.symbols_in(key) - values.symbols_in(loop.handle))
+    may_pick = loop.is_row_loop and (is_chosen_by_data or loop.site.where in context.session.routed)
+    if may_pick and values.is_integer(key) and (options := members.options_in(container)):
+        index = call(body_ops.item, key) if values.is_tensor(key) else key
+        if not same(example(index), example(loop.handle)) or loop.count != len(options):
+            index = rows.Stacked(call(torch.arange, len(options)), True).item(index)
+        return replace(tx, 2, members.pick(options, index, [loop.site]))
     if not (loop.is_row_loop and (is_data or loop is not context.loops[-1])):
         raise NotOverRows(loop.site, loop.sources)
     if type(loop.count) is int and not is_data_argument(container, context.output.root_tx):
@@ -170,7 +177,7 @@ def _store_subscript(context: Context, tx: Any, place: int) -> bool | None:
     tx.stack[-1] = key = _key(context, container, top(tx))
     if not context.scopes:
         return None
-    groups.note_selection(context, key)
+    groups.note_subscript(context, key)
     call(body_ops.assign, container, key, top(tx, 3))
     container.synchronize_attributes(tx)
     return replace(tx, 3)

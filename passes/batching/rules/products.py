@@ -14,6 +14,7 @@ from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.gates import gated_product
 from jagfuse.ir.reductions import accumulator
 from jagfuse.ir.row_products import row_products
+from jagfuse.ir.symbols import same
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.rules.table import composite, rule
 from jagfuse.passes.batching.tape import Step
@@ -110,7 +111,13 @@ def _with_own_weight(batch: Batch, items: View, weight: View) -> View:
     scope, frame = batch.scope_of([weight]), batch.frame_for([items, weight], items.shape)
     assert frame.bottom.parent is not None
     lengths = frame.bottom.parent.reduce(frame.bottom.lengths, scope, "sum")
-    weights = batch.read(weight, batch.frame(weight.shape, scope))
+    members = batch.stacks.get(weight.storage, [])
+    if members and same(scope.size, len(members)):
+        weights = [
+            batch.whole(View(batch.shared(each).storage, weight.terms[1:], weight.shape))[None] for each in members
+        ]
+    else:
+        weights = [batch.read(weight, batch.frame(weight.shape, scope))]
     return batch.wrap(row_products(batch.read(items, frame).squeeze(1), lengths, weights).unsqueeze(1), frame)
 
 
