@@ -65,6 +65,8 @@ OPERATIONS = {
     # products,
     "whole_vectors": "count",
     "pitch": "count",
+    "vector_width": "",
+    "across": "vector; the combining operation",
     "matrix": "address row_stride column_stride",
     "multiply": "address pitch left right rows columns depth adds",
     # what the survey learns of the rows,

@@ -302,7 +302,7 @@ class Program:
         parameters: list[tuple[str, torch.dtype | None]] = [(f"size{k}", None) for k in range(len(self.sizes))]
         for buffer in self.inputs:
             kinds = [INDEX if buffer.members else None, *[None] * len(buffer.shape)]
-            strides = (pair for pair in zip(self.strides(buffer), kinds, strict=False) if pair[0])
+            strides = ((name, kind) for name, kind in zip(self.strides(buffer), kinds, strict=False) if name)
             parameters += [(self.names[buffer], buffer.dtype), *strides]
         return parameters + [(name, buffer.dtype) for buffer, name in self.results.items()]
 

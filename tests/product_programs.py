@@ -107,10 +107,12 @@ def own_weights(items, lengths):
 
 
 @with_pairs
-@each_row
-def ranking(row):
-    scores, better = row[:, 0], row[:, None, 1] > row[None, :, 1]
-    return ((F.softplus(scores - scores[:, None]) * better).sum() / better.sum().clamp(min=1))[None]
+def ranking(items, lengths):
+    losses = []
+    for scores, grades in zip(items[:, 0].split(lengths.tolist()), items[:, 1].split(lengths.tolist())):
+        better = grades[:, None] > grades
+        losses.append((F.softplus(scores - scores[:, None]) * better).sum() / better.sum().clamp(min=1))
+    return torch.stack(losses)
 
 
 @with_pairs

@@ -32,6 +32,4 @@ class _Holder:
 
 def holder(name: str, value: Any) -> Any:
     """An object whose attribute `name` is `value`."""
-    result = _Holder()
-    object.__setattr__(result, name, value)
-    return result
+    return build(_Holder, [name], [value])

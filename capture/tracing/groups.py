@@ -1,8 +1,8 @@
 """Loops in which each step picks its own items: `x[labels == k]`.
 
-That makes a loop one over rows, even to a constant or over a list of layers. The latter shows only once Dynamo has begun
-to unroll it, and the trace then starts again. If it cannot be lifted after all, it is unrolled in a graph that keeps
-the sizes which depend on data, since stock Dynamo would give the function up at the mask.
+That makes a loop one over rows, even to a constant or over a list of layers. That may show only once Dynamo has
+begun to unroll it, and the trace then starts again. If it cannot be lifted after all, it is unrolled in a graph that
+keeps the sizes which depend on data, since stock Dynamo would give the function up at the mask.
 """
 
 import operator

@@ -104,7 +104,7 @@ def options_in(container: Value) -> list[Value] | None:
         return None
     if container.python_type() not in kinds:
         return None
-    options = variable(list).call_function(values.translator(), [container], {}).items
+    options = plain(variable(list).call_function(values.translator(), [container], {})).items
     is_of_a_model = 0 < len(options) <= MAX_MEMBERS and issubclass(options[0].python_type(), nn.Module | nn.Parameter)
     return options if is_of_a_model else None
 
@@ -160,5 +160,7 @@ def _is_same_result(first: Value, other: Value, firsts: dict[fx.Node, fx.Node]) 
     if type(first) in (ListVariable, TupleVariable) and type(other) is type(first):
         pairs = zip(first.items, other.items, strict=False)
         return len(first.items) == len(other.items) and all(_is_same_result(*pair, firsts) for pair in pairs)
-    as_nodes = (node_of(each) if isinstance(example(each), (Tensor, *SYMBOLIC)) else each for each in (first, other))
-    return _is_same(*as_nodes, firsts)
+    first, other = (
+        node_of(each) if isinstance(example(each), (Tensor, *SYMBOLIC)) else each for each in (first, other)
+    )
+    return _is_same(first, other, firsts)

@@ -27,4 +27,4 @@ def allows_saved_tensor_hooks() -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

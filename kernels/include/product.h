@@ -23,8 +23,22 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
+constexpr int64_t kVectorWidth = kVectorBytes / sizeof(float);
+
 // A loop to this bound needs no scalar tail.
-JF_INLINE int64_t whole_vectors(int64_t count) { return (count + kVectorBytes / 4 - 1) & -(kVectorBytes / 4); }
+JF_INLINE int64_t whole_vectors(int64_t count) { return (count + kVectorWidth - 1) & -kVectorWidth; }
+
+// Combines the elements of a vector, by halves.
+template <class T, size_t Count, class Combine>
+JF_INLINE T across(const T (&vector)[Count], Combine combine) {
+  if constexpr (Count == 1) {
+    return vector[0];
+  } else {
+    T half[Count / 2];
+    for (size_t at = 0; at < Count / 2; ++at) half[at] = combine(vector[at], vector[at + Count / 2]);
+    return across(half, combine);
+  }
+}
 
 // The room for one row of a tile: an odd number of cache lines, so that its rows fall into different cache sets.
 JF_INLINE int64_t pitch(int64_t count) { return ((count + 15) & -16) | 16; }

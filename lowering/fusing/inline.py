@@ -369,12 +369,13 @@ def place_of(inliner: Inliner, tensor: fx.Node, indices: Sequence[fx.Node], inde
 
 def flat_place(inliner: Inliner, indices: Sequence[fx.Node], index: Index) -> Expr | None:
     """Where `take` reads, or `put` writes, if that is all the items of one row in order."""
-    is_vector = len(indices) == 1 and fake(indices[0]).dim() == 1
-    return inliner.as_flat(inliner.value(indices[0], index[:1])) if is_vector else None
+    shape = fake(indices[0]).shape
+    is_vector = len(indices) == 1 and shape and all(map(is_one, shape[1:]))
+    return inliner.as_flat(inliner.value(indices[0], index[: len(shape)])) if is_vector else None
 
 
 @_rule(ops.take.default)
 def _take(inliner: Inliner, node: fx.Node, index: Index, tensor: fx.Node, indices: list[fx.Node]) -> Expr:
     if (flat := flat_place(inliner, indices, index)) and flat.attr[0] is inliner.layouts.get(tensor):
-        return inliner.value(tensor, (flat, *index[1:]))
+        return inliner.value(tensor, (flat, *index[fake(indices[0]).dim() :]))
     return inliner.value(tensor, place_of(inliner, tensor, indices, index))

@@ -43,7 +43,7 @@ def _is_tall(product: fx.Node, item_counts: Collection[Any]) -> bool:
 
 def _launch(node: fx.Node, name: str, results: Sequence[torch.Tensor]) -> fx.Node:
     """The kernel is given the tensors of `node`. The sizes only tell its fake what to return."""
-    edit, tensors = Editor(node), [each for each in node.args if each is not None]
+    edit, tensors = Editor(node), [each for each in node.args if isinstance(each, fx.Node)]
     for tensor in tensors:
         edit.sizes.learn(tensor, formulas=True)
     sizes = list(dict.fromkeys(expression(size) for each in results for size in each.shape))

@@ -39,6 +39,7 @@ _FORMATS = {
     "add_run": "survey.runs[{0}].add({1}, {2})",
     "runs_cover": "survey.runs[{0}].cover({1})",
     "should_defer": "share.may_defer && {0} > {1}",
+    "vector_width": "jf::kVectorWidth",
     "rank_in_team": "share.rank",
     "team_size": "share.size",
     "deferred": "jf::kDeferred",
@@ -200,9 +201,16 @@ class CppRenderer(Renderer):
         return f"{_TYPES[rounding.attr]}::rounded({self.value(value)})"
 
     def op_merge(self, merge: Op, partial: Var, count: Value) -> str:
-        kind, combined = _TYPES[merge.dtype], self.value(op(merge.attr, Var("a"), Var("b"), dtype=merge.dtype))
-        combine = f"[]({kind} a, {kind} b) {{ return {combined}; }}"
-        return f"share.merge({'&' * (not partial.is_array)}{partial.name}, {self.value(count)}, {combine})"
+        return (
+            f"share.merge({'&' * (not partial.is_array)}{partial.name}, {self.value(count)}, {self._combiner(merge)})"
+        )
+
+    def op_across(self, fold: Op, vector: Var) -> str:
+        return f"jf::across({vector.name}, {self._combiner(fold)})"
+
+    def _combiner(self, fold: Op) -> str:
+        kind, combined = _TYPES[fold.dtype], self.value(op(fold.attr, Var("a"), Var("b"), dtype=fold.dtype))
+        return f"[]({kind} a, {kind} b) {{ return {combined}; }}"
 
     def const(self, constant: Const) -> str:
         value, kind = constant.value, _TYPES[constant.dtype]

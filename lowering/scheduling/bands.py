@@ -75,6 +75,17 @@ def span_within(
     return start, extent
 
 
+def as_bound(expr: Expr, inner: Expr) -> tuple[Expr, bool] | None:
+    """For a comparison that bounds the axis `inner`: the bound, and whether the axis then is the left operand."""
+    if expr.op not in _COMPARISONS or expr.args[0].dtype != INDEX or not inner.partner:
+        return None
+    match _linear(add(expr.args[0], make("neg", expr.args[1])), inner.partner, inner):
+        case (along_outer, 1 | -1 as along_inner, rest):
+            others = add(multiply(inner.partner, const(along_outer)) if along_outer else ZERO, rest)
+            return (make("neg", others), True) if along_inner > 0 else (others, False)
+    return None
+
+
 def _times_zero(load: Expr, opened: Set[Expr]) -> Expr:
     """Zero, or NaN if an element of `load` in this row is not finite."""
     total = make("mul", load, const(0, load.dtype), dtype=load.dtype)
@@ -102,11 +113,14 @@ def _far_outcome(expr: Expr, outer: Expr, inner: Expr, side: int) -> tuple[bool,
     """For a comparison of `j - i` with a bound: its outcome on `side`, and the last `j - i` at which it may differ."""
     if expr.op not in _COMPARISONS or expr.args[0].dtype != INDEX:
         return None
-    for distance, bound, sign in ((*expr.args, 1), (*expr.args[::-1], -1)):
+    for place, distance in enumerate(expr.args):
         # Far from the diagonal, an absolute value is its operand, or the opposite.
-        if distance.op == "abs" and (inside := _linear(distance.args[0], outer, inner)) and not bound.axes:
-            turned = distance.args[0] if inside[1] * side > 0 else make("neg", distance.args[0])
-            return _far_outcome(make(expr.op, *[turned, bound][::sign], dtype=torch.bool), outer, inner, side)
+        if distance.op == "abs" and (inside := _linear(distance.args[0], outer, inner)) and inside[1]:
+            sides = list(expr.args)
+            sides[place] = distance.args[0] if inside[1] * side > 0 else make("neg", distance.args[0])
+            found = _far_outcome(make(expr.op, *sides, dtype=torch.bool), outer, inner, side)
+            zero = make("neg", inside[2]) if inside[1] > 0 else inside[2]
+            return found and (found[0], make("maximum" if side > 0 else "minimum", found[1], zero))
     match _linear(add(expr.args[0], make("neg", expr.args[1])), outer, inner):
         case (along_outer, along_inner, rest) if along_inner == -along_outer and abs(along_inner) == 1:
             return _COMPARISONS[expr.op](along_inner * side, 0), make("neg", rest) if along_inner > 0 else rest

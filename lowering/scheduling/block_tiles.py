@@ -83,12 +83,18 @@ class BlockTiles(BlockScheduler):
 
     def _within_a_block(self, statement: Statement) -> Statement:
         """A store that adds a sum over a blocked axis may as well add each block's part of it."""
-        total = statement.value if isinstance(statement, Store) and statement.mode == "add" else None
-        if total and total.op == "reduce" and total.attr == "add" and total.args[1] in self._tiling.blocked:
-            outer = [axis for axis in statement.axes if axis in self.program.serial]
-            axes = (*outer, total.args[1], *(axis for axis in statement.axes if axis not in outer))
-            return statement if total.args[1] in statement.axes else replace(statement, value=total.args[0], axes=axes)  # type: ignore[call-arg]
-        return statement
+        if not isinstance(statement, Store) or statement.mode != "add":
+            return statement
+        total = statement.value
+        if (
+            total.op != "reduce"
+            or total.attr != "add"
+            or total.args[1] not in {*self._tiling.blocked} - {*statement.axes}
+        ):
+            return statement
+        outer = [axis for axis in statement.axes if axis in self.program.serial]
+        axes = (*outer, total.args[1], *(axis for axis in statement.axes if axis not in outer))
+        return replace(statement, value=total.args[0], axes=axes)
 
     def _statements(self, statements: Sequence[Statement], scope: BlockScope) -> None:
         by_axis: dict[Expr | None, list[Statement]] = {}
@@ -126,7 +132,7 @@ class BlockTiles(BlockScheduler):
         if axis.partner and axis in self._may_skip and is_paired:
             first = self._firsts[axis.partner]
             block = first, op("add", first, self.blocks[axis.partner])
-            edges = [edge and self._scalar(edge, scope) for edge in self._bands[axis].edges]
+            edges = [self._scalar(edge, scope) if edge else None for edge in self._bands[axis].edges]
             start, stop = span_within(self, edges, block, stop, op("ne", self._may_skip[axis], 0))
             return op("add", Const(0), start), stop, step
         bands, self._bands = self._bands, {}

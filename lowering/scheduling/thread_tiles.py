@@ -12,11 +12,12 @@ from itertools import chain
 
 import torch
 
+from jagfuse.kernels.native import OUT_OF_MEMORY
 from jagfuse.lowering import loops
 from jagfuse.lowering.loops import Const, Do, If, Loop, Return, Update, Value, chained, op
 from jagfuse.lowering.program import ZERO, Expr, Program, Requirement, walk
-from jagfuse.lowering.scheduling.bands import Band, band_of, span_within
-from jagfuse.lowering.scheduling.scheduler import Span
+from jagfuse.lowering.scheduling.bands import Band, as_bound, band_of, span_within
+from jagfuse.lowering.scheduling.scheduler import Span, identity
 from jagfuse.lowering.scheduling.threads import SLOW, Kept, ThreadScheduler, ThreadScope
 from jagfuse.lowering.scheduling.tiling import Product, Statement, Tiling, operands_of, shapes_of, slope
 
@@ -30,6 +31,8 @@ LONG_ROW_WORK = 2**22
 MIN_WORK = 16
 # Pairs make much work of few elements.
 PAIRED_GRAIN = 1024
+# A tile of this many pairs would take some hundreds of gigabytes.
+MAX_PARTNERS = 2**30
 
 _MAY_FAULT = ("load", "check", "window", "reduce", "quotient", "modulo")
 
@@ -64,8 +67,7 @@ class ThreadTiles(ThreadScheduler):
             self.add(If(op("and", op("gt", extent, 2 * self._block), is_long), [Return(op("deferred"))]))
         self.may_be_shared = True
         self._statements([each for each in requirements if each not in quick], scope)
-        stores = self.program.stores
-        self.loops(self._tiling.heads, operands_of(stores), scope, lambda inner: self._statements(stores, inner))
+        self.loops(self._tiling.heads, (), scope, lambda inner: self._statements(self.program.stores, inner))
 
     def _statements(self, statements: Sequence[Statement], scope: ThreadScope, terms: Sequence[Expr] = ()) -> None:
         """Runs `statements`, and computes the reductions over items that `terms` need."""
@@ -128,6 +130,8 @@ class ThreadTiles(ThreadScheduler):
     def _blocks(self, axis: Expr, exprs: Sequence[Expr], scope: ThreadScope) -> Iterator[ThreadScope]:
         """The loop over the blocks of `axis`. Where `exprs` have a band, each block meets only the partners in it."""
         extent = self.value(axis.extent, scope)
+        for inner in (each for each in self._tiling.partners if each.partner is axis):
+            self.add(If(op("ge", self.value(inner.extent, scope), MAX_PARTNERS), [Return(OUT_OF_MEMORY)]))
         banded = [each for each in walk(exprs, scope.values) if each in self._bands and each.partner is axis]
         may_skip = {each: self._may_skip(self._bands[each], extent, scope) for each in banded}
         rank, size = (op("rank_in_team"), op("team_size")) if self.is_shared(axis) else (0, 1)
@@ -137,7 +141,7 @@ class ThreadTiles(ThreadScheduler):
             block = scope.copy()
             span = block.spans[axis] = first, self.let("stop", op("minimum", op("add", first, self._block), extent))
             for each in banded:
-                edges = [edge and self.value(edge, block) for edge in self._bands[each].edges]
+                edges = [self.value(edge, block) if edge else None for edge in self._bands[each].edges]
                 block.spans[each] = span_within(self, edges, span, self.value(each.extent, block), may_skip[each])
             yield block
 
@@ -176,13 +180,49 @@ class ThreadTiles(ThreadScheduler):
         return super().is_worth_keeping(expr, free, user_axes, scope) or (expr.op in SLOW and len(free) == 2)
 
     def span_to_fill(self, expr: Expr, axis: Expr, scope: ThreadScope) -> Span:
-        """A buffer's rows end in a margin, so a loop from buffers to a buffer needs no scalar tail."""
         first, stop = self.span(axis, scope)
-        steps = [each for each in walk([expr], {*scope.values, *scope.kept}) if axis in each.axes]
-        buffers = [scope.kept[arg] for each in steps for arg in each.args if arg in scope.kept and axis in arg.axes]
-        if any(each.op in _MAY_FAULT for each in steps) or any(each.axes[-1] is not axis for each in buffers):
+        if not self._may_overrun(expr, axis, scope):
             return first, stop
         return first, op("add", first, op("whole_vectors", op("sub", stop, first)))
+
+    def _may_overrun(self, expr: Expr, axis: Expr, scope: ThreadScope) -> bool:
+        """A buffer's rows end in a margin, so a loop that reads nothing else needs no scalar tail."""
+        steps = [each for each in walk([expr], {*scope.values, *scope.kept}) if axis in each.axes]
+        read = [expr, *(arg for each in steps for arg in each.args)]
+        buffers = [scope.kept[each] for each in read if each in scope.kept and axis in each.axes]
+        return not any(each.op in _MAY_FAULT for each in steps) and all(each.axes[-1] is axis for each in buffers)
+
+    def accumulate(
+        self, expr: Expr, into: Kept, inner: Sequence[Expr], scope: ThreadScope, span: Span | None = None
+    ) -> None:
+        """Rows of pairs are short, and OpenMP's own reductions end in a slow loop. This keeps a vector of sums."""
+        term, axis = expr.args
+        self.hoist([term], frozenset([axis, *inner]), scope)
+        if inner or not axis.partner or not self._may_overrun(term, axis, scope):
+            return super().accumulate(expr, into, inner, scope, span)
+        (start, stop), width, sums = (
+            span or self.span(axis, scope),
+            op("vector_width"),
+            self.fresh("sums", expr.dtype, True),
+        )
+        self.block += [loops.Allocate(sums, (width,)), Do(op("clear", sums, width, identity(expr)))]
+        with self.inside(Loop(first := self.fresh("first"), start, stop, width)):
+            left = self.let("left", _narrow(op("smaller", op("sub", stop, first), width)))
+            with self.inside(Loop(lane := self.fresh("d"), 0, width, is_vector=True)):
+                value = self.value(term, scope.inside(axis, self.let("j", op("add", first, lane))))
+                counted = op("where", op("lt", _narrow(lane), left), value, identity(expr), dtype=expr.dtype)
+                self.add(loops.Store(sums, lane, counted, expr.attr))
+        self.update(into, op("across", sums, dtype=expr.dtype, attr=expr.attr), scope, expr.attr)
+
+    def compute(self, expr: Expr, scope: ThreadScope) -> Value:
+        """A mask compares places in 32 bits, of which twice as many fit a vector."""
+        inner = next((axis for axis in expr.axes if axis.partner), None)
+        if not (inner and expr not in scope.kept and (found := as_bound(expr, inner))):
+            return super().compute(expr, scope)
+        bound, is_left = found
+        limit = op("smaller", op("larger", self.value(bound, scope), -1), MAX_PARTNERS)
+        sides = _narrow(self.value(inner, scope)), _narrow(limit)
+        return self.let("v", op(expr.op, *sides[:: 1 if is_left else -1], dtype=torch.bool))
 
     def keep(self, expr: Expr, scope: ThreadScope) -> Kept:
         return self._twin(expr, scope) or super().keep(expr, scope)
@@ -259,3 +299,7 @@ class ThreadTiles(ThreadScheduler):
 
         start = op("add", self.array(factor.attr), self.offset(factor.attr, factor.args, corner))
         return op("matrix", start, stride(rows), stride(columns))
+
+
+def _narrow(value: Value) -> Value:
+    return op("cast", value, dtype=torch.int32)

@@ -8,6 +8,7 @@ lane are kept in small buffers. Wide values are computed where they are used, an
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -101,7 +102,7 @@ class ThreadScheduler(Scheduler[ThreadScope]):
             self._start(output, scope)
         is_safe = Const(False, torch.bool) if plan.is_serial else op("runs_in_order")
         private = tuple((self.array(each.buffer), self._product(each.buffer.shape, scope)) for each in plan.private)
-        sharing = "every" if plan.is_dealt else "deferred" if plan.split else None
+        sharing: Any = "every" if plan.is_dealt else "deferred" if plan.split else None
         with self.inside(loops.Parallel(index, rows, only_if=is_safe, sharing=sharing, private=private)):
             self.row(known.inside(row, index))
         survey = len(plan.prefixes), len(plan.runs), len(plan.totals)
@@ -215,7 +216,7 @@ class ThreadScheduler(Scheduler[ThreadScope]):
 
         def body(inner: ThreadScope) -> None:
             for store, line in lines.items():
-                self._update(line, self.value(store.value, inner), inner)
+                self.update(line, self.value(store.value, inner), inner)
 
         self.loops([lane], exprs, scope, body, is_vector=True)
         for store, line in lines.items():
@@ -341,7 +342,7 @@ class ThreadScheduler(Scheduler[ThreadScope]):
 
         def body(inner: ThreadScope) -> None:
             inner.values[expr] = self.compute(expr, inner)
-            self._update(kept, inner.values[expr], inner)
+            self.update(kept, inner.values[expr], inner)
             if expr.op == "check" and (gather := gather_at(expr, self.program)).ids is None:
                 self._prefetch(gather.tables, inner.values[expr], inner)
 
@@ -380,7 +381,7 @@ class ThreadScheduler(Scheduler[ThreadScope]):
     def _element(self, kept: Kept, scope: ThreadScope) -> Value:
         return op("load", kept.var, self.place(kept, scope), dtype=kept.var.dtype) if kept.axes else kept.var
 
-    def _update(self, kept: Kept, value: Value, scope: ThreadScope, combine: str | None = None) -> None:
+    def update(self, kept: Kept, value: Value, scope: ThreadScope, combine: str | None = None) -> None:
         if kept.axes:
             self.add(loops.Store(kept.var, self.place(kept, scope), value, combine))
         else:
@@ -399,7 +400,7 @@ class ThreadScheduler(Scheduler[ThreadScope]):
         if result.axes:
             self.add(Do(op("clear", result.var, result.size, identity(expr))))
         else:
-            self._update(result, identity(expr), scope)
+            self.update(result, identity(expr), scope)
         return result
 
     def fold(self, expr: Expr, result: Kept, scope: ThreadScope, starts: bool = False) -> None:
@@ -414,15 +415,15 @@ class ThreadScheduler(Scheduler[ThreadScope]):
 
         def sweep(here: ThreadScope) -> None:
             if starts:
-                for_each_lane(here, lambda at: self._update(result, identity(expr), at))
+                for_each_lane(here, lambda at: self.update(result, identity(expr), at))
             if expr.attr != "add" or not expr.dtype.is_floating_point or _is_short(axis):
-                return self._accumulate(expr, result, inner, here)
+                return self.accumulate(expr, result, inner, here)
             first, (start, stop), chunk = self.fresh("first"), self.span(axis, here), here.copy()
             with self.inside(Loop(first, start, stop, SUM_CHUNK)):
                 part = self.keep_room("t", expr.dtype, inner, chunk)
-                for_each_lane(chunk, lambda at: self._update(part, identity(expr), at))
-                self._accumulate(expr, part, inner, chunk, (first, op("minimum", stop, op("add", first, SUM_CHUNK))))
-                for_each_lane(chunk, lambda at: self._update(result, self._element(part, at), at, "add"))
+                for_each_lane(chunk, lambda at: self.update(part, identity(expr), at))
+                self.accumulate(expr, part, inner, chunk, (first, op("minimum", stop, op("add", first, SUM_CHUNK))))
+                for_each_lane(chunk, lambda at: self.update(result, self._element(part, at), at, "add"))
 
         self.loops(outer, expr.args, scope, sweep)
 
@@ -430,20 +431,20 @@ class ThreadScheduler(Scheduler[ThreadScope]):
         """Takes one term of the reduction `expr` into `result`."""
         term = expr.args[0]
         self.loops(
-            result.axes, [term], scope, lambda at: self._update(result, self.value(term, at), at, expr.attr), True
+            result.axes, [term], scope, lambda at: self.update(result, self.value(term, at), at, expr.attr), True
         )
 
     def merge(self, expr: Expr, result: Kept) -> None:
         if self.is_shared(expr.args[1]):
             self.add(Do(op("merge", result.var, result.size, dtype=expr.dtype, attr=expr.attr), may_fail=True))
 
-    def _accumulate(
+    def accumulate(
         self, expr: Expr, into: Kept, inner: Sequence[Expr], scope: ThreadScope, span: Span | None = None
     ) -> None:
         term, axis = expr.args
 
         def update_lane(at: ThreadScope) -> None:
-            self._update(into, self.value(term, at), at, expr.attr)
+            self.update(into, self.value(term, at), at, expr.attr)
 
         if inner:
             return self.loops([axis, *inner], [term], scope, update_lane, True, span)
@@ -455,7 +456,7 @@ class ThreadScheduler(Scheduler[ThreadScope]):
             self.block += [Update(nan, only_nan(value), "add") for nan in nans]
 
         self.loops([axis], [term], scope, step, True, span)
-        self._update(into, chained("add", [total, *nans]), scope, expr.attr)
+        self.update(into, chained("add", [total, *nans]), scope, expr.attr)
 
     def compute(self, expr: Expr, scope: ThreadScope) -> Value:
         if expr in scope.kept:

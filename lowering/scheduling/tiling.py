@@ -159,9 +159,8 @@ def shapes_of(program: Program) -> dict[Expr, tuple[int, list[Expr]]]:
     for expr in program.exprs:
         lanes = list(dict.fromkeys(lane for arg in expr.args for lane in found[arg][1]))
         operands = tuple((found[arg][0], *map(lanes.index, found[arg][1])) for arg in expr.args)
+        key: Hashable = (expr.op, expr.dtype, expr.attr, operands) if expr.args else expr
         if expr.op == "lane":
             key, lanes = ("lane", operands), [expr]
-        else:
-            key = (expr.op, expr.dtype, expr.attr, operands) if expr.args else expr
         found[expr] = numbers.setdefault(key, len(numbers)), [lane for lane in lanes if lane in expr.axes]
     return found

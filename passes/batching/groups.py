@@ -77,7 +77,8 @@ def _is_zero(value: Any) -> bool:
 def _equality(batch: Batch, step: Step, labels: Any, key: Any) -> Equality | None:
     if not (isinstance(labels, View) and labels.rank and batch.is_shared(labels)):
         return None
-    if not isinstance(key, View | torch.SymInt) or batch.scope_of([key := batch.as_view(key)]) is batch.root:
+    key = batch.as_view(key) if isinstance(key, torch.SymInt) else key
+    if not isinstance(key, View) or batch.scope_of([key]) is batch.root:
         return None
     common = torch.result_type(*(0 if isinstance(each, torch.SymInt) else each for each in step.args))
     # Eager does not round a number to half precision, and may wrap one that is too large for a narrow integer.
