@@ -105,6 +105,17 @@ def scan(items: Tensor, lengths: Tensor, kind: str = "sum") -> Tensor:
     return sums.to(items.dtype, copy=True, memory_format=torch.contiguous_format)
 
 
+@custom_op("jagfuse::transposed", mutates_args=(), tags=WAITS)
+def transposed(
+    pairs: Tensor, lengths: Tensor, heights: Tensor, widths: Tensor, own_lengths: Tensor, total: int
+) -> Tensor:
+    """Each row's `[height, width]` pairs, column by column. `own_lengths` cut `pairs`, and `lengths` the result."""
+    columns = len(lengths)
+    first = broadcast(starts(heights * widths), widths, columns) + positions(widths, columns)
+    step = broadcast(broadcast(widths, widths, columns), lengths, total)
+    return take(pairs, [broadcast(first, lengths, total) + positions(lengths, total) * step])
+
+
 @custom_op("jagfuse::take", mutates_args=(), tags=WAITS)
 def take(tensor: Tensor, indices: Sequence[Tensor]) -> Tensor:
     """`tensor[*indices]` for int64 indices of one shape. Negative indices are errors."""
@@ -143,6 +154,7 @@ positions.register_fake(_resized)
 broadcast.register_fake(lambda tensor, lengths, total: _resized(tensor, total))
 reduce.register_fake(lambda items, lengths, kind: _resized(items, lengths.shape[0]))
 scan.register_fake(lambda items, lengths, kind="sum": items.new_empty(items.shape))
+transposed.register_fake(lambda pairs, lengths, heights, widths, own_lengths, total: _resized(pairs, total))
 take.register_fake(lambda tensor, indices: tensor.new_empty(*indices[0].shape, *tensor.shape[len(indices) :]))
 put.register_fake(lambda tensor, indices, values, accumulate: tensor.new_empty(tensor.shape))
 require.register_fake(lambda condition, error, message: None)
@@ -175,6 +187,15 @@ def _scan_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     return later / of_product[0] if of_product else later, None, None
 
 
+def _save_transposed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.total = inputs[0].shape[0]
+    ctx.save_for_backward(*inputs[1:5])
+
+
+def _transposed_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    return transposed(grad, *reversed(ctx.saved_tensors), ctx.total), *[None] * 5
+
+
 def _save_take(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.shape = inputs[0].shape
     ctx.save_for_backward(*inputs[1])
@@ -203,5 +224,6 @@ broadcast.register_autograd(
 )
 reduce.register_autograd(_reduce_backward, setup_context=_save_reduce)
 scan.register_autograd(_scan_backward, setup_context=_save_scan)
+transposed.register_autograd(_transposed_backward, setup_context=_save_transposed)
 take.register_autograd(_take_backward, setup_context=_save_take)
 put.register_autograd(_put_backward, setup_context=_save_put)

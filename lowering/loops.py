@@ -93,6 +93,8 @@ OPERATIONS = {
     "broadcast": "x; a shape",
     "fold": "x; the combining operation, and a dimension",
     "running": "x; the combining operation, and a dimension",
+    "running_within": "rows x; as for `running`",  # It starts again wherever `rows` changes.
+    "gather": "x places",  # Along the first dimension.
     "largest": "x",
     "reshape": "x; a shape",
     "trans": "matrix",

@@ -41,6 +41,14 @@ def causal_heads(row):
 
 @with_a_band
 @each_row
+def grouped_queries(row):
+    keys = _heads(row)[:1]
+    mixed = F.scaled_dot_product_attention(_heads(row), keys, keys.sin(), is_causal=True, enable_gqa=True)
+    return mixed.transpose(0, 1).flatten(1)
+
+
+@with_a_band
+@each_row
 def gated(row):
     return (F.silu(row @ row.T / 4) / 16).triu(1) @ row
 
@@ -79,6 +87,13 @@ def halves(row):
 def mixed_heads(row):
     scores = (_heads(row) @ _heads(row).transpose(1, 2) / 8).softmax(2).mean(0)
     return scores @ row
+
+
+@with_products
+@each_row
+def by_columns(row):
+    scores = row @ row[1:].tanh().T / 4
+    return torch.cat([scores.softmax(0) @ row[1:], scores.softmax(1).T @ row])
 
 
 @with_products

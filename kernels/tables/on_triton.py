@@ -25,10 +25,12 @@ class Schedule(NamedTuple):
     """How many rows a program reads at once."""
     split: int
     """How many of those belong to one bag."""
+    is_even: bool = False
+    """Whether the lanes take the items of all the program's bags in turn, so that none waits for a long bag."""
 
 
 # Not yet tuned on a GPU: 16 rows of up to 64 columns give each of a program's 128 threads 8 sums.
-SCHEDULES = USUAL, *_ = Schedule(16, 1), Schedule(32, 1), Schedule(16, 4), Schedule(32, 32)
+SCHEDULES = USUAL, *_ = Schedule(16, 1), Schedule(32, 1), Schedule(16, 1, True), Schedule(16, 4), Schedule(32, 32)
 WIDEST_TILE = 64
 CHUNK = 128
 
@@ -54,7 +56,9 @@ class TritonLauncher(KernelLauncher):
         self._tile = tile_for(widest)
         self._tiles = -(-widest // self._tile)
         self.kernel = functools.cache(self._kernel)
-        self._schedules = [each for each in SCHEDULES if each.split == 1 or not self.layout.takes_max]
+        self._schedules = [
+            each for each in SCHEDULES if (each.split == 1 and not each.is_even) or not self.layout.takes_max
+        ]
         identity = cache.digest(self.kernel("lookup_tables").source, repr(self._schedules))
         self._tuner = Tuner(identity, len(self._schedules))
         # A thread reads four 8-bit values at once, and 4-bit rows need no alignment.
@@ -66,6 +70,7 @@ class TritonLauncher(KernelLauncher):
     def _kernel(self, name: str, alignment: int = 0, schedule: Schedule = USUAL) -> Kernel:
         formats = set(self.layout.features[:, [Feature.format, Feature.result_format]].flatten().tolist())
         settings = {"LANES": schedule.lanes, "SPLIT": schedule.split, "TILE": self._tile, "TILES": self._tiles}
+        settings |= {"IS_EVEN": schedule.is_even, "LANES_BITS": schedule.lanes.bit_length() - 1}
         settings |= {"TAKES_MAX": self.layout.takes_max, "CHUNK": CHUNK, "ROW_BITS": _ROW_BITS, "NO_KEY": _NO_KEY}
         source = triton_source(
             _MODULES[name], formats, **settings, ALIGNMENT=alignment, LONG_ROW_ELEMENTS=LONG_ROW_ELEMENTS

@@ -123,7 +123,8 @@ class _Fuser:
         self._graph.eliminate_dead_code()
 
     def _add_starts(self) -> None:
-        for lengths in dict.fromkeys(filter(None, map(lengths_of, self._graph.nodes))):
+        turned = (node.args[4] for node in self._graph.find_nodes(op="call_function", target=ops.transposed.default))
+        for lengths in dict.fromkeys([*filter(None, map(lengths_of, self._graph.nodes)), *turned]):
             Editor.after(lengths).call(ops.starts.default, lengths)
 
     def _telescope_starts(self) -> None:

@@ -159,7 +159,9 @@ class Inliner:
 
     def items(self, lengths: fx.Node, parent: Expr) -> Expr:
         """The flat index that runs over the items of the row `parent`."""
-        item = make("item", self.value(lengths, (parent,)), _innermost(parent))
+        return self.flat(lengths, parent, make("item", self.value(lengths, (parent,)), _innermost(parent)))
+
+    def flat(self, lengths: fx.Node, parent: Expr, item: Expr) -> Expr:
         return make("flat", self.value(self._starts[lengths], (parent,)), item, attr=(lengths, parent))
 
     def as_flat(self, index: Expr) -> Expr | None:
@@ -346,6 +348,24 @@ def is_second_pass(flat: Expr) -> bool:
 def _broadcast(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, lengths: fx.Node, _: Any) -> Expr | None:
     parent = parent_of(index[0], lengths)
     return parent and inliner.value(source, (parent, *index[1:]))
+
+
+@_rule(ops.transposed.default)
+def _transposed(
+    inliner: Inliner,
+    node: fx.Node,
+    index: Index,
+    pairs: fx.Node,
+    lengths: fx.Node,
+    heights: fx.Node,
+    widths: fx.Node,
+    own_lengths: fx.Node,
+    _: Any,
+) -> Expr | None:
+    if not ((column := parent_of(index[0], lengths)) and (row := parent_of(column, widths))):
+        return None
+    line = inliner.flat(heights, row, index[0].args[1])
+    return inliner.value(pairs, (inliner.flat(own_lengths, line, column.args[1]), *index[1:]))
 
 
 @_rule(ops.positions.default)

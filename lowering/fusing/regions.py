@@ -30,6 +30,7 @@ _LENGTHS_ARGUMENT: dict[Any, int] = {
     ops.broadcast.default: 1,
     ops.reduce.default: 1,
     ops.scan.default: 1,
+    ops.transposed.default: 1,
 }
 
 
@@ -143,7 +144,7 @@ class Region:
         if is_ours(node.target):
             if not _is_fusable(node):
                 return
-            if node.target in (ops.broadcast.default, ops.positions.default, ops.scan.default):
+            if node.target in (ops.broadcast.default, ops.positions.default, ops.scan.default, ops.transposed.default):
                 self.layouts[node] = lengths_of(node)
             elif node.target is ops.take.default:
                 self.layouts[node] = self._layout_among(node.args[1])

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 _COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 _EXACT = {
-    *(ops.rows, ops.take, ops.broadcast, aten.copy, torch.ops.prims.convert_element_type),
+    *(ops.rows, ops.take, ops.broadcast, ops.transposed, aten.copy, torch.ops.prims.convert_element_type),
     *(aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.abs, aten.sqrt),
     *(aten.where, aten.maximum, aten.minimum, aten.relu, aten.clamp, aten.clamp_min, aten.clamp_max),
 }

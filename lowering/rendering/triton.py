@@ -1,6 +1,7 @@
 """Prints a loop nest as Triton."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -20,6 +21,8 @@ _FORMATS = {
     "smaller": "tl.minimum({0}, {1})",
     "reshape": "tl.reshape({0}, {attr})",
     "dot": 'tl.dot({0}, {1}, {2}, input_precision="{attr}")',
+    "gather": "tl.gather({0}, {1}, 0)",
+    "running_within": "tl.associative_scan(({0}, {1}), {attr[1]}, {attr[0]}_within)[1]",
     "largest": "tl.max({0})",
     "reinterpret": "{0}.to(tl.pointer_type({type}))",
 }
@@ -32,12 +35,12 @@ class TritonRenderer(Renderer):
     def kernel(self) -> None:
         for text in ("import triton", "import triton.language as tl", "", ""):
             self.line(text)
-        values = (value for each in loops.statements(self.nest.body) for value in loops.values_of(each))
-        folds = {value.attr[0] for value in values if isinstance(value, Op) and value.name in ("fold", "running")}
-        for name in sorted(folds - _FOLDS.keys()):
-            self.line("@triton.jit")
-            self.suite(f"def combine_{name}(a, b)", [loops.Return(op(name, Var("a"), Var("b")))])
-            self.line("\n")
+        values = [value for each in loops.statements(self.nest.body) for value in loops.values_of(each)]
+        for name in sorted(_combinations(values, "fold", "running") - _FOLDS.keys()):
+            self._function(f"combine_{name}(a, b)", self.value(op(name, Var("a"), Var("b"))))
+        for name in sorted(_combinations(values, "running_within")):
+            combined = f"tl.where(row_of_a == row_of_b, {self.value(op(name, Var('a'), Var('b')))}, b)"
+            self._function(f"{name}_within(row_of_a, a, row_of_b, b)", f"row_of_b, {combined}")
         variables = [each.var for each in self.nest.parameters]
         varying = [each.var.name for each in self.nest.parameters if each.varies]
         self.line(f"@triton.jit(do_not_specialize={varying})" if varying else "@triton.jit")
@@ -47,6 +50,12 @@ class TritonRenderer(Renderer):
                 if var.name.startswith("size"):  # The interpreter passes a Python integer.
                     self.line(f"{var.name} = tl.cast({var.name}, tl.int64)")
             self.block(self.nest.body)
+
+    def _function(self, head: str, result: str) -> None:
+        self.line("@triton.jit")
+        with self.indented(f"def {head}:"):
+            self.line(f"return {result}")
+        self.line("\n")
 
     def on_parallel(self, loop: loops.Parallel) -> None:
         step = f" * {loop.step}" if loop.step != 1 else ""
@@ -134,6 +143,11 @@ class TritonRenderer(Renderer):
         value = constant.value
         text = repr(int(value) if isinstance(value, bool) else value) if math.isfinite(value) else f'float("{value}")'
         return f"tl.full([], {text}, {_type(constant.dtype)})"
+
+
+def _combinations(values: Iterable[Value], *names: str) -> set[str]:
+    """What the operations called `names` combine their elements with."""
+    return {value.attr[0] for value in values if isinstance(value, Op) and value.name in names}
 
 
 def _type(dtype: torch.dtype) -> str:

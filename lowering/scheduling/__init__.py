@@ -7,6 +7,7 @@ from jagfuse.lowering.program import Program
 from jagfuse.lowering.scheduling import blocks, long_rows
 from jagfuse.lowering.scheduling.block_tiles import PARTS, BlockTiles
 from jagfuse.lowering.scheduling.checking import check
+from jagfuse.lowering.scheduling.even_items import EvenItems, can_share_evenly
 from jagfuse.lowering.scheduling.thread_tiles import ThreadTiles
 from jagfuse.lowering.scheduling.threads import ThreadScheduler
 from jagfuse.lowering.scheduling.tiling import Tiling
@@ -37,6 +38,8 @@ def schedule(program: Program, target: str, reports: bool, tuned: bool = True) -
     else:
         depths = (blocks.BLOCK_ITEMS, *(OTHER_BLOCK_ITEMS if tuned else ()))
         ways = [Way(blocks.BlockScheduler(program, reports, items).nest()) for items in depths]
+        if tuned and can_share_evenly(program):
+            ways.append(Way(EvenItems(program, reports).nest()))
         if tuned and (split := long_rows.split(program, reports)):
             ways.append(Way(*split))
     for way in ways:

@@ -195,7 +195,7 @@ class BlockTiles(BlockScheduler):
 
 
 def _may_be_coarse(product: Product) -> bool:
-    """TF32 holds a number of half precision exactly, and rounds the other factor less than eager would."""
+    """TF32 holds a number of half precision exactly."""
     factors = product.left, product.right
-    is_half = any(each.op == "round" or (each.op == "load" and each.attr.dtype.itemsize == 2) for each in factors)
+    is_half = all(each.op == "round" or (each.op == "load" and each.attr.dtype.itemsize == 2) for each in factors)
     return is_half or torch.backends.cuda.matmul.fp32_precision == "tf32"

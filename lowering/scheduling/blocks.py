@@ -139,17 +139,19 @@ class BlockScheduler(Scheduler[BlockScope]):
             return
         axis = axes[0]
         self.hoist([axis, *exprs], axis, scope)
-        # Rows that have failed a check may have any length, so they do not count.
-        parents = axis.axes - {axis}
-        passed = [check for check in scope.masks if not check.is_axis and check.axes <= parents]
-        extent = self.value(axis.extent, scope)
-        longest = op("largest", op("where", self.mask(parents, passed, scope), extent, 0)) if parents else extent
+        longest = op("largest", self.live_extent(axis, scope)) if axis.op == "item" else self.value(axis.extent, scope)
         start, stop, step = self.bounds(axis, self.let("stop", longest), exprs, scope)
         with (
             self.inside(Loop(self.fresh("first"), start, stop, step)) as loop,
             self.loops(axes[1:], exprs, self.open(axis, loop.index, scope)) as inner,
         ):
             yield inner
+
+    def live_extent(self, item: Expr, scope: BlockScope) -> Value:
+        """Rows that have failed a check may have any length, so they count as empty."""
+        parents = item.axes - {item}
+        passed = [check for check in scope.masks if not check.is_axis and check.axes <= parents]
+        return op("where", self.mask(parents, passed, scope), self.value(item.extent, scope), 0)
 
     def open(self, axis: Expr, first: Value, scope: BlockScope) -> BlockScope:
         """The scope in which `axis` is a block from `first`. A reduction may open an axis that is already open."""

@@ -5,7 +5,7 @@ counts through a loop, or through the pieces of a split, moves that axis to the 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import sympy
 import torch
@@ -100,6 +100,7 @@ class Memory(Scalars):
             if source.version != version:
                 raise Declined("a reshaped view is read after the tensor under it was changed", "take the view later")
         self.accesses.append(Access(view, frame.scope, "read"))
+        view = self._turned_to(frame, view)
         place = self._peel(view, frame)
         data, level = place.data, place.level
         if level.depth > view.storage.frame.bottom.depth:
@@ -112,6 +113,27 @@ class Memory(Scalars):
             indices, order, labels = self._indices(view, frame, place, level)
             data = ops.take(_fronted(data, order), indices)
         return frame.bottom.lift(_arranged(data, labels, view.rank), level)
+
+    def _turned_to(self, frame: Frame, view: View) -> View:
+        """`view` of a copy that has its pairs column by column, if that is how `frame` takes them."""
+        own = view.storage.frame
+        if (
+            len(own.levels) != 2
+            or own.scope is not frame.scope
+            or not all(view.terms[axis].is_plain for axis in own.levels)
+        ):
+            return view
+        (first, rows), (second, pairs) = own.levels.items()
+        if [view.terms[second].dim, view.terms[first].dim] != [*frame.levels][:2]:
+            return view
+        columns, turned = [*frame.levels.values()][:2]
+        is_rectangle = pairs.counts is rows.lift(columns.counts, own.scope)
+        if not (is_rectangle and turned.counts is columns.lift(rows.counts, own.scope)):
+            return view
+        data = ops.transposed(view.storage.data, turned.counts, rows.counts, columns.counts, pairs.counts, turned.size)
+        return replace(
+            view, storage=Storage(Frame(own.scope, own.shape, {second: columns, first: turned}), data, self.level)
+        )
 
     def write(self, view: View, value: View, accumulate: bool = False) -> None:
         """`view.copy_(value)` or `view.add_(value)`, for a `value` of the same shape and dtype."""

@@ -4,6 +4,8 @@ import pytest
 import torch
 from capture_support import cases, is_batched
 
+import jagfuse
+
 BATCHED, batched = cases()
 LEFT, left = cases()
 
@@ -190,3 +192,22 @@ def test_an_attribute_of_an_item():
         return (items,)
 
     assert not is_batched(lambda items: torch.stack([x.sum() for x in items if not hasattr(x, "is_frozen")]), make)
+
+
+def test_a_result_of_frozen_items_alone_requires_no_gradient():
+    def make():
+        return ([torch.randn(1, 3, requires_grad=True), torch.randn(5, 3)],)
+
+    is_batched(lambda items: torch.stack([x.mean(0) for x in items if len(x) > 1]), make)
+
+
+def test_max_after_a_loop_that_is_left_passes_over_a_later_nan():
+    def function(items):
+        sums = []
+        for x in items:
+            sums.append(x.sum())
+        return max(sums)
+
+    items = [torch.ones(2, requires_grad=True), torch.full((3,), torch.nan, requires_grad=True)]
+    compiled = torch.compile(function, backend="jagfuse")
+    assert compiled(items) == 2 and jagfuse.explain(compiled, items).declined

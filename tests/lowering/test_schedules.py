@@ -102,3 +102,29 @@ def test_other_blocks_give_the_same_result(graph, way, target, device, schedule)
     args = arguments(device, (3, 0, 70 if graph is attention else 9, 1))
     assert_same(compile_for(target, graph)(*args), graph(*args))
     assert len(launched) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["triton"])
+@pytest.mark.parametrize(("graph", "width"), [(scale_and_shift, 1), (extremes, 8), (attention, 64), (padded, 70)])
+def test_lanes_share_the_items_of_their_rows_evenly(graph, width, target, device, schedule):
+    def pick(schedules):
+        return next((each for each in schedules if "tl.gather" in each.source), schedules[0])
+
+    launched, args = schedule(pick), arguments(device, (3, 0, 40, *[1, 0, 2] * 5, 0), width)
+    assert_same(observe(compile_for(target, graph), args), observe(graph, args))
+    assert "tl.gather" in launched[0].source
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["triton"])
+def test_rows_that_share_a_tile_keep_their_nan_and_their_faults_apart(target, device, schedule):
+    launched = schedule(lambda schedules: schedules[3])
+    table, ids, lengths = torch.randn(9, 8, device=device), torch.arange(9, device=device), torch.tensor([2, 3, 4])
+    table[3], args = torch.nan, (table, ids, lengths.to(device))
+    compiled = torch.compile(pooled, backend="jagfuse", options={"target": target, "check": True})
+    assert_same(compiled(*args), pooled(*args))
+    assert "tl.gather" in launched[0].source
+    ids[4] = 2**40
+    with pytest.raises(IndexError):
+        compiled(*args)

@@ -2,10 +2,22 @@
 
 import pytest
 import torch
-from product_programs import MASKED, PAIRS, PRODUCTS, causal_heads, each_row, gated, plain_attention, ranking
-from support import assert_same, observe, only_our_kernels, ragged, threads
+from product_programs import (
+    MASKED,
+    PAIRS,
+    PRODUCTS,
+    causal_heads,
+    each_row,
+    gated,
+    in_a_branch,
+    own_weights,
+    plain_attention,
+    ranking,
+    sliding_window,
+)
+from support import assert_batched, assert_same, observe, only_our_kernels, ragged, threads, without_inductor
 
-from jagfuse.kernels import row_launchers, watch
+from jagfuse.kernels import row_launchers, triton_loader, watch
 from jagfuse.lowering.scheduling import thread_tiles
 
 pytestmark = pytest.mark.slow
@@ -55,6 +67,42 @@ def test_other_types_and_an_odd_strided_width(dtype, target, device):
     assert largest < 53 * 53
 
 
+def test_one_graph_serves_every_size_and_a_large_result_is_streamed():
+    def loop(items, lengths, weights):
+        return torch.cat([row @ weights[i] for i, row in enumerate(items.split(lengths.tolist()))])
+
+    for lengths in ([3, 50], [1, 0, 9], [70] * 500):
+        args = *ragged(lengths, 64)[:2], torch.randn(len(lengths), 64, 64) / 8
+        seen, source, _ = run(loop, args)
+        assert_close(seen, observe(loop, args))
+    assert "write_lines" in source and "jf::multiply" in source
+
+
+def test_a_large_weight_for_each_row_goes_to_blas():
+    def loop(items, lengths, weights):
+        rows = items.split(lengths.tolist())
+        return torch.cat([(weights[i] @ row.T).T @ weights[i] for i, row in enumerate(rows) if len(row)])
+
+    args = *ragged([3, 0, 5], 256)[:2], torch.randn(3, 256, 256) / 16
+    with without_inductor():
+        assert assert_batched(loop, args).stages[-1].code.count("row_products.default(") == 2
+
+
+@pytest.mark.parametrize("function", [sliding_window, ranking], ids=lambda function: function.__name__)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tiles_compile_for_a_gpu_without_spills(function, dtype):
+    with only_our_kernels(), watch.launches() as kernels:
+        observe(torch.compile(function, backend="jagfuse"), ragged([3, 4], 16, dtype)[:2])
+    tiled = [twin for kernel in kernels for twin in kernel.on_cuda if "part = " in twin.source]
+    assert len(tiled) >= 2
+    for kernel in tiled:
+        compiled = triton_loader.compile_for(
+            kernel.source, kernel.name, dict(kernel.signature), 90, **dict(kernel.options)
+        )
+        assert compiled.usage()[1] == 0
+        assert ("mma" in compiled.asm["ptx"]) == ("tl.dot" in kernel.source and dtype == torch.bfloat16)
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_masked_place_that_is_not_finite_spreads_as_in_eager(value, target, device):
     items, lengths, _ = ragged([70, 70], 16, device=device)
@@ -76,7 +124,7 @@ def test_a_softmax_of_masked_places_alone_is_nan(target, device):
     assert_close(seen, observe(far_behind, args, grad=False))
 
 
-@pytest.mark.parametrize("function", [causal_heads, ranking, PRODUCTS[-2], PRODUCTS[-1]], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("function", [causal_heads, ranking, in_a_branch, own_weights], ids=lambda f: f.__name__)
 def test_threads_share_a_long_row_and_give_the_same_each_time(function, monkeypatch):
     monkeypatch.setattr(thread_tiles, "LONG_ROW_WORK", 2**12)
     args = ragged([5, 2100, 0, 130], 16, torch.float64)[:2]

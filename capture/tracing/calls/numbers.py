@@ -111,9 +111,9 @@ def _outside_loops(context: Context, beats: Callable[..., Any], operands: tuple[
     """Dynamo makes `torch.maximum` of it. That is corrected where stock Dynamo might have left the code to eager."""
     tensors = [example(each) for each in operands if values.is_tensor(each)]
     reads_data = context.session.reads_scalars and context.output.graph.find_nodes(op="call_method", target="item")
-    if not tensors or not (context.has_lifted or reads_data):
+    if not tensors or not (context.has_lifted or reads_data or context.session.journal.declined):
         return NotImplemented
-    if len(tensors) < len(operands) and not context.has_lifted:
+    if len(tensors) < len(operands) and reads_data and not context.has_lifted:
         raise Declined("the result of `max` or `min` may be a tensor or a number")
     is_float = {(each.dtype.is_floating_point, each.dim()) for each in tensors} == {(True, 0)}
     if not is_float or len({each.dtype for each in tensors}) > 1:

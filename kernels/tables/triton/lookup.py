@@ -23,6 +23,30 @@ def sum_over_bag(values):
     return tl.reshape(tl.broadcast_to(total, shape), values.shape)
 
 
+@triton.jit
+def add_within(bag_of_a, a, bag_of_b, b):
+    return bag_of_b, tl.where(bag_of_a == bag_of_b, a + b, b)
+
+
+@triton.jit
+def find_owners(ends, places):
+    """The bag that each of `places` falls in, where the bags' items lie end to end."""
+    owners = tl.zeros((LANES,), tl.int32)
+    for shift in tl.static_range(1, LANES_BITS + 1):
+        further = owners + (LANES >> shift)
+        owners = tl.where(tl.gather(ends, further - 1, 0) <= places, further, owners)
+    return owners
+
+
+@triton.jit
+def sum_for_owners(values, owners, starts, ends):
+    """Gives each bag the sum of the rows of `values` from its start to its end, of those that there are."""
+    running = tl.associative_scan((tl.broadcast_to(owners[:, None], values.shape), values), 0, add_within)[1]
+    upto = tl.minimum(ends, LANES)[:, None]
+    sums = tl.gather(running, tl.broadcast_to(tl.maximum(upto - 1, 0).to(tl.int32), values.shape), 0)
+    return tl.where(upto > tl.maximum(starts, 0)[:, None], sums, 0)
+
+
 @triton.jit(do_not_specialize=["blocks"])
 def lookup_tables(features, operands, places, status, blocks, saw_long_row):
     """A program pools TILE columns of some bags of one feature, with SPLIT 1 for a maximum. See lookup.cpp."""
@@ -44,18 +68,33 @@ def lookup_tables(features, operands, places, status, blocks, saw_long_row):
     if longest * TILE > LONG_ROW_ELEMENTS:
         tl.store(saw_long_row, 1)
     step = 0 * longest
-    while step < longest:
-        ids, read = load_ids(feature, operands, begin + step, step < lengths, rows, status)
-        scale, read, order = load_factors(feature, operands, begin + step, read & (ids != skipped), seen)
-        values = load_rows(start + ids * stride, read, format, width, columns, ALIGNMENT)
-        if TAKES_MAX and mode == MODE_MAX:
-            # The first item always wins, even a NaN, and no later one beats that.
-            wins = read[:, None] & ((values > pooled) | (order[:, None] == 0))
-            pooled, winners = tl.where(wins, values, pooled), tl.where(wins, order[:, None], winners)
-        else:
-            pooled += tl.where(read[:, None], values * scale[:, None], 0.0)
-        seen += read.to(tl.int32)
-        step += SPLIT
+    if IS_EVEN:
+        ends = tl.cumsum(lengths, 0)
+        while step < tl.max(ends):
+            spots = step + tl.arange(0, LANES)
+            owners = find_owners(ends, spots)
+            items = spots + tl.gather(begin + lengths - ends, owners, 0)
+            ids, read = load_ids(feature, operands, items, spots < tl.max(ends), rows, status)
+            scale, read, order = load_factors(feature, operands, items, read & (ids != skipped), seen)
+            values = load_rows(start + ids * stride, read, format, width, columns, ALIGNMENT)
+            terms = tl.where(read[:, None], values * scale[:, None], 0.0)
+            pooled += sum_for_owners(terms, owners, ends - lengths - step, ends - step)
+            counts = sum_for_owners(read.to(tl.int32)[:, None], owners, ends - lengths - step, ends - step)
+            seen += tl.reshape(counts, (LANES,))
+            step += LANES
+    else:
+        while step < longest:
+            ids, read = load_ids(feature, operands, begin + step, step < lengths, rows, status)
+            scale, read, order = load_factors(feature, operands, begin + step, read & (ids != skipped), seen)
+            values = load_rows(start + ids * stride, read, format, width, columns, ALIGNMENT)
+            if TAKES_MAX and mode == MODE_MAX:
+                # The first item always wins, even a NaN, and no later one beats that.
+                wins = read[:, None] & ((values > pooled) | (order[:, None] == 0))
+                pooled, winners = tl.where(wins, values, pooled), tl.where(wins, order[:, None], winners)
+            else:
+                pooled += tl.where(read[:, None], values * scale[:, None], 0.0)
+            seen += read.to(tl.int32)
+            step += SPLIT
 
     if SPLIT > 1:
         pooled, seen = sum_over_bag(pooled), tl.reshape(sum_over_bag(seen[:, None]), (LANES,))

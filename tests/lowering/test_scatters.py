@@ -1,0 +1,57 @@
+"""Scatters that may collide run on all of a CPU's threads, and give the same bits each time."""
+
+import pytest
+import torch
+from support import assert_same, only_our_kernels, ragged, threads
+
+from jagfuse.ir.jagged import ops
+from jagfuse.kernels import watch
+
+pytestmark = pytest.mark.slow
+
+LENGTHS = (700, 0, 3, *[40] * 30)
+
+
+def scattered(places, accumulates):
+    def graph(values, lengths, ids):
+        weights = (values * ops.broadcast(ops.reduce(values, lengths, "amax"), lengths, len(values))).mean(1, True)
+        return ops.put(values.new_ones(places, values.shape[1]), [ids], values * weights, accumulates)
+
+    return graph
+
+
+def run(graph, args, count):
+    with only_our_kernels(), threads(count), watch.launches() as kernels:
+        return torch.compile(graph, backend="jagfuse", fullgraph=True)(*args), [each.source for each in kernels]
+
+
+@pytest.mark.parametrize("accumulates", [True, False])
+def test_each_place_of_a_large_result_is_written_by_one_thread_in_order(accumulates):
+    values, lengths, _ = ragged(LENGTHS, 32)
+    graph, args = scattered(1000, accumulates), (values, lengths, torch.randint(50, (len(values),)) * 20)
+    (alone, _), (together, sources) = run(graph, args, 1), run(graph, args, 3)
+    assert "for_rows_together" in sources[-1] and "total" not in sources[-1].partition("run_row")[2]
+    assert torch.equal(alone, together)
+    with threads(1):
+        torch.testing.assert_close(together, graph(*args), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+def test_a_small_sum_is_taken_in_parts(dtype):
+    def graph(values, lengths, ids):
+        return ops.put(values.new_ones(5, 32), [ids], values * ops.positions(lengths, len(values))[:, None], True)
+
+    values, lengths, _ = ragged(LENGTHS, 32)
+    args = (values * 9).to(dtype), lengths, torch.randint(5, (len(values),))
+    (first, sources), (second, _) = run(graph, args, 3), run(graph, args, 3)
+    assert "for_parts" in sources[-1] and torch.equal(first, second)
+    assert_same(first, graph(*args))
+
+
+@pytest.mark.parametrize("places", [5, 1000])
+def test_a_bad_place_raises(places):
+    values, lengths, _ = ragged(LENGTHS, 32)
+    ids = torch.zeros(len(values), dtype=torch.long)
+    ids[-7] = places
+    with pytest.raises(IndexError):
+        run(scattered(places, True), (values, lengths, ids), 3)
