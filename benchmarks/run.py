@@ -1,6 +1,6 @@
 """Prints the speed table, and draws the README's chart.
 
-python benchmarks/run.py [--only TEXT] [--seconds N] [--device cuda] [--markdown]
+python benchmarks/run.py [--only PATTERN] [--seconds N] [--device cuda] [--markdown]
 
 Every result is checked against eager before it is timed. Times are medians in milliseconds, taken in turns.
 speed      the fastest rival's time (eager and stock torch.compile included) over jagfuse's
@@ -11,6 +11,7 @@ compile    the first call, with caches that were empty when the run began
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -113,7 +114,7 @@ def print_row(row: list[str], markdown: bool) -> None:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", default="", help="run the rows whose name holds this text")
+    parser.add_argument("--only", default="", help="run the rows whose name this regular expression is found in")
     parser.add_argument("--seconds", type=float, default=1.5, help="time spent on each row's turns")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--target", choices=("auto", "cpp", "triton"), default="auto", help="jagfuse's option")
@@ -124,7 +125,7 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU and a CUDA build of torch")
-    if not any(options.only in target.name for target in TARGETS):
+    if not any(re.search(options.only, target.name) for target in TARGETS):
         parser.error(f"no row holds {options.only!r}; the rows: {'; '.join(target.name for target in TARGETS)}")
     if options.device == "cpu" and not (options.only or options.scale or options.chart or options.target == "triton"):
         options.chart = CHART
@@ -142,7 +143,9 @@ def main(options: argparse.Namespace) -> int:
     torch.compile(lambda x: x + 1)(torch.ones(8, device=options.device))
     print_row(list(COLUMNS), options.markdown)
     print_row(["---"] * len(COLUMNS), options.markdown)
-    chosen = [target for target in TARGETS if options.only in target.name and (target.has_triton or not on_triton)]
+    chosen = [
+        target for target in TARGETS if re.search(options.only, target.name) and (target.has_triton or not on_triton)
+    ]
     results, notes = {}, []
     for target in chosen:
         try:

@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from jagfuse.ir import row_loop
 from jagfuse.ir.compat.targets import check_that
 from jagfuse.ir.compat.tensors import version_of
+from jagfuse.ir.reductions import accumulator
 from jagfuse.ir.symbols import expression, is_one
 
 aten = torch.ops.aten
@@ -195,8 +196,20 @@ def attention(
         attn_mask = columns <= rows[:, None]
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-    weights = aten._safe_softmax.default(scores, -1).to(value.dtype)
-    return (torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ value
+    weights, totals = softmax_parts(scores, -1)
+    # It is less work to divide the result than the weights, but in half precision their sum could overflow.
+    divides_last = weights.dtype == scores.dtype
+    weights = (weights if divides_last else weights / totals).to(value.dtype)
+    mixed = (torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ value
+    return mixed / totals if divides_last else mixed
+
+
+def softmax_parts(scores: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """The numerators and the denominator of attention's softmax, which gives zeros where everything is masked."""
+    wide = scores.to(accumulator(scores.dtype))
+    is_masked = (shift := largest(wide.detach(), dim)) == -torch.inf
+    weights = (wide - torch.where(is_masked, 0, shift)).exp()
+    return weights, torch.where(is_masked, 1, weights.sum(dim, keepdim=True))
 
 
 def pad_sequence(tensors: Sequence[Tensor], batch_first: bool, value: Any, side: str) -> Tensor:

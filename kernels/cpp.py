@@ -41,9 +41,17 @@ def available() -> bool:
 
 
 @functools.cache
-def has_untuned_blas() -> bool:
-    """MKL takes a slow path on AMD's processors: on a Zen 3, tall products ran at 60% of the speed of our own."""
-    return torch.backends.mkl.is_available() and "AuthenticAMD" in _cpu_info()
+def slow_product_dtypes() -> tuple[torch.dtype, ...]:
+    """Those in which torch multiplies matrices slowly on this processor.
+
+    On a Zen 3, MKL ran tall products at 60% of the speed of our own, and torch those in bfloat16 at under 10%.
+    """
+    info = _cpu_info()
+    is_slow = {
+        torch.float32: torch.backends.mkl.is_available() and "AuthenticAMD" in info,
+        torch.bfloat16: "avx2" in info and "_bf16" not in info,
+    }
+    return tuple(filter(is_slow.get, is_slow))
 
 
 def load(source: str) -> ctypes.CDLL:

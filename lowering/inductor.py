@@ -34,7 +34,7 @@ class FuseRows(CustomGraphPass):
     def uuid(self) -> str | None:
         """Covers all that decides what the pass does, since a cache hit skips it."""
         theirs = "" if self._users_pass is None else getattr(self._users_pass, "uuid", lambda: None)()
-        facts = (self._options, theirs, cpp.compiler() is None, cpp.has_untuned_blas(), triton_loader.interpreting())
+        facts = (self._options, theirs, cpp.compiler() is None, cpp.slow_product_dtypes(), triton_loader.interpreting())
         return None if theirs is None else cache.digest(cache.source_digest(), repr(facts))
 
 

@@ -45,16 +45,6 @@ JF_INLINE void end_streaming() {
 #endif
 }
 
-template <class T>
-JF_INLINE void copy_run(T* to, const T* from, int64_t stride, int64_t count) {
-  if (stride == 1) {
-#pragma omp simd
-    for (int64_t at = 0; at < count; ++at) to[at] = from[at];
-  } else {
-    for (int64_t at = 0; at < count; ++at) to[at] = from[at * stride];
-  }
-}
-
 // One thread's buffers. Each grows to the longest row that it has met, and is then all zeros.
 class Scratch {
  public:

@@ -27,7 +27,7 @@ def launch_library_kernels(graph: fx.Graph, item_counts: Collection[Any]) -> Non
         if fake(node)[0].is_cpu:
             replace(node, _launch(node, "group", fake(node)))
     for node in graph.find_nodes(op="call_function", target=aten.mm.default):
-        if _is_tall(node, item_counts) and cpp.has_untuned_blas():
+        if _is_tall(node, item_counts) and fake(node).dtype in cpp.slow_product_dtypes():
             launch = _launch(node, "tall_product", [fake(node)])
             replace(node, Editor(node).call(operator.getitem, launch, 0))
 
@@ -38,7 +38,7 @@ def _is_tall(product: fx.Node, item_counts: Collection[Any]) -> bool:
     weights = [(other, columns) for long, other in ((rows, depth), (depth, rows)) if long in item_counts]
     sides = [(int(height), int(width)) for height, width in weights if height.is_Integer and width.is_Integer]
     is_small = any(min(each) >= MIN_SIDE and each[0] * each[1] <= MAX_WEIGHT_ELEMENTS for each in sides)
-    return is_small and result.is_cpu and result.dtype == torch.float32
+    return is_small and result.is_cpu
 
 
 def _launch(node: fx.Node, name: str, results: Sequence[torch.Tensor]) -> fx.Node:

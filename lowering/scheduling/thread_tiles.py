@@ -15,7 +15,7 @@ import torch
 from jagfuse.kernels.native import OUT_OF_MEMORY
 from jagfuse.lowering import loops
 from jagfuse.lowering.loops import Const, Do, If, Loop, Return, Update, Value, chained, op
-from jagfuse.lowering.program import ZERO, Expr, Program, Requirement, walk
+from jagfuse.lowering.program import ZERO, Expr, Program, Requirement, cast, walk
 from jagfuse.lowering.scheduling.bands import Band, as_bound, band_of, span_within
 from jagfuse.lowering.scheduling.scheduler import Span, identity
 from jagfuse.lowering.scheduling.threads import SLOW, Kept, ThreadScheduler, ThreadScope
@@ -23,8 +23,8 @@ from jagfuse.lowering.scheduling.tiling import Product, Statement, Tiling, opera
 
 # Eight tiles of the six rows that the registers hold.
 BLOCK = 48
-# Under a mask, a smaller block computes less above the diagonal.
-MASKED_BLOCK = 24
+# Under a mask, a smaller block computes less above the diagonal, which matters up to this length.
+MASKED_BLOCK, MASKED_ROW = 24, 512
 # A row with this many multiplications takes some hundreds of microseconds.
 LONG_ROW_WORK = 2**22
 # A pair costs about this many multiplications, however few it has.
@@ -43,7 +43,6 @@ class ThreadTiles(ThreadScheduler):
         self._tiling = tiling
         self._bands = {axis: band for axis in tiling.partners if (band := band_of(program, axis, tiling.outer))}
         self._shapes = shapes_of(program)
-        self._block = MASKED_BLOCK if self._bands else BLOCK
         self._factors = {factor: each for each in tiling.products.values() for factor in (each.left, each.right)}
         is_splittable = self.plan.can_split and tiling.blocks_write_apart
         can_split = is_splittable and all(
@@ -64,7 +63,7 @@ class ThreadTiles(ThreadScheduler):
             extent = self.value(axis.extent, scope)
             partners = [self.value(each.extent, scope) for each in self._tiling.partners if each.partner is axis]
             is_long = op("should_defer", chained("mul", [extent, *partners[:1]]), limit)
-            self.add(If(op("and", op("gt", extent, 2 * self._block), is_long), [Return(op("deferred"))]))
+            self.add(If(op("and", op("gt", extent, 2 * BLOCK), is_long), [Return(op("deferred"))]))
         self.may_be_shared = True
         self._statements([each for each in requirements if each not in quick], scope)
         self.loops(self._tiling.heads, (), scope, lambda inner: self._statements(self.program.stores, inner))
@@ -132,14 +131,15 @@ class ThreadTiles(ThreadScheduler):
         extent = self.value(axis.extent, scope)
         for inner in (each for each in self._tiling.partners if each.partner is axis):
             self.add(If(op("ge", self.value(inner.extent, scope), MAX_PARTNERS), [Return(OUT_OF_MEMORY)]))
+            if any(as_bound(expr, inner) for expr in walk(exprs)):
+                scope.kept[cast(inner, torch.int32)] = self.keep(cast(inner, torch.int32), scope)
         banded = [each for each in walk(exprs, scope.values) if each in self._bands and each.partner is axis]
         may_skip = {each: self._may_skip(self._bands[each], extent, scope) for each in banded}
         rank, size = (op("rank_in_team"), op("team_size")) if self.is_shared(axis) else (0, 1)
-        with self.inside(
-            Loop(first := self.fresh("first"), op("mul", rank, self._block), extent, op("mul", size, self._block))
-        ):
+        step = self.let("block", op("where", op("gt", extent, MASKED_ROW), BLOCK, MASKED_BLOCK)) if banded else BLOCK
+        with self.inside(Loop(first := self.fresh("first"), op("mul", rank, step), extent, op("mul", size, step))):
             block = scope.copy()
-            span = block.spans[axis] = first, self.let("stop", op("minimum", op("add", first, self._block), extent))
+            span = block.spans[axis] = first, self.let("stop", op("minimum", op("add", first, step), extent))
             for each in banded:
                 edges = [self.value(edge, block) if edge else None for edge in self._bands[each].edges]
                 block.spans[each] = span_within(self, edges, span, self.value(each.extent, block), may_skip[each])
@@ -147,9 +147,9 @@ class ThreadTiles(ThreadScheduler):
 
     def _may_skip(self, band: Band, extent: Value, scope: ThreadScope) -> Value:
         may_skip = self.declare("may_skip", Const(False, torch.bool))
-        with self.inside(If(op("gt", extent, self._block))):
+        with self.inside(If(op("gt", extent, MASKED_BLOCK))):
             bands, self._bands = self._bands, {}
-            self.add(Update(may_skip, self.value(band.is_finite, ThreadScope(scope.axes, dict(scope.values)))))
+            self.add(Update(may_skip, self.value(band.is_finite, scope.copy())))
             self._bands = bands
         return may_skip
 
@@ -160,7 +160,7 @@ class ThreadTiles(ThreadScheduler):
         return self._tiling.order(axes, expr)
 
     def room_along(self, axis: Expr, is_last: bool, scope: ThreadScope) -> Span:
-        first, extent = (scope.spans[axis][0], self._block) if axis in self._tiling.blocked else (0, None)
+        first, extent = (scope.spans[axis][0], BLOCK) if axis in self._tiling.blocked else (0, None)
         room = extent or (axis.extent.attr if axis.extent.op == "const" else self.value(axis.extent, scope))
         if not is_last:
             return first, room
@@ -221,7 +221,7 @@ class ThreadTiles(ThreadScheduler):
             return super().compute(expr, scope)
         bound, is_left = found
         limit = op("smaller", op("larger", self.value(bound, scope), -1), MAX_PARTNERS)
-        sides = _narrow(self.value(inner, scope)), _narrow(limit)
+        sides = self.value(cast(inner, torch.int32), scope), _narrow(limit)
         return self.let("v", op(expr.op, *sides[:: 1 if is_left else -1], dtype=torch.bool))
 
     def keep(self, expr: Expr, scope: ThreadScope) -> Kept:
@@ -264,6 +264,8 @@ class ThreadTiles(ThreadScheduler):
         """Whether a product can read `factor` where it is. Only the right one may be of a narrower type."""
         products = [each for each in self._tiling.products.values() if factor in (each.left, each.right)]
         if factor.op != "load" or any(each.left is factor and factor.attr.dtype != factor.dtype for each in products):
+            return False
+        if any(axis.partner for axis in factor.axes):  # Every block reads it, so it is best copied together once.
             return False
         if factor.attr.members and not factor.args[0].axes <= self.program.serial:
             return False

@@ -41,6 +41,13 @@ def test_a_tall_product_of_any_shape_and_layout(shape, left_layout):
         torch.testing.assert_close(result, (left.double() @ right.double()).float(), rtol=1e-4, atol=2e-4)
 
 
+@pytest.mark.parametrize("shape", [(1001, 50, 33), (19, 5003, 40)])
+def test_a_tall_product_in_bfloat16_rounds_once(shape):
+    left, right = torch.randn(shape[1::-1]).bfloat16().T, torch.randn(shape[1:]).bfloat16()
+    (result,) = TALL_PRODUCT([left, right], ())[1]
+    torch.testing.assert_close(result, (left.double() @ right.double()).bfloat16(), rtol=2**-7, atol=1e-3)
+
+
 def test_a_tall_product_refuses_other_tensors():
     for right in (torch.ones(4, 8), torch.ones(3, 8).double(), torch.ones(3)):
         assert TALL_PRODUCT([torch.ones(5, 3), right], ())[0] == BAD_ARGUMENT
@@ -51,7 +58,7 @@ def test_a_small_shared_weight_goes_to_our_kernel_only_where_blas_is_slow(is_unt
     def loop(items, lengths, weight):
         return torch.stack([(row @ weight).relu().sum(0) for row in items.split(lengths.tolist())])
 
-    monkeypatch.setattr(cpp, "has_untuned_blas", lambda: is_untuned)
+    monkeypatch.setattr(cpp, "slow_product_dtypes", lambda: (torch.float32,) * is_untuned)
     args = *ragged([3, 0, 50], 16)[:2], torch.randn(16, 9)
     with only_our_kernels(), watch.launches() as kernels:
         torch.testing.assert_close(torch.compile(loop, backend="jagfuse")(*args), loop(*args), rtol=1e-4, atol=1e-4)

@@ -96,7 +96,7 @@ def test_programs_share_long_rows_and_those_past_the_queue_still_run(graph, targ
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["triton"])
-@pytest.mark.parametrize(("graph", "way"), [(attention, 1), (attention, 2), (pairs, 2)])
+@pytest.mark.parametrize(("graph", "way"), [(attention, 1), (attention, 2), (pairs, 0)])
 def test_other_blocks_give_the_same_result(graph, way, target, device, schedule):
     launched = schedule(lambda schedules: schedules[way])
     args = arguments(device, (3, 0, 70 if graph is attention else 9, 1))

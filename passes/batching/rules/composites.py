@@ -111,11 +111,7 @@ def _softmax(tensor: Tensor, dim: int, to_float: bool) -> Tensor:
 
 @composite(aten._safe_softmax)
 def _safe_softmax(tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
-    """Attention's softmax, which gives zeros where everything is masked."""
-    wide = _wide(tensor.to(dtype or tensor.dtype))
-    is_masked = (largest := body_ops.largest(wide.detach(), dim)) == -math.inf
-    weights = (wide - torch.where(is_masked, 0, largest)).exp()
-    return (weights / torch.where(is_masked, 1, weights.sum(dim, keepdim=True))).to(dtype or tensor.dtype)
+    return torch.div(*body_ops.softmax_parts(tensor.to(dtype or tensor.dtype), dim)).to(dtype or tensor.dtype)
 
 
 @composite(aten._log_softmax)
