@@ -26,6 +26,8 @@ from jagfuse.kernels import watch
 BUILDERS = MODELS | WORKLOADS
 EAGER, STOCK, OURS = "eager", "stock torch.compile", "jagfuse"
 TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 1e-1}
+PEER_SLACK = 10
+"""A peer stays in the contest if it only rounds more, as BLAS does in a sum over all the items."""
 SLOW_SECONDS = 0.5
 """An eager call that takes longer than this is timed once, not in turns."""
 
@@ -81,8 +83,8 @@ def forward(work: Workload) -> Contest:
     return Contest(lambda: work.eager(*work.args), lambda: compiled(*work.args), work.peers, bytes_read)
 
 
-def assert_close(actual: object, expected: object) -> None:
-    tolerance = TOLERANCES.get(tree_leaves(expected)[0].dtype, 0)
+def assert_close(actual: object, expected: object, slack: float = 1) -> None:
+    tolerance = slack * TOLERANCES.get(tree_leaves(expected)[0].dtype, 0)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
 
 
@@ -124,7 +126,7 @@ def hold(contest: Contest, seconds: float) -> Result:
         try:
             result = peer()
             if name not in contest.unchecked:
-                assert_close(result, expected)
+                assert_close(result, expected, PEER_SLACK)
             calls[name] = peer
         except Exception as error:
             absent[name] = summary(error)

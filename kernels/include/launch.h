@@ -107,13 +107,13 @@ struct Call {
   }
 
  private:
-  // From 32 MiB on, glibc maps fresh pages for every allocation, and their faults can cost more than the kernel.
+  // glibc often gives a large result fresh pages, and their faults can cost more than the kernel. NumPy does the same.
   static void prefer_huge_pages(const Tensor& tensor) {
 #ifdef MADV_HUGEPAGE
-    constexpr int64_t kPage = 1 << 21, kAlwaysFresh = 1 << 25;
+    constexpr int64_t kPage = 1 << 21, kLarge = 1 << 22;
     const int64_t address = int64_t(tensor.data), bytes = tensor.bytes();
     const int64_t start = (address + kPage - 1) / kPage * kPage;
-    if (bytes >= kAlwaysFresh) madvise(reinterpret_cast<void*>(start), (address + bytes - start) / kPage * kPage, MADV_HUGEPAGE);
+    if (bytes >= kLarge) madvise(reinterpret_cast<void*>(start), (address + bytes - start) / kPage * kPage, MADV_HUGEPAGE);
 #endif
   }
 };

@@ -26,13 +26,22 @@ struct TallProduct {
     float* blocks = shared.get<float>(1, {threads, kTallBlock, room + left_room});
     if (!weight || !blocks) return false;
     copy_block(weight, room, right, depth, columns);
+    const bool may_skip = is_finite(weight, depth * room);
 #pragma omp parallel for num_threads(threads) schedule(guided)
     for (int64_t first = 0; first < rows; first += kTallBlock) {
       float* block = blocks + omp_get_thread_num() * kTallBlock * (room + left_room);
       const int64_t count = minimum(rows - first, kTallBlock), tiles = count_tiles(count, columns);
-      multiply(block, room, as_floats(left.from(first, 0), count, block + kTallBlock * room), matrix(weight, room, 1), count,
-               whole_vectors(columns), depth, false, {left.from(first + count, 0), count, depth, tiles},
-               {matrix(result + first * columns, columns, 1), count, columns, tiles});
+      const Matrix<const float> items = as_floats(left.from(first, 0), count, block + kTallBlock * room);
+      if (may_skip && items.column_stride == 1 && is_sparse(items.data, items.row_stride, count, depth)) {
+        std::memset(block, 0, count * room * sizeof(float));
+        for_nonzeros(items.data, items.row_stride, count, depth, [&](int64_t item, int64_t k, float factor) {
+          add_scaled(block + item * room, factor, weight + k * room);
+        });
+      } else {
+        multiply(block, room, items, matrix(weight, room, 1), count, whole_vectors(columns), depth, false,
+                 {left.from(first + count, 0), count, depth, tiles},
+                 {matrix(result + first * columns, columns, 1), count, columns, tiles});
+      }
       copy_block(result + first * columns, columns, matrix(block, room, 1), count, columns);
     }
     return true;
@@ -55,9 +64,15 @@ struct TallProduct {
         const int64_t count = minimum(stop - first, kTallBlock);
         copy_block(own_left, left_room, matrix(&left.at(0, first), left.column_stride, left.row_stride), count, rows);
         copy_block(own_right, room, right.from(first, 0), count, columns);
-        multiply(sums + part * rows * room, room, matrix(own_left, 1, left_room), matrix(own_right, room, 1), rows,
-                 whole_vectors(columns), count, true, {left.from(0, first + count), rows, count, tiles},
-                 {right.from(first + count, 0), count, columns, tiles});
+        if (is_sparse(own_left, left_room, count, rows) && is_finite(own_right, count * room)) {
+          for_nonzeros(own_left, left_room, count, rows, [&](int64_t item, int64_t row, float factor) {
+            add_scaled(sums + (part * rows + row) * room, factor, own_right + item * room);
+          });
+        } else {
+          multiply(sums + part * rows * room, room, matrix(own_left, 1, left_room), matrix(own_right, room, 1), rows,
+                   whole_vectors(columns), count, true, {left.from(0, first + count), rows, count, tiles},
+                   {right.from(first + count, 0), count, columns, tiles});
+        }
       }
     }
     for (int64_t part = 1; part < parts; ++part) {
@@ -68,6 +83,41 @@ struct TallProduct {
   }
 
  private:
+  // The gradient of a maximum over items is nearly all zeros. They may be skipped where what they multiply is finite.
+  static bool is_sparse(const float* block, int64_t room, int64_t height, int64_t width) {
+    int64_t allowed = height * width / 16;
+    for (int64_t row = 0; row < height && allowed >= 0; ++row) {
+      int32_t count = 0;
+      for (int64_t at = 0; at < width; ++at) count += block[row * room + at] != 0;
+      allowed -= count;
+    }
+    return allowed >= 0;
+  }
+
+  static bool is_finite(const float* values, int64_t count) {
+    int32_t largest = 0;
+    for (int64_t at = 0; at < count; ++at) largest = maximum(largest, bits_as<int32_t>(values[at]) & INT32_MAX);
+    return largest < bits_as<int32_t>(kInfinity<float>);
+  }
+
+  template <class Body>
+  static void for_nonzeros(const float* block, int64_t room, int64_t height, int64_t width, Body body) {
+    for (int64_t row = 0; row < height; ++row, block += room) {
+      for (int64_t first = 0; first < width; first += 32) {
+        uint32_t flags = 0;
+        for (int at = 0, count = minimum<int64_t>(width - first, 32); at < count; ++at) {
+          flags |= uint32_t(block[first + at] != 0) << at;
+        }
+        for (; flags; flags &= flags - 1) body(row, first + __builtin_ctz(flags), block[first + __builtin_ctz(flags)]);
+      }
+    }
+  }
+
+  void add_scaled(float* sums, float factor, const float* run) const {
+#pragma omp simd
+    for (int64_t at = 0; at < columns; ++at) sums[at] = multiply_add(factor, run[at], sums[at]);
+  }
+
   template <class To, class From>
   static void copy_block(To* to, int64_t room, Matrix<const From> from, int64_t height, int64_t width) {
     for (int64_t row = 0; row < height; ++row, to += room) {

@@ -42,6 +42,8 @@ class Batch(Memory):
         """The random numbers that each step has drawn on a level."""
         self.by_row: dict[Any, tuple[str, Level]] = {}
         """For each step that runs row by row: its function, and the level that it runs on."""
+        self.joined: dict[Storage, list[View]] = {}
+        """The pieces of each matrix that is made of some side by side, where none of them is ever changed."""
         self.stacks: dict[Storage, list[Tensor]] = {}
         """The members of each stack of weights."""
         self.masks: dict[int, Any] = {}

@@ -147,3 +147,12 @@ def test_a_scatter_of_another_type_raises_as_in_eager():
     for call in (function, torch.compile(function, backend="jagfuse")):
         with pytest.raises(RuntimeError, match="dtypes match"):
             call(*args)
+
+
+def test_a_piece_that_a_row_repeats_meets_the_weight_once():
+    def function(values, lengths, query, weight):
+        rows = enumerate(values.split(lengths.tolist()))
+        return torch.cat([torch.cat([x, x.mean(0).expand_as(x), x * query[i]], -1) @ weight for i, x in rows])
+
+    args = *ragged([3, 0, 1, 6])[:2], torch.randn(4, 4), torch.randn(12, 5)
+    assert assert_batched(function, args).stages[-1].code.count("gated_product.default(") == 1

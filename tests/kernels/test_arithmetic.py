@@ -48,6 +48,18 @@ def test_a_tall_product_in_bfloat16_rounds_once(shape):
     torch.testing.assert_close(result, (left.double() @ right.double()).bfloat16(), rtol=2**-7, atol=1e-3)
 
 
+@pytest.mark.parametrize("value", [1.0, torch.inf, torch.nan])
+def test_the_zeros_of_a_sparse_factor_are_skipped_only_beside_finite_numbers(value):
+    gradient, weight, items = (
+        torch.randn(500, 40) * (torch.rand(500, 40) < 0.02),
+        torch.randn(40, 9),
+        torch.randn(500, 9),
+    )
+    weight[3, 4] = items[300, 2] = gradient[7, 7] = value
+    for left, right in ((gradient, weight), (gradient.T, items)):
+        torch.testing.assert_close(TALL_PRODUCT([left, right], ())[1][0], left @ right, equal_nan=True)
+
+
 def test_a_tall_product_refuses_other_tensors():
     for right in (torch.ones(4, 8), torch.ones(3, 8).double(), torch.ones(3)):
         assert TALL_PRODUCT([torch.ones(5, 3), right], ())[0] == BAD_ARGUMENT

@@ -4,6 +4,7 @@ With a shared matrix, all rows make one large product for BLAS, and with a large
 one. Any other product is a multiplication and a sum, which the fuser turns into tiles.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from jagfuse.ir.reductions import accumulator
 from jagfuse.ir.row_products import row_products
 from jagfuse.ir.symbols import same
 from jagfuse.passes.batching.batch import Batch
+from jagfuse.passes.batching.rules.shapes import cat
 from jagfuse.passes.batching.rules.table import composite, rule
 from jagfuse.passes.batching.tape import Step
-from jagfuse.passes.batching.views import View
+from jagfuse.passes.batching.views import ONE, ZERO, View
 
 aten = torch.ops.aten
 
@@ -30,13 +32,13 @@ LARGE_WEIGHT = 2**16
 def _product(batch: Batch, step: Step, left: View, right: View) -> View:
     _refuse_mixed_types(left, right)
     batch.require_equal(left.shape[-1], right.shape[-2])
-    side = shared_matrix(batch, left, right)
+    side, is_gated = shared_matrix(batch, left, right), step.is_droppable and any(map(batch.learns, step.args))
     inner = min(left.shape[-1], right.shape[-2], key=batch.varies)
     left, right = left.resized(left.rank - 1, inner), right.resized(right.rank - 2, inner)
     if side == 1:
-        return _with_weight(batch, step, left, right)
+        return _by_pieces(batch, step, left, right) or _with_weight(batch, left, right, is_gated)
     if side == 0:
-        return _transposed(_with_weight(batch, step, _transposed(right), _transposed(left)))
+        return _transposed(_with_weight(batch, _transposed(right), _transposed(left), is_gated))
     if not any(map(batch.varies, (*left.shape, *right.shape))) and 1 not in (left.shape[-2], right.shape[-1]):
         frame = batch.frame_for([left, right], ())
         return batch.wrap(batch.read(left, frame) @ batch.read(right, frame), frame)
@@ -88,12 +90,35 @@ def _transposed(view: View) -> View:
     return view.rearranged([*range(view.rank - 2), view.rank - 1, view.rank - 2])
 
 
-def _with_weight(batch: Batch, step: Step, rows: View, weight: View) -> View:
+def _with_weight(batch: Batch, rows: View, weight: View, is_gated: bool) -> View:
     weight = weight.without(range(weight.rank - 2))
     frame = batch.frame_for([rows], rows.shape)
     data, matrix = batch.read(rows, frame), batch.read(weight, batch.frame(weight.shape, batch.root)).squeeze(0)
-    product = gated_product if step.is_droppable and any(map(batch.learns, step.args)) else torch.mm
+    product = gated_product if is_gated else torch.mm
     return batch.wrap(product(data.flatten(0, -2), matrix).reshape(*data.shape[:-1], matrix.shape[1]), frame)
+
+
+def _by_pieces(batch: Batch, step: Step, rows: View, weight: View) -> View | None:
+    """`cat([items, query.expand_as(items)], 1) @ weight`, in which the query meets its part of the weight only once."""
+    pieces = batch.joined.get(rows.storage, [])
+    is_whole = rows.rank == 2 and rows == rows.storage.whole() and batch.varies(rows.shape[0])
+    if not is_whole or any(batch.varies(piece.shape[1]) for piece in pieces):
+        return None
+    if step.is_droppable or accumulator(rows.dtype) != rows.dtype:
+        return None
+    starts = itertools.accumulate((piece.shape[1] for piece in pieces), initial=ZERO)
+    parts = [(piece, weight.narrowed(0, start, piece.shape[1])) for piece, start in zip(pieces, starts, strict=False)]
+    own = [(piece, part) for piece, part in parts if piece.moves_along(0)]
+    common = [(piece.resized(0, ONE), part) for piece, part in parts if not piece.moves_along(0)]
+    if not (own and common):
+        return None
+
+    def product(pairs: list[tuple[View, View]], is_gated: bool) -> View:
+        left, right = zip(*pairs, strict=True)
+        return _with_weight(batch, cat(batch, step, left, 1), cat(batch, step, right, 0), is_gated)
+
+    # An empty row drops its query, which may be NaN.
+    return batch.map(torch.add, product(own, False), product(common, True))
 
 
 def _is_large_own_weight(batch: Batch, weight: View, items: View) -> bool:

@@ -14,7 +14,7 @@ from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.compat.symbolic import functions
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.jagged import ops
-from jagfuse.ir.symbols import expression, is_one
+from jagfuse.ir.symbols import expression, is_one, memory
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.rules.table import composite, rule
 from jagfuse.passes.batching.tape import Step
@@ -213,6 +213,14 @@ def _reshape_by_index(batch: Batch, view: View, shape: Shape) -> View:
 
 
 @rule(aten.cat)
+def _cat(batch: Batch, step: Step, views: Sequence[View], dim: int = 0) -> View:
+    result = cat(batch, step, views, dim)
+    is_unchanged = batch.written.isdisjoint(map(memory, (step.result, *step.args[0])))
+    if is_unchanged and dim in (1, -1) and all((view.rank, view.dtype) == (2, result.dtype) for view in views):
+        batch.joined[result.storage] = [view.resized(0, result.shape[0]) for view in views]
+    return result
+
+
 def cat(batch: Batch, step: Step, views: Sequence[View], dim: int = 0) -> View:
     result = step.result
     views = [view for view in views if view.rank == result.dim()]  # an empty vector joins anything
