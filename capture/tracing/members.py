@@ -40,9 +40,8 @@ class Member(Opaque):
         self.options, self.index = options, index
 
     def attribute(self, name: str) -> Value:
-        found = [
-            variable(getattr).call_function(values.translator(), [each, variable(name)], {}) for each in self.options
-        ]
+        tx = values.translator()
+        found = [variable(getattr).call_function(tx, [each, variable(name)], {}) for each in self.options]
         return pick(found, self.index, self.sites)
 
     def called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
@@ -66,21 +65,22 @@ class Member(Opaque):
 
     def _merge(self, twins: Sequence[fx.Node], firsts: dict[fx.Node, fx.Node]) -> None:
         """Makes the first of `twins` stand for them all."""
-        first, spelled = twins[0], [tree_flatten((tuple(each.args), dict(each.kwargs))) for each in twins]
-        leaves, structure = spelled[0]
-        if any(
-            (node.op, node.target, own) != (first.op, first.target, structure)
-            for node, (_, own) in zip(twins, spelled, strict=True)
+        first, tracer = twins[0], values.translator().output.current_tracer
+        arguments, structures = zip(
+            *(tree_flatten((tuple(each.args), dict(each.kwargs))) for each in twins), strict=True
+        )
+        if (
+            any((each.op, each.target) != (first.op, first.target) for each in twins)
+            or len({*map(repr, structures)}) > 1
         ):
             raise Declined(*_UNLIKE)
-        for place, slot in enumerate(zip(*(own for own, _ in spelled), strict=True)):
+        leaves, structure = list(arguments[0]), structures[0]
+        for place, slot in enumerate(zip(*arguments, strict=True)):
             if all(_is_same(slot[0], each, firsts) for each in slot):
                 continue
             if not all(isinstance(each, fx.Node) and each.op in ("placeholder", "get_attr") for each in slot):
                 raise Declined(*_UNLIKE)
-            leaves[place] = node_of(
-                _member(self.index, [fx.Proxy(each, values.translator().output.current_tracer) for each in slot])
-            )
+            leaves[place] = node_of(_member(self.index, [fx.Proxy(each, tracer) for each in slot]))
             first.prepend(leaves[place])
         first.args, first.kwargs = tree_unflatten(leaves, structure)
 

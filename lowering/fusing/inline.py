@@ -351,17 +351,8 @@ def _broadcast(inliner: Inliner, node: fx.Node, index: Index, source: fx.Node, l
 
 
 @_rule(ops.transposed.default)
-def _transposed(
-    inliner: Inliner,
-    node: fx.Node,
-    index: Index,
-    pairs: fx.Node,
-    lengths: fx.Node,
-    heights: fx.Node,
-    widths: fx.Node,
-    own_lengths: fx.Node,
-    _: Any,
-) -> Expr | None:
+def _transposed(inliner: Inliner, node: fx.Node, index: Index, pairs: fx.Node, *sizes: fx.Node) -> Expr | None:
+    lengths, heights, widths, own_lengths, _ = sizes
     if not ((column := parent_of(index[0], lengths)) and (row := parent_of(column, widths))):
         return None
     line = inliner.flat(heights, row, index[0].args[1])

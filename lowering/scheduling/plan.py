@@ -4,6 +4,7 @@ import collections
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -44,6 +45,11 @@ class Plan:
         items = program.splittable_axes() if self.can_split else []
         self.split = {axis: max(LONG_ROW_ELEMENTS // program.item_elements(axis), 16) for axis in items}
         """The item axes that threads can share, each with the length from which they do."""
+
+    @property
+    def sharing(self) -> Literal["deferred", "every"] | None:
+        """The rows that all threads run together."""
+        return "every" if self.is_dealt else "deferred" if self.split else None
 
     def _run_written(self, store: Store) -> Expr | None:
         """The window of the first dimension that a row writes, if it writes just one."""

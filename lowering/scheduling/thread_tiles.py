@@ -15,11 +15,12 @@ import torch
 from jagfuse.kernels.native import OUT_OF_MEMORY
 from jagfuse.lowering import loops
 from jagfuse.lowering.loops import Const, Do, If, Loop, Return, Update, Value, chained, op
-from jagfuse.lowering.program import ZERO, Expr, Program, Requirement, cast, walk
+from jagfuse.lowering.program import Expr, Program, Requirement, cast, walk
 from jagfuse.lowering.scheduling.bands import Band, as_bound, band_of, span_within
 from jagfuse.lowering.scheduling.scheduler import Span, identity
-from jagfuse.lowering.scheduling.threads import SLOW, Kept, ThreadScheduler, ThreadScope
-from jagfuse.lowering.scheduling.tiling import Product, Statement, Tiling, operands_of, shapes_of, slope
+from jagfuse.lowering.scheduling.thread_values import SLOW, Kept, ThreadScope
+from jagfuse.lowering.scheduling.threads import ThreadScheduler
+from jagfuse.lowering.scheduling.tiling import Product, Statement, Tiling, operands_of, slope, twins_in
 
 # Eight tiles of the six rows that the registers hold.
 BLOCK = 48
@@ -42,14 +43,11 @@ class ThreadTiles(ThreadScheduler):
         super().__init__(program)
         self._tiling = tiling
         self._bands = {axis: band for axis in tiling.partners if (band := band_of(program, axis, tiling.outer))}
-        self._shapes = shapes_of(program)
-        self._factors = {factor: each for each in tiling.products.values() for factor in (each.left, each.right)}
-        is_splittable = self.plan.can_split and tiling.blocks_write_apart
-        can_split = is_splittable and all(
-            axis.extent.axes <= {program.row} for axis in tiling.blocked + tiling.partners
-        )
-        self.plan.split = {axis: LONG_ROW_WORK // max(tiling.work_per_step(axis), MIN_WORK) for axis in tiling.blocked}
-        self.plan.split = self.plan.split if can_split else {}
+        self._twins = twins_in(program)
+        self._factors = {factor for each in tiling.products.values() for factor in (each.left, each.right)}
+        has_known_cost = all(axis.extent.axes <= {program.row} for axis in tiling.blocked + tiling.partners)
+        shared = tiling.blocked if self.plan.can_split and tiling.blocks_write_apart and has_known_cost else []
+        self.plan.split = {axis: LONG_ROW_WORK // max(tiling.work_per_step(axis), MIN_WORK) for axis in shared}
 
     def nest(self) -> loops.Nest:
         nest = super().nest()
@@ -164,14 +162,13 @@ class ThreadTiles(ThreadScheduler):
         room = extent or (axis.extent.attr if axis.extent.op == "const" else self.value(axis.extent, scope))
         if not is_last:
             return first, room
+        # A constant is worked out as `jf::pitch` would, so that a small buffer can lie on the stack.
         return first, (room + 15) & -16 | 16 if isinstance(room, int) else op("pitch", room)
 
     def is_worth_keeping(
         self, expr: Expr, free: frozenset[Expr], user_axes: frozenset[Expr], scope: ThreadScope
     ) -> bool:
-        if any(
-            axis in self._tiling.heads or (axis in self._tiling.blocked and axis not in scope.spans) for axis in free
-        ):
+        if free & ({*self._tiling.heads, *self._tiling.blocked} - scope.spans.keys()):
             return False
         if expr in self._factors and expr.op != "reduce":
             return not self._lies_in_memory(expr)
@@ -200,11 +197,8 @@ class ThreadTiles(ThreadScheduler):
         self.hoist([term], frozenset([axis, *inner]), scope)
         if inner or not axis.partner or not self._may_overrun(term, axis, scope):
             return super().accumulate(expr, into, inner, scope, span)
-        (start, stop), width, sums = (
-            span or self.span(axis, scope),
-            op("vector_width"),
-            self.fresh("sums", expr.dtype, True),
-        )
+        start, stop = span or self.span(axis, scope)
+        width, sums = op("vector_width"), self.fresh("sums", expr.dtype, is_array=True)
         self.block += [loops.Allocate(sums, (width,)), Do(op("clear", sums, width, identity(expr)))]
         with self.inside(Loop(first := self.fresh("first"), start, stop, width)):
             left = self.let("left", _narrow(op("smaller", op("sub", stop, first), width)))
@@ -229,10 +223,10 @@ class ThreadTiles(ThreadScheduler):
 
     def _twin(self, expr: Expr, scope: ThreadScope) -> Kept | None:
         """A buffer that holds `expr` already, under other names for its lanes."""
-        number, lanes = self._shapes.get(expr, (None, []))
+        number, lanes = self._twins.get(expr, (None, []))
         for other, kept in scope.kept.items():
-            if number is not None and self._shapes.get(other, (None,))[0] == number:
-                names = dict(zip(self._shapes[other][1], lanes, strict=True))
+            if number is not None and self._twins.get(other, (None,))[0] == number:
+                names = dict(zip(self._twins[other][1], lanes, strict=True))
                 if all(old is new or (old in kept.axes and new not in scope.axes) for old, new in names.items()):
                     return replace(kept, axes=tuple(names.get(axis, axis) for axis in kept.axes))
         return None
@@ -292,12 +286,9 @@ class ThreadTiles(ThreadScheduler):
             return op("matrix", op("add", kept.var, self.place(kept, corner)), kept.stride(rows), kept.stride(columns))
 
         def stride(axis: Expr) -> Value:
-            steps = {
-                dim: step for dim, place in enumerate(factor.args) if (step := slope(place, axis)) and step != ZERO
-            }
-            return chained(
-                "add", (self.strided(factor.attr, dim, self.value(each, corner)) for dim, each in steps.items())
-            )
+            steps = [(dim, slope(place, axis)) for dim, place in enumerate(factor.args) if axis in place.axes]
+            terms = (self.strided(factor.attr, dim, self.value(step, corner)) for dim, step in steps if step)
+            return chained("add", terms)
 
         start = op("add", self.array(factor.attr), self.offset(factor.attr, factor.args, corner))
         return op("matrix", start, stride(rows), stride(columns))

@@ -149,7 +149,7 @@ def _weight(axis: Expr) -> tuple[bool, int, int]:
     return axis.op == "item", usual_product([axis.extent]), axis.attr if axis.op == "lane" else bool(axis.partner)
 
 
-def shapes_of(program: Program) -> dict[Expr, tuple[int, list[Expr]]]:
+def twins_in(program: Program) -> dict[Expr, tuple[int, list[Expr]]]:
     """For each expression: a number that it shares with those that only name their lanes otherwise, and those lanes.
 
     Two gradients may run over the same hidden layer in different orders, and it should be computed once.
