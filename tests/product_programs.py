@@ -138,6 +138,13 @@ def distances(row):
 
 @with_pairs
 @each_row
+def scanned(row):
+    """The scan runs along the lanes that the distances are summed over."""
+    return ((row[:, None] - row).square().mean(2).neg().exp() @ row / 8).cumsum(0)
+
+
+@with_pairs
+@each_row
 def relative_bias(row):
     bias = torch.arange(8.0, device=row.device, dtype=row.dtype) / 8
     return (row[:, None, 0] * row[:, 1] + bias[_distance(row).clamp(0, 7)]).sin().sum(1) / 8

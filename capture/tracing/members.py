@@ -47,7 +47,7 @@ class Member(Opaque):
     def called(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Value:
         tx, traces, results = values.translator(), [], []
         for option in self.options:
-            last = next(reversed(tx.output.graph.nodes))
+            last = next(iter(reversed(tx.output.graph.nodes)))
             results.append(option.call_function(tx, [*args], {**kwargs}))
             traces.append(_nodes_after(last))
         calls = [[node for node in trace if _is_a_call(node)] for trace in traces]

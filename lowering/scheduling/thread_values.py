@@ -68,6 +68,14 @@ class ThreadScope(Scope):
     def inside(self, axis: Expr, index: Value) -> "ThreadScope":
         return ThreadScope(self.axes | {axis}, self.values | {axis: index}, dict(self.kept), dict(self.spans))
 
+    def without(self, axis: Expr) -> "ThreadScope":
+        """The scope for a reduction over `axis`, which may be open here for another purpose."""
+        if axis not in self.axes:
+            return self
+        values = {expr: value for expr, value in self.values.items() if axis not in expr.axes}
+        kept = {expr: each for expr, each in self.kept.items() if axis not in expr.axes or axis in each.axes}
+        return ThreadScope(self.axes - {axis}, values, kept, dict(self.spans))
+
     def copy(self) -> "ThreadScope":
         return ThreadScope(self.axes, dict(self.values), dict(self.kept), dict(self.spans))
 
@@ -237,6 +245,7 @@ class ThreadValues(Scheduler[ThreadScope]):
             self.add(Update(kept.var, value, combine))
 
     def reduce(self, expr: Expr, scope: ThreadScope) -> Kept:
+        scope = scope.without(expr.args[1])
         order = self.order((expr.axes - scope.axes) | {expr.args[1]}, expr)
         self.hoist(expr.args, frozenset(order), scope)
         result = self.keep_room("t", expr.dtype, [each for each in order if each is not expr.args[1]], scope)

@@ -1,5 +1,7 @@
 """The weights of a list of layers are not stacked."""
 
+from unittest import mock
+
 import pytest
 import torch
 from expert_programs import Gated, Mixture, arguments, enumerated
@@ -17,8 +19,7 @@ def test_the_weights_are_read_where_they_lie(hidden, target, device):
     compiled, weights = torch.compile(model, backend="jagfuse", options={"target": target}), list(model.parameters())
     with only_our_kernels(), watch.launches() as kernels:
         assert_same(observe(compiled, args, True, weights), observe(model, args, True, weights))
-        with torch.profiler.profile() as profile:
+        with mock.patch("torch.stack", None), mock.patch("torch.mm", wraps=torch.mm) as blas:
             observe(compiled, args, True, weights)
-    names = {event.name for event in profile.events()}
-    assert "jagfuse::stacked" not in names and ("jagfuse::row_products" in names) == (hidden > 24)
+    assert blas.called == (hidden > 24)
     assert any("_offsets" in kernel.source for kernel in kernels)
