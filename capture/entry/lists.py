@@ -35,6 +35,8 @@ LEARNS = "learns"
 """The items require gradients. One more tensor follows, in which the graph may mark some as not reached."""
 UNEVEN = "uneven"
 """Only some of them do."""
+WHO_LEARNS = "jagfuse_who_learns"
+"""If so, the attribute of their marks that says which."""
 STRIDED = "strided"
 """Some item is not contiguous."""
 
@@ -159,6 +161,8 @@ class _Packer:
         if joined.requires_grad:
             marks += (LEARNS,) if all(item.requires_grad for item in items) else (LEARNS, UNEVEN)
             self.leaves.append(_marks_of_reach(joined, len(items)))
+            if UNEVEN in marks:
+                setattr(self.leaves[-1], WHO_LEARNS, [item.requires_grad for item in items])
         return (name, marks, *details)
 
 

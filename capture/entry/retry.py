@@ -1,5 +1,6 @@
 """Lets a batched graph give up at run time, so that the code as written can run instead."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -93,7 +94,10 @@ def giving_up(
         try:
             if changed:
                 _require_no_aliases(args, changed)
-            return graph(*args)
+            results = graph(*args)
+            for place in changed:
+                _require_a_gradient(args[place])
+            return results
         except _NOT_A_FAILURE:
             raise
         except Exception as error:
@@ -114,6 +118,13 @@ def _restore(tensor: torch.Tensor, copy: torch.Tensor, history: Any) -> None:
         tensor.data.copy_(copy.detach())
     else:
         (tensor if has_base(tensor) else tensor.detach_()).copy_(copy)
+
+
+def _require_a_gradient(marks: torch.Tensor) -> None:
+    """Results were traced to require a gradient, which they do not if they came from a list's frozen items alone."""
+    learns = getattr(marks, lists.WHO_LEARNS, None)
+    if learns and not any(itertools.compress(learns, marks.tolist())):
+        raise AssumptionFailed("no row uses an item that requires a gradient")
 
 
 def _require_no_aliases(args: Sequence[Any], changed: Sequence[int]) -> None:

@@ -212,7 +212,7 @@ def _rows_of_tensors(
         book.copies.note_other_strides(values.example(joined))
     if lists.LEARNS in marks:
         reached = values.call(torch.ops.aten.alias.default, next(tensors))  # Dynamo drops an input that has no user.
-        book.reach.note_packed(site, values.example(joined), values.node_of(reached), lists.UNEVEN in marks)
+        book.reach.note_packed(site, values.example(joined), values.node_of(reached))
     return content
 
 

@@ -194,11 +194,12 @@ def test_an_attribute_of_an_item():
     assert not is_batched(lambda items: torch.stack([x.sum() for x in items if not hasattr(x, "is_frozen")]), make)
 
 
+@pytest.mark.falls_back
 def test_a_result_of_frozen_items_alone_requires_no_gradient():
     def make():
         return ([torch.randn(1, 3, requires_grad=True), torch.randn(5, 3)],)
 
-    is_batched(lambda items: torch.stack([x.mean(0) for x in items if len(x) > 1]), make)
+    assert not is_batched(lambda items: torch.stack([x.mean(0) for x in items if len(x) > 1]), make)
 
 
 def test_max_after_a_loop_that_is_left_passes_over_a_later_nan():

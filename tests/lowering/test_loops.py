@@ -46,7 +46,13 @@ def test_a_nest_is_printed_with_what_each_loop_carries():
 
 def test_one_program_has_several_schedules_on_a_gpu():
     ways = schedule(row_products(), "triton", reports=False)
-    assert [(way.nest.body[0].step, len(way.phases)) for way in ways] == [(128, 0), (128, 0), (16, 0), (128, 2)]
+    assert [(way.nest.body[0].step, len(way.phases)) for way in ways] == [
+        (128, 0),
+        (128, 0),
+        (16, 0),
+        (128, 0),
+        (128, 2),
+    ]
     assert all("combine_mul" in render(way.nest, "triton") for way in ways)
 
 

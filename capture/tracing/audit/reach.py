@@ -29,8 +29,6 @@ class _Packed:
     tensor: Tensor
     marks: fx.Node
     """An alias of the input that says which items are reached. It comes in all true."""
-    is_uneven: bool
-    """Whether only some items require a gradient. Whether a result does then depends on which are reached."""
 
 
 class _Path(NamedTuple):
@@ -53,8 +51,8 @@ class Reach:
         self.flags: Flags | None = None
         """The results that the graph has gained, which say whether its inputs are reached."""
 
-    def note_packed(self, site: Site, tensor: Tensor, marks: fx.Node, is_uneven: bool) -> None:
-        self._packed.append(_Packed(site, tensor, marks, is_uneven))
+    def note_packed(self, site: Site, tensor: Tensor, marks: fx.Node) -> None:
+        self._packed.append(_Packed(site, tensor, marks))
 
     def note_pick(self, tensor: Tensor, whole: Tensor) -> None:
         """`tensor` is one or some of the items of the list `whole`, and in eager owes nothing to the others."""
@@ -71,7 +69,7 @@ class Reach:
         for packed in self._packed:
             ends = [path for path in paths if fake(path.node) is packed.tensor]
             if ends and all(path.needs or path.is_partial for path in ends):
-                if packed.is_uneven or any(path.is_partial for path in ends):
+                if any(path.is_partial for path in ends):
                     return packed.site
                 for arm, index in dict.fromkeys((path.needs[-1], path.index) for path in ends):
                     _mark_in(arm, index, packed.marks, trace)
