@@ -53,7 +53,8 @@ def test_one_program_has_several_schedules_on_a_gpu():
         (128, 0),
         (128, 2),
     ]
-    assert all("combine_mul" in render(way.nest, "triton") for way in ways)
+    combiners = ["combine_mul"] * 3 + ["mul_within", "combine_mul"]
+    assert all(name in render(way.nest, "triton") for name, way in zip(combiners, ways, strict=True))
 
 
 SOURCE, INDEX, TOTAL = Var("in0", is_array=True), Var("j"), Var("total")
