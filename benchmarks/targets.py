@@ -30,12 +30,15 @@ class Target(NamedTuple):
     """The rival that `speed` is a multiple of, if not the fastest."""
     gradients: bool = False
     has_triton: bool = True
+    share: float = 1
+    """Of the workload's usual batch."""
 
     @property
     def name(self) -> str:
         return f"{self.workload} {self.variant}".strip()
 
     def build(self, batch: int, device: str) -> Workload:
+        batch = max(2, round(batch * self.share))
         with torch.device(device):
             if self.variant and self.workload.startswith("tables"):
                 return table_peers.summed(self.workload, batch=batch)
@@ -134,6 +137,10 @@ PRODUCTS |= {"pairwise_loss": 1.5, "target_attention": 1.5, "maxsim": 2.0, "grou
 TARGETS = [
     *(Target(name, speed) for name, speed in PRODUCTS.items()),
     *(Target(name, speed, "with backward", with_backward, gradients=True) for name, speed in PRODUCTS.items()),
+    Target("padded_attention", 1.3),
+    Target("sentence_encoder", 1.15),
+    Target("padded_attention", 1.3, "with backward", with_backward, gradients=True),
+    Target("sentence_encoder", 1.15, "with backward", with_backward, gradients=True, share=0.5),
     Target("mask_loop", 0.9),
     Target("jagged_broadcast", 1.5),
     Target("segment_mean", 1.3),

@@ -164,7 +164,7 @@ def _of_replay(node: fx.Node, record: Replay | None) -> Call:
 def _effects_of(node: fx.Node) -> Effects:
     if (record := replay(node, computes=True)) is None:
         return _UNKNOWN
-    changed = [each for step in record.steps for each in _changed(step.op, _bind(*step[:3]))]
+    changed = [each for step in record.steps for each in _changed(step.op, bind(*step[:3]))]
     writes = [source for each in changed if isinstance(each, Tensor) for source in record.viewed_by(each)]
     # A tensor that came in a tuple has no node of its own.
     tuples = [each for each in node.all_input_nodes if changed and isinstance(fake(each), tuple | list)]
@@ -172,7 +172,7 @@ def _effects_of(node: fx.Node) -> Effects:
 
 
 def _of_operator(node: fx.Node, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-    arguments = _bind(op, args, kwargs)
+    arguments = bind(op, args, kwargs)
     if op is aten.slice.Tensor and arguments["start"] is None:
         arguments["start"] = 0
     writes = tuple(each for each in _changed(op, arguments) if isinstance(each, fx.Node))
@@ -228,7 +228,8 @@ def assign(self: Tensor, keys: tuple[Any, ...], value: Any) -> None:
     self[keys] = value
 
 
-def _bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by name, with the defaults filled in."""
     declared = schema_of(op).arguments
     given = dict(zip((each.name for each in declared), args, strict=False))
     return {each.name: each.default_value for each in declared} | given | dict(kwargs)

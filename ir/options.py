@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
 Target = Literal["auto", "cpp", "triton", "aten"]
+Padding = Literal["eager", "zeros"]
 
 _SPELLED = {"true": True, "1": True, "false": False, "0": False}
 
@@ -21,6 +22,8 @@ class Options:
     """On CUDA, synchronise after each kernel so that bad data is a Python error, not a device assert."""
     verify: bool = False
     """Run the original code beside the compiled code on the first calls of each graph, and raise if they differ."""
+    padding: Padding = "eager"
+    """What the padded positions of a result hold. `zeros` says that nobody needs them, so they can be skipped."""
     disable: tuple[str, ...] = ()
     """The passes to leave out. They may also be given as one string, with commas."""
 
@@ -34,6 +37,8 @@ class Options:
             object.__setattr__(self, "lift", False)
         if self.target not in get_args(Target):
             raise ValueError(f"unknown jagfuse target {self.target!r}; valid targets: {', '.join(get_args(Target))}")
+        if self.padding not in get_args(Padding):
+            raise ValueError(f"the jagfuse option 'padding' must be 'eager' or 'zeros', not {self.padding!r}")
         for option in fields(self):
             if option.type is bool and not isinstance(value := getattr(self, option.name), bool):
                 raise TypeError(f"the jagfuse option {option.name!r} must be True or False, not {value!r}")

@@ -4,7 +4,7 @@ Autograd and autocast are off meanwhile, so `linear` and `reshape` arrive whole,
 """
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -84,6 +84,12 @@ def replay(node: fx.Node, computes: bool) -> Replay | None:
         return _run(node, computes)
 
 
+def replay_function(function: Callable[[], Any], mode: Any) -> Replay | None:
+    """What `function` dispatches, on tensors that are fakes of `mode`."""
+    with _below_autograd(mode):
+        return _recorded(function, _Recorder(Replay(), None, True))
+
+
 @contextlib.contextmanager
 def _below_autograd(mode: Any) -> Iterator[None]:
     symbols = mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext()
@@ -100,28 +106,33 @@ def _below_autograd(mode: Any) -> Iterator[None]:
 
 
 def _run(node: fx.Node, computes: bool) -> Replay | None:
-    values = {source: tree_map_only(Tensor, _stand_in, fake(source)) for source in node.all_input_nodes}
+    values = {source: tree_map_only(Tensor, stand_in, fake(source)) for source in node.all_input_nodes}
     record = Replay(inputs=[(value, source) for source, value in values.items() if is_traced(value)])
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
     function: Any = getattr(args[0], str(node.target), None) if node.op == "call_method" else node.target
-    recorder = _Recorder(record, fake(node), computes)
+    return _recorded(
+        lambda: function(*args[node.op == "call_method" :], **kwargs), _Recorder(record, fake(node), computes)
+    )
+
+
+def _recorded(function: Callable[[], Any], recorder: "_Recorder") -> Replay | None:
     try:
         with recorder:
-            record.result = function(*args[node.op == "call_method" :], **kwargs)
+            recorder.record.result = function()
     except Exception as error:  # Any function may be given what it does not expect, and may raise what it likes.
-        log.debug("%s cannot be replayed: %s", node, error)
+        log.debug("a call cannot be replayed: %s", error)
         return None
-    return record
+    return recorder.record
 
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, record: Replay, known: Any, computes: bool) -> None:
         super().__init__()
-        self._record, self._computes = record, computes
-        self._known = tree_map_only(Tensor, _stand_in, known)
+        self.record, self._computes = record, computes
+        self._known = tree_map_only(Tensor, stand_in, known)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, record = kwargs or {}, self._record
+        kwargs, record = kwargs or {}, self.record
         if op.namespace == "prim" or op.__name__.startswith(_QUERIES):
             return op(*args, **kwargs)
         if op in _READS and tensors_in(self._known) and isinstance(source := record.as_nodes(args[0]), fx.Node):
@@ -142,7 +153,7 @@ def _is_creation(step: Step, tensor: Tensor) -> bool:
     return step.result is tensor and takes_options and step.op.overloadpacket not in (aten.to, aten._to_copy)
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
+def stand_in(tensor: Tensor) -> Tensor:
     """Like `tensor`, which must not see what the call does."""
     if type(tensor) is not FakeTensor or tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         return tensor.detach()

@@ -1,5 +1,6 @@
 """The order of the passes."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -35,7 +36,8 @@ PASSES: dict[str, Pass] = {
 def chosen_passes(options: Options) -> dict[str, Pass]:
     if unknown := [name for name in options.disable if name not in PASSES]:
         raise ValueError(f"the jagfuse option 'disable' names no pass {unknown[0]!r}; the passes: {', '.join(PASSES)}")
-    return {name: run for name, run in PASSES.items() if name not in options.disable}
+    passes = PASSES | ({"padding": functools.partial(remove_padding, zeros=True)} if options.padding == "zeros" else {})
+    return {name: run for name, run in passes.items() if name not in options.disable}
 
 
 def run_passes(module: fx.GraphModule, journal: Journal, options: Options | None = None) -> None:

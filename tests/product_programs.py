@@ -136,7 +136,7 @@ def distances(row):
     return (row[:, None, :3] - row[None, :, 3:6]).abs().sum(2).neg().exp().sum(1)
 
 
-@with_pairs
+@with_products
 @each_row
 def scanned(row):
     """The scan runs along the lanes that the distances are summed over."""

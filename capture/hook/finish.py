@@ -79,7 +79,8 @@ def _leave(tracer: Tracer, sites: Iterable[Site], declined: Declined) -> NoRetur
 
 def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Callable[[], Any]) -> Callable[..., Any]:
     session, output = tracer.session, tracer.output
-    journal, stock_graph = session.journal, not tracer.has_lifted and not _reads_data(module, session, output)
+    journal = session.journal
+    stock_graph = not (tracer.has_lifted or tracer.puts_off_logs or _reads_data(module, session, output))
     changed = retry.written_inputs(module)
     session.allow_data_dependence(output, True)
     if session.runs_passes:

@@ -33,6 +33,8 @@ class Context(Control):
         self.has_lifted = False
         self.selects_groups = False
         """Whether an unrolled loop picks its own items by a mask, so that stock Dynamo would give the frame up."""
+        self.puts_off_logs = False
+        """Whether a call of a logger, at which stock Dynamo would break the graph, is made after it."""
         self.drained: dict[int, VariableTracker] = {}
         """For each generator frame that is being run to its end, the list that takes what it yields."""
 

@@ -13,7 +13,7 @@ from torch._dynamo import exc
 from torch._dynamo.variables import GetAttrVariable, TensorVariable, misc
 
 from jagfuse.capture.as_written import is_tracing_a_region
-from jagfuse.capture.tracing import calls, causes, instructions, values
+from jagfuse.capture.tracing import calls, causes, instructions, logs, values
 from jagfuse.capture.tracing.audit.trace import note_who_learns
 from jagfuse.capture.tracing.bytecode import RETURNS, flow_of
 from jagfuse.capture.tracing.context import Context
@@ -135,6 +135,12 @@ class Tracer(Context):
         self._callee = key
         if key in ("append", "extend") and not isinstance(operands[0], TensorVariable):
             return self._add_to_list(key, *map(plain, operands))
+        may_wait = self.session.reads_scalars and not (
+            kwargs or self.scopes or self.body.is_open or tx.output.current_tracer.parent
+        )
+        if may_wait and logs.put_off(tx.output, function.realize(), key, operands):
+            self.puts_off_logs = True
+            return variable(None)
         if self.has_lifted:
             instructions.queries.check_call(self, key, operands)
         if self.scopes and key in calls.TAKE_SIZES and not isinstance(key, type(None)):

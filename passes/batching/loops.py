@@ -1,7 +1,7 @@
 """Connects a loop's batched body to the graph around it."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,8 @@ from jagfuse.ir import row_loop
 from jagfuse.ir.by_row import RowCall
 from jagfuse.ir.compat.dispatch import DataDependentOutputException, DynamicOutputShapeException
 from jagfuse.ir.compat.tensors import is_known_dense
-from jagfuse.ir.diagnostics import Declined, Journal, log
+from jagfuse.ir.compat.trees import tree_map_only
+from jagfuse.ir.diagnostics import Declined, Journal, Location, log
 from jagfuse.ir.editor import erase_unused
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.modes import mode_of
@@ -94,6 +95,36 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
     return outputs
 
 
+def batch_function(
+    emitter: Emitter, place: fx.Node, body: Callable[..., Tensor], operands: Sequence[Any], learning: Sequence[Tensor]
+) -> Tensor:
+    """Emits a loop that a pass has written, with markers, in `body(*operands)`. It must write to none of them."""
+    given = {id(each): each for each in tensors_in(operands)}
+    tensors = {key: stand_in(each) for key, each in given.items()}
+    with tape.Tape(decompose) as recorded:
+        recorded.where = Location.of(place)
+        result = body(*tree_map_only(Tensor, lambda each: tensors[id(each)], operands))
+    with emitter.before(place):
+        batch = _batch_for(
+            emitter, [*tensors.values()], recorded.steps, [result], [tensors[id(each)] for each in learning]
+        )
+        batcher = Batcher(batch, recorded.steps, [*tensors.values(), result])
+        for key, tensor in tensors.items():
+            batcher.bind(tensor, batch.shared(given[key]))
+        batcher.run()
+        return _result(batch, batcher.view(result), result)
+
+
+def _batch_for(
+    emitter: Emitter, tensors: list[Any], steps: list[tape.Step], results: Any, learning: list[Tensor]
+) -> Batch:
+    batch = Batch(device_of(tensors, steps), emitter)
+    batch.written = {memory(step.result) for step in steps if step.writes}
+    batch.referenced = {*map(id, tensors_in([results, *((step.args, step.kwargs) for step in steps)]))}
+    batch.learning = learning_memory(steps, learning)
+    return batch
+
+
 @contextlib.contextmanager
 def declining() -> Iterator[None]:
     """What torch cannot do without the data is a reason to leave the code alone. Any other exception is our bug."""
@@ -109,16 +140,13 @@ def declining() -> Iterator[None]:
 def _emit(
     node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.Step], results: Any, learning: list[Tensor]
 ) -> list[fx.Node]:
-    batch = Batch(device_of(tensors, steps), emitter)
-    written = batch.written = {memory(step.result) for step in steps if step.writes}
-    batch.referenced = {*map(id, tensors_in([results, *((step.args, step.kwargs) for step in steps)]))}
-    batch.learning = learning_memory(steps, learning)
+    batch = _batch_for(emitter, tensors, steps, results, learning)
     used = [*tensors, *_taken_whole(node, steps, results)]
     batcher, inputs = Batcher(batch, steps, [each for each in used if isinstance(each, Tensor)]), {}
     for operand, tensor in zip(node.all_input_nodes, tensors, strict=True):
         if isinstance(tensor, Tensor):
             data = emitter.tensor(operand)
-            if memory(tensor) in written:
+            if memory(tensor) in batch.written:
                 _refuse_aliases(operand, node)
                 # Backward may need the old contents after the result is copied back.
                 data = data.clone()

@@ -6,7 +6,7 @@ share one node, so two tensors that were computed alike are the same object.
 
 import contextlib
 import operator
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from jagfuse.ir.symbols import SYMBOLIC, expression, fake, fake_mode_of, is_one
 aten = torch.ops.aten
 
 _NEVER_SHARED = (aten.clone.default, operator_behind(gates.gate))
+_FIRST_SIZE: Any = CallMethodKey("size"), SequenceKey(0)
 
 
 def is_query(op: Any) -> bool:
@@ -118,6 +119,19 @@ class Emitter(TorchDispatchMode):
         set_fake(new := self.node(value), fake(old))
         old.replace_all_uses_with(new)
 
+    def forget_calls(self) -> None:
+        """No later call shares an earlier one's node, so the mode or the operands may have changed meanwhile."""
+        self._results = {key: result for key, result in self._results.items() if isinstance(key, fx.Node)}
+
+    def call_with_size(self, op: Any, args: Sequence[Any], size: Any, names_it: bool) -> Tensor:
+        """A call that gives a vector like its first operand, whose `size` depends on data and already has a symbol."""
+        with without_modes(), args[0].fake_mode:
+            result = args[0].new_empty(size)
+        node = self._add(op, map_aggregate(args, self.node), {}, result)
+        if names_it:
+            node.meta["unbacked_bindings"] = {expression(size): _FIRST_SIZE}
+        return result
+
     def sweep(self, keep: Collection[fx.Node] = ()) -> None:
         """Removes the new nodes that came to nothing."""
         pure = (node for node in self.editor.created if not (node.is_impure() or node.target is exit_autocast))
@@ -175,8 +189,9 @@ class Emitter(TorchDispatchMode):
         elif target is operator_behind(by_row.by_row):
             counts = {expression(each.shape[0]): place for place, each in enumerate(result)}
             del counts[expression(result[-1].shape[0])]
-            size: Any = CallMethodKey("size"), SequenceKey(0)
-            node.meta["unbacked_bindings"] = {count: (SequenceKey(place), *size) for count, place in counts.items()}
+            node.meta["unbacked_bindings"] = {
+                count: (SequenceKey(place), *_FIRST_SIZE) for count, place in counts.items()
+            }
         self.editor.sizes.learn(node)
         if isinstance(result, Tensor):
             self._track(result, node)

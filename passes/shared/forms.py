@@ -42,7 +42,7 @@ _LIKES = (
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.sym_size, aten.sym_numel),
     *(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full),
 )
-_SHAPE_SLOTS = {
+SHAPE_SLOTS = {
     **dict.fromkeys(_LIKES, "self"),
     **dict.fromkeys((aten.expand_as, aten.view_as, aten.reshape_as, aten.type_as), "other"),
     aten._assert_tensor_metadata: "a",
@@ -77,10 +77,10 @@ def is_pointwise(node: fx.Node) -> bool:
         return False
     if match(node, {aten.to.dtype: "self dtype"}):
         return fake(call["self"]).dtype != result.dtype
-    return all(map(_is_pointwise, call.steps))
+    return all(map(acts_pointwise, call.steps))
 
 
-def _is_pointwise(op: Any) -> bool:
+def acts_pointwise(op: Any) -> bool:
     is_tagged = torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
     is_torchs = op.namespace == "aten" and op is not aten.clone.default
     return is_torchs and (is_tagged or op.overloadpacket in _UNTAGGED_POINTWISE)
@@ -98,5 +98,5 @@ def reads_only_shape(user: fx.Node, node: fx.Node) -> bool:
     if user.target is getattr:
         return user.args[1] in ("shape", "dtype", "device", "ndim")
     call = call_of(user)
-    slot = _SHAPE_SLOTS.get(call.family)
+    slot = SHAPE_SLOTS.get(call.family)
     return slot is not None and all(value is not node for name, value in call.arguments.items() if name != slot)

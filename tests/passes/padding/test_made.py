@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from pass_support import assert_as_eager, learning, outcome
-from support import assert_batched, assert_left, ragged, without_inductor
+from support import assert_batched, assert_left, ragged
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -10,12 +10,6 @@ import jagfuse
 
 torch.manual_seed(0)
 SCORE = nn.Sequential(nn.Linear(4, 3), nn.Tanh(), nn.Linear(3, 1))
-
-
-@pytest.fixture(autouse=True)
-def reference_ops():
-    with without_inductor():
-        yield
 
 
 def padded(values, lengths, **settings):

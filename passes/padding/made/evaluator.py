@@ -22,7 +22,7 @@ from jagfuse.passes.batching.rules import decompose, rule_for
 from jagfuse.passes.batching.rules.reductions import dims_of
 from jagfuse.passes.batching.tape import Step, Tape
 from jagfuse.passes.batching.views import ONE, ZERO, Frame, View
-from jagfuse.passes.padding.masks import Mask, original
+from jagfuse.passes.padding.made.masks import Mask, original
 from jagfuse.passes.shared.emit import Emitter, autocast_at
 from jagfuse.passes.shared.nodes import is_plain, is_write, means_the_same_in
 
