@@ -44,7 +44,7 @@ def workload_padded_attention(batch: int = 256, data: Data = USUAL) -> Workload:
     def unpadded():
         items = grid[mask]
         states = F.layer_norm(items + F.linear(bucketed(F.linear(items, w_in)), w_out), (width,))
-        return states.new_zeros(batch, width).index_add(0, lengths.repeat_interleave(), states) / lengths[:, None]
+        return states.new_zeros(batch, width).index_add(0, torch.repeat_interleave(lengths), states) / lengths[:, None]
 
     args = grid, mask, w_in, w_out
     return Workload(eager, args, {"unpadded and bucketed": unpadded})

@@ -39,6 +39,8 @@ class Options:
             raise ValueError(f"unknown jagfuse target {self.target!r}; valid targets: {', '.join(get_args(Target))}")
         if self.padding not in get_args(Padding):
             raise ValueError(f"the jagfuse option 'padding' must be 'eager' or 'zeros', not {self.padding!r}")
+        if self.verify and self.padding == "zeros":
+            raise ValueError("the jagfuse option 'verify' compares with eager, whose padding is not 'zeros'")
         for option in fields(self):
             if option.type is bool and not isinstance(value := getattr(self, option.name), bool):
                 raise TypeError(f"the jagfuse option {option.name!r} must be True or False, not {value!r}")

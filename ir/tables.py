@@ -123,6 +123,9 @@ class Call(NamedTuple):
 WANTS_SPARSE_GRADIENT = "jagfuse_wants_sparse_gradient"
 """In the `meta` of a graph's input: whether it is a table of an optimizer that takes only the rows that were used."""
 
+IDS_ARE_CHECKED = "jagfuse_ids_are_checked"
+"""In the `meta` of a lookup whose ids a pass has checked, so that Inductor may fuse it with its users."""
+
 
 class TableInputError(IndexError, RuntimeError):
     """Bad ids or offsets. Eager raises `IndexError` for an embedding and `RuntimeError` for a bag, so this is both."""

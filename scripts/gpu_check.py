@@ -46,7 +46,8 @@ def steps_of(stage: str, options: argparse.Namespace) -> list[Step]:
     if stage == "bench":
         size = ["--scale", "0.004", "--stock-limit", "0"] if options.device == "cpu" else []
         settings = ["--device", options.device, "--target", "triton", "--seconds", "0.5", "--markdown", *size]
-        return [Step(stage, [sys.executable, "benchmarks/run.py", *settings, "--only", options.only], {})]
+        rows = options.only or "^(?!sentence_encoder)"  # That one downloads its model.
+        return [Step(stage, [sys.executable, "benchmarks/run.py", *settings, "--only", rows], {})]
     if stage != "sanitize":
         return [Step(stage, _pytest(_SMOKE if stage == "smoke" else ["tests"], options), {})]
     # Without torch's allocator, each tensor is an allocation of its own, and the sanitizer sees where it ends.

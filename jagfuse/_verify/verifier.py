@@ -54,7 +54,8 @@ class Verifier:
             if self._journal.rewrites:
                 warn_once(f"{self._journal.rewrites[0].where} is not verified, since its graph talks to other ranks")
             return graph
-        self._pins_draws = self._has_loops and bool(generators_of(self._module))
+        draws_its_own = self._has_loops or any(each.pass_name == "padding" for each in self._journal.rewrites)
+        self._pins_draws = draws_its_own and bool(generators_of(self._module))
 
         def run(*args: Any) -> Any:
             if trial := getattr(self._thread, "trial", None):

@@ -4,10 +4,12 @@ from torch import fx
 
 from jagfuse.ir.diagnostics import Journal
 from jagfuse.passes.padding.made import leave_unmade
+from jagfuse.passes.padding.made.libraries import padding_spelled_out
 from jagfuse.passes.padding.masked import skip_dead_positions
 
 
 def remove_padding(module: fx.GraphModule, journal: Journal, zeros: bool = False) -> None:
     """With `zeros`, the caller does not need the padded positions of the graph's results."""
-    leave_unmade(module, journal)  # First, since it knows what the padding holds and so needs no mask.
+    with padding_spelled_out(module.graph):
+        leave_unmade(module, journal)  # First, since it knows what the padding holds and so needs no mask.
     skip_dead_positions(module, journal, zeros)

@@ -18,6 +18,7 @@ from jagfuse.ir.diagnostics import Journal, Location
 from jagfuse.ir.effects import storages, written
 from jagfuse.ir.exchange import sharded_bag
 from jagfuse.ir.symbols import fake
+from jagfuse.ir.tables import IDS_ARE_CHECKED
 from jagfuse.passes.shared.independence import candidates, gather
 from jagfuse.passes.tables.blocks import blocks_of
 from jagfuse.passes.tables.pooling import absorb_pooling
@@ -34,6 +35,7 @@ def group_lookups(module: fx.GraphModule, journal: Journal) -> None:
         raise RuntimeError(
             f"{Location.of(left.pop())}: a sharded table cannot be compiled here: {journal.declined[-1]}"
         )
+    found = [each for each in found if IDS_ARE_CHECKED not in each.node.meta or fake(each.node).requires_grad]
     if not found:
         return
     overwritten = {storage for node in graph.nodes for target in written(node) for storage in storages(target)}

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables import UserDefinedObjectVariable, VariableTracker
 
 from jagfuse.capture.entry import objects
 from jagfuse.capture.tracing import values
 from jagfuse.capture.tracing.audit.doubts import Trait
 from jagfuse.capture.tracing.context import Context
-from jagfuse.capture.tracing.instructions.table import handles, is_rows, top
+from jagfuse.capture.tracing.instructions.table import handles, is_rows, replace, top
 from jagfuse.capture.tracing.members import Member
 from jagfuse.capture.tracing.values import Value
 from jagfuse.capture.tracing.variables import Opaque
@@ -65,9 +65,24 @@ def _load_attribute(context: Context, tx: Any, place: int) -> None:
 
 
 @handles("STORE_ATTR", "DELETE_ATTR")
-def _store_attribute(context: Context, tx: Any, place: int) -> None:
+def _store_attribute(context: Context, tx: Any, place: int) -> bool | None:
+    instruction = tx.instructions[place]
     if _is_traced(context, tx):
-        context.refuse_stand_in(top(tx), f"`{tx.instructions[place].argval}`")
+        context.refuse_stand_in(top(tx), f"`{instruction.argval}`")
+    if context.scopes and instruction.opname == "STORE_ATTR" and _holds(tx, top(tx), instruction.argval, top(tx, 2)):
+        return replace(tx, 2)
+    return None
+
+
+def _holds(tx: Any, owner: Value, name: str, tensor: Value) -> bool:
+    """Whether storing `tensor` changes nothing, as when a getter stores what it has cached on every call."""
+    if type(owner) is not UserDefinedObjectVariable or not values.is_tensor(tensor):
+        return False
+    kind = type(owner.value)
+    if kind.__setattr__ is not object.__setattr__ or hasattr(kind, name) or hasattr(kind, "__getattr__"):
+        return False
+    held = values.plain(values.variable(getattr).call_function(tx, [owner, *map(values.variable, (name, None))], {}))
+    return values.is_tensor(held) and values.node_of(held) is values.node_of(tensor)
 
 
 @handles("IS_OP")

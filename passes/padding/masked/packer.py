@@ -12,6 +12,7 @@ from jagfuse.ir.effects import name_of
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import expression
+from jagfuse.ir.tables import IDS_ARE_CHECKED
 from jagfuse.passes.batching.loops import batch_function
 from jagfuse.passes.padding.masked.attention import Attention
 from jagfuse.passes.padding.masked.axes import PARTNER, PLACE, Factors, Layout, as_size
@@ -138,7 +139,11 @@ class Packer:
             operand = self._plan.uses[value]["self", value["self"]]
             self._tokens_for(before, operand)
             return self._packed(value["self"], operand, before)
-        return self._rerun(value, layout, {PLACE: count}, self.packed_arguments(value, self._plan.uses[value], before))
+        arguments = self.packed_arguments(value, self._plan.uses[value], before)
+        result = self._rerun(value, layout, {PLACE: count}, arguments)
+        if value.family is aten.embedding:
+            self._emitter.node(result).meta[IDS_ARE_CHECKED] = True
+        return result
 
     def _rerun(self, value: Value, layout: Layout, sizes: Mapping[int, Any], arguments: Mapping[str, Any]) -> Any:
         if value.op not in RESHAPES and value.family is not aten.expand:

@@ -1,5 +1,7 @@
 """Padded batches that come with a mask, in models that are written by hand or taken from `torch.nn`."""
 
+import logging
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ torch.manual_seed(0)
 MIX, PROJECT, HEAD = nn.Linear(8, 8), nn.Linear(8, 24), nn.Linear(8, 6)
 TABLE, PLACES = nn.Embedding(20, 8), nn.Parameter(torch.randn(16, 8))
 WEIGHTS = [*MIX.parameters(), *PROJECT.parameters(), *HEAD.parameters(), TABLE.weight, PLACES]
+LOG = logging.getLogger(__name__)
 LOWEST = torch.finfo(torch.float32).min
 
 
@@ -311,3 +314,22 @@ def test_dropout_drops_its_share_and_follows_the_seed():
     assert not torch.equal(results[0], results[2])
     assert results[0][mask].unique().tolist() == pytest.approx([0, 4 / 3])
     assert (results[0][mask] == 0).float().mean() == pytest.approx(0.25, abs=0.03)
+
+
+@slow
+def test_verify_compares_a_model_with_dropout():
+    def model(x, mask):
+        return masked_mean(F.dropout(layer(x, mask), 0.2), mask)
+
+    compiled = torch.compile(model, backend="jagfuse", options={"verify": True})
+    assert jagfuse.explain(compiled, *batches("holes")[0]).rewrites
+
+
+def test_a_log_between_the_model_and_its_loss_is_written_and_breaks_nothing(caplog):
+    def model(x, mask):
+        h = HEAD(x)
+        LOG.warning("the loss is %s", "next")
+        return F.cross_entropy(h.flatten(0, 1), labels(mask).flatten())
+
+    assert_skips(model, *batches("right"), weights=WEIGHTS)
+    assert caplog.messages.count("the loss is next") == 3
