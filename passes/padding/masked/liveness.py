@@ -15,7 +15,15 @@ from jagfuse.passes.padding.masked.axes import PARTNER, PLACE, Axis, Layout, row
 from jagfuse.passes.padding.masked.readers import Label, Loss, Reader, find_reader
 from jagfuse.passes.padding.masked.tokens import Reasons, Windowed
 from jagfuse.passes.padding.masked.values import Value
-from jagfuse.passes.padding.masked.wiring import SOFTMAXES, Uses, is_window, layout_after, uses_of, weights_in
+from jagfuse.passes.padding.masked.wiring import (
+    SOFTMAXES,
+    Uses,
+    bound_on_indices,
+    is_window,
+    layout_after,
+    uses_of,
+    weights_in,
+)
 
 aten = torch.ops.aten
 
@@ -112,8 +120,9 @@ class Liveness:
             self._need_operands_of(attention, need)
         elif (uses := uses_of(value, need.layout)) is not None:
             self.plan.uses[value], reasons = uses, reasons_before(value, need)
-            for (_, operand), layout in uses.items():
-                is_full = layout.row.size == need.layout.row.size and layout.place.varies
+            checked, _ = bound_on_indices(value) or (None, None)  # Eager checks an index at every position.
+            for (slot, operand), layout in uses.items():
+                is_full = layout.row.size == need.layout.row.size and layout.place.varies and slot != checked
                 self._need(operand, Need(layout, reasons) if is_full else None, value)
             for operand in value.given_whole(uses):
                 self._need(operand, None, value)
@@ -147,12 +156,9 @@ class Liveness:
             self._need(operand, need, culprit if passes_on else value)
 
     def _need(self, operand: Value, need: Need | None, culprit: Value) -> None:
-        """With no `need`, all of `operand` is needed. So are indices, which eager checks at every position."""
+        """With no `need`, all of `operand` is needed."""
         known = self._needs.get(operand, need)
-        is_integer = not (
-            operand.op is None or operand.tensor.is_floating_point() or operand.tensor.dtype == torch.bool
-        )
-        if need and known and need.layout == known.layout and not is_integer:
+        if need and known and need.layout == known.layout:
             self._needs[operand] = Need(need.layout, known.reasons | need.reasons)
         else:
             self._culprits.setdefault(operand, culprit)

@@ -152,7 +152,8 @@ def support_of(value: Any, layout: Layout) -> Support | None:
         return support_of(value[slot], uses.get((slot, value[slot]), layout))
 
     found: list[Support | None] = []
-    if rearranges(value) or value.family in (aten.native_dropout, aten.nan_to_num, aten.div):
+    keeps_zeros = value.family is aten.nan_to_num and not value["nan"]
+    if rearranges(value) or value.family in (aten.native_dropout, aten.div) or keeps_zeros:
         found = [of(value.first_slot)]
     elif value.op is part and value["parts"].family is aten.native_dropout and value["place"] == 0:
         found = [of("parts")]
