@@ -162,7 +162,9 @@ def test_threads_compile_and_call_at_once():
             return [compiled(*arguments) for _ in range(20)]
 
     # On torch 2.11, threads race to restore what `dynamic=True` sets, and may leave it set for the whole process.
-    with torch._dynamo.config.patch(assume_static_by_default=True), ThreadPoolExecutor(4) as threads:
+    # It also takes another thread's compile for an FX trace of this one's call.
+    races = torch._dynamo.config.patch(assume_static_by_default=True, error_on_nested_fx_trace=False)
+    with races, ThreadPoolExecutor(4) as threads:
         for arguments, results in zip(batches, threads.map(work, batches), strict=True):
             torch.testing.assert_close(results, [pool(*arguments)] * 20, rtol=1e-4, atol=1e-3)
     with torch.no_grad():

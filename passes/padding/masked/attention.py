@@ -72,9 +72,8 @@ class Attention:
             arguments = value.given(lambda slot, operand: known[operand, uses[slot, operand]])  # noqa: B023
             is_fused = value.family is aten.scaled_dot_product_attention
             known[value, layout] = _attend(value, arguments) if is_fused else rerun(value, layout, counts, arguments)
-        items = Factors(self.result.shape, self.layout).to_front(
-            known[self.result, self.layout], {PLACE: counts[PLACE]}
-        )
+        factors = Factors(self.result.shape, self.layout)
+        items = factors.to_front(known[self.result, self.layout], {PLACE: counts[PLACE]})
         row_loop.close(row)
         return row_loop.concatenate(items, row, 0, sides[PLACE][1].shape[0])
 
@@ -128,9 +127,7 @@ def _rows_of(result: Value, values: Value) -> Axis:
     """The first dimension. If the heads are folded into that, the rows are counted before they were split off."""
     rows, source = result.shape[0], values
     if len(result.shape) == 3:
-        while (
-            source.op is not None and source.operands and not weights_in(source) and source.family is not aten.embedding
-        ):
+        while source.op and source.operands and not (weights_in(source) or source.family is aten.embedding):
             source = source.operands[0]
         rows = source.shape[0] if source.shape[3:] else quotient(math.prod(source.shape[:-1]), values.shape[-2]) or rows
     inner = quotient(result.shape[0], rows)
@@ -142,15 +139,9 @@ def _collect(attention: Attention, value: Value, layout: Layout, softmax: Value 
         return
     is_dropout = aten.native_dropout in (value.family, value.op is part and value["parts"].family)
     is_product = value.family is aten.matmul
-    uses = None
-    if value is softmax:
-        uses = across_partners(value, layout)
-    elif (
-        layout.place.varies
-        and layout.partner.varies
-        and (is_cheap(value) or is_product or (is_dropout and value.is_computed))
-    ):
-        uses = uses_of(value, layout)
+    may_move = is_cheap(value) or is_product or (is_dropout and value.is_computed)
+    uses = uses_of(value, layout) if may_move and layout.place.varies and layout.partner.varies else None
+    uses = across_partners(value, layout) if value is softmax else uses
     if uses is None or len({operand for _, operand in uses}) < len(value.operands):
         attention.leaves[value, layout] = None
         return

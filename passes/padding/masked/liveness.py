@@ -4,18 +4,23 @@ Labels go forward from attention, and only suggest layouts to the readers. Needs
 value is packed if every user needs it in one layout and its operator can work in that.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from jagfuse.ir.replay import tensors_in
+from jagfuse.ir.symbols import memory
 from jagfuse.passes.padding.masked.attention import Attention, find_attention
 from jagfuse.passes.padding.masked.axes import PARTNER, PLACE, Axis, Layout, rows_at
-from jagfuse.passes.padding.masked.readers import Label, Loss, Reader, find_reader
+from jagfuse.passes.padding.masked.maskings import Loss, Zeroing, loss, masking, summing
+from jagfuse.passes.padding.masked.picks import VIEWS, picking
+from jagfuse.passes.padding.masked.reader import Reader
 from jagfuse.passes.padding.masked.tokens import Reasons, Windowed
-from jagfuse.passes.padding.masked.values import Value
+from jagfuse.passes.padding.masked.values import Value, returned
 from jagfuse.passes.padding.masked.wiring import (
+    LOSSES,
     SOFTMAXES,
     Uses,
     bound_on_indices,
@@ -26,6 +31,14 @@ from jagfuse.passes.padding.masked.wiring import (
 )
 
 aten = torch.ops.aten
+
+
+class Label(NamedTuple):
+    """What a tensor seems to be, going by what it was computed from."""
+
+    layout: Layout
+    keys: Reasons = frozenset()
+    """Those of the last attention that it has passed through."""
 
 
 class Need(NamedTuple):
@@ -44,8 +57,6 @@ class Plan:
     readers: dict[Value, Reader] = field(default_factory=dict)
     culprits: dict[Value, Value] = field(default_factory=dict)
     """For each product that still works on padding, the value that needs all of its positions."""
-    shows_padding: bool = False
-    """Whether any mask hides padding. If not, nothing is packed or reported."""
 
     def is_dropped(self, value: Value) -> bool:
         """Whether the value is never computed whole."""
@@ -83,22 +94,40 @@ class Liveness:
         self._culprits: dict[Value, Value] = {}
         """For each value that is needed whole."""
         self.plan = Plan()
+        self._find_readers(values, zeros)
+        if self._attentions or any(reader.shows_padding for reader in self._readers.values()):
+            for value in reversed(values):
+                if value not in self.plan.scores and not self._pack(value):
+                    self._keep_whole(value)
+        self.plan.readers = {
+            value: each for value, each in self.plan.readers.items() if each.operand in self.plan.packed
+        }
+
+    def _find_readers(self, values: list[Value], zeros: bool) -> None:
         # A model that attends with no mask for padding is not given any, whatever its loss would ignore.
         attends = any(value.family in (*SOFTMAXES, aten.scaled_dot_product_attention) for value in values)
         for value in values:
             if label := self._label(value):
                 self._labels[value] = label
-            if reader := find_reader(value, self._labels, self._readers, zeros):
+            operands = (each for each in value.operands if each in self._labels and each.is_computed)
+            if reader := next(filter(None, (self._reader(value, each, zeros) for each in operands)), None):
                 reader.shows_padding |= isinstance(reader, Loss) and not attends
                 self._readers[value] = reader
-        self.plan.shows_padding = any(each.shows_padding for each in self._readers.values()) or bool(self._attentions)
-        if self.plan.shows_padding:
-            for value in reversed(values):
-                if value not in self.plan.scores and not self._pack(value):
-                    self._keep_whole(value)
-            self.plan.readers = {
-                value: each for value, each in self.plan.readers.items() if each.operand in self.plan.packed
-            }
+        # A reader gives a copy, and the caller could tell two of those from views of one tensor.
+        results = Counter(memory(value.fake) for value in values if value.op is returned)
+        views = Counter(memory(value.fake) for value in self._readers if value.family in VIEWS)
+        shared = {place for place, count in views.items() if count > 1 and results[place] > 1}
+        self._readers = {value: each for value, each in self._readers.items() if memory(value.fake) not in shared}
+
+    def _reader(self, value: Value, operand: Value, zeros: bool) -> Reader | None:
+        layout, keys = self._labels[operand]
+        if value.op is returned:
+            return Zeroing(value, operand, layout, keys) if zeros and keys else None
+        if value.op is aten.sum.dim_IntList:
+            return summing(value, operand, layout, self._readers)
+        if value.family in LOSSES:
+            return loss(value, layout) if operand is value["self"] else None
+        return picking(value, operand, layout) or masking(value, operand, layout, keys)
 
     def _label(self, value: Value) -> Label | None:
         if not tensors_in(value.fake):

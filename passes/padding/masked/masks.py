@@ -57,8 +57,15 @@ class Mask(NamedTuple):
         factors = Factors(self.value.shape, self.layout)
         sizes = factors.whole
         data = factors.to_front(dense(self.value).detach(), sizes)
-        data = data if self.has_lanes() else data[(..., *[0] * len(factors.lanes))]
+        data = data if self.has_lanes() else first_lane(data, len(sizes))
         return data.reshape(*(sizes.get(kind, 1) for kind in (ROW, PLACE, PARTNER)), -1 if self.has_lanes() else 1)
+
+
+def first_lane(tensor: Tensor, axes: int) -> Tensor:
+    """Of `[*axes, *lanes]`."""
+    while tensor.dim() > axes:
+        tensor = tensor.select(-1, 0)
+    return tensor
 
 
 class Term(NamedTuple):

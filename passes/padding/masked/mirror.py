@@ -19,7 +19,7 @@ from jagfuse.ir.effects import overwritten_by, storages
 from jagfuse.ir.jagged import PLAIN_DTYPES
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.replay import Replay, Step, replay, replay_function, stand_in, tensors_in
-from jagfuse.ir.symbols import fake, memory
+from jagfuse.ir.symbols import fake, fake_mode_of, memory
 from jagfuse.passes.padding.masked import spellings
 from jagfuse.passes.padding.masked.values import Value, returned, values_in
 from jagfuse.passes.shared.forms import SHAPE_SLOTS, reads_only_shape
@@ -181,7 +181,7 @@ class Mirror:
     def _respell(self, function: Any, call: Value) -> Any:
         tensors = {operand: stand_in(operand.tensor) for operand in call.operands}
         arguments = call.given(lambda _, operand: tensors[operand])
-        record = replay_function(lambda: call.apply(arguments, function), call.tensor.fake_mode)
+        record = replay_function(lambda: call.apply(arguments, function), fake_mode_of(self._node.graph.nodes))
         return self._inline(record or _give_up(), {id(tensor): operand for operand, tensor in tensors.items()})
 
     def _blank(self, like: Tensor) -> Value:

@@ -114,7 +114,7 @@ READERS = {
     "written maximum": written_max,
     "masked": lambda h, mask: torch.where(mask[..., None], h, 0.5).transpose(0, 1) * 2,
     "einsum": lambda h, mask: torch.einsum("bld,bl->bd", h, mask.float()),
-    "ends": lambda h, mask: (h[:, -1], h[:, :1], h.index_select(1, torch.tensor([2, 2, 4]))),
+    "ends": lambda h, mask: (h[:, -1] * 2, h[:, :1], *(h.index_select(dim, torch.tensor([2, 2, 4])) for dim in (0, 1))),
     "last": lambda h, mask: h[torch.arange(len(h)), mask.sum(1) - 1],
     "gathered": lambda h, mask: h.gather(1, last(mask).view(-1, 1, 1).expand(-1, 1, 8)),
     "boolean index": lambda h, mask: (HEAD(h[mask]), h.flatten(0, 1)[~mask.flatten()]),
@@ -333,3 +333,23 @@ def test_a_log_between_the_model_and_its_loss_is_written_and_breaks_nothing(capl
 
     assert_skips(model, *batches("right"), weights=WEIGHTS)
     assert caplog.messages.count("the loss is next") == 3
+
+
+def test_two_views_that_are_returned_still_share_their_memory():
+    def model(x, mask):
+        h = layer(x, mask)
+        return h[:, 0], h[:, :1]
+
+    first, second = torch.compile(model, backend="jagfuse")(*batches("right")[0])
+    assert first.data_ptr() == second.data_ptr()
+
+
+@slow
+def test_inference_mode():
+    def model(x, mask):
+        return masked_mean(layer(x, mask, filled_in_place), mask)
+
+    with torch.inference_mode():
+        compiled, args = torch.compile(model, backend="jagfuse"), batches("holes")[0]
+        assert_same(compiled(*args), model(*args))
+        assert rows_multiplied(compiled, *args) == [15, 15]
