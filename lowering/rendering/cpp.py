@@ -162,6 +162,8 @@ class CppRenderer(Renderer):
         name, element = allocate.var.name, _element_type(allocate.var)
         if allocate.slot is None:
             return self.line(f"alignas(64) {element} {name}[{self.value(loops.chained('mul', allocate.extents))}];")
+        if allocate.var.dtype == torch.bool:  # Beside bytes, GCC wants 4 vectors of floats at a time, or takes none.
+            element = "int32_t"
         self.line(f"auto* {name} = scratch.get<{element}>({allocate.slot}, {{{self.listed(*allocate.extents)}}});")
         self.line(f"if (!{name}) return jf::kOutOfMemory;")
 
