@@ -20,6 +20,7 @@ ALWAYS = {
     "in a cat": ("exp", "amax"),
     "on a nested tensor": ("mul", "atan2", "tanh"),
     "on a padded tensor": ("mul", "frexp", "log"),
+    "before a mask": ("div", "softmax", "nn.functional.layer_norm"),
 }
 """Besides a seeded draw, the quick part has the operators that a pass acts on, and some that are nearly those."""
 
@@ -58,6 +59,14 @@ def on_a_padded_tensor(apply, x):
     )
 
 
+def before_a_mask(apply, x):
+    """A sample with too few dimensions is each position's, so its positive dimensions are then rows or places."""
+    grid = x if x.dim() > 2 else torch.stack([x, x.flip(-1), x.roll(1)]).expand(2, 3, *x.shape)
+    result = apply(F.linear(grid.flatten(2), torch.eye(grid.shape[2:].numel())).view(grid.shape))
+    mask = torch.arange(result.shape[1]) <= torch.arange(len(result))[:, None]
+    return result.masked_fill(~mask.view(*mask.shape, *[1] * (result.dim() - 2)), 0)
+
+
 PLACES = {
     "before a trim": (before_a_trim, "unpad"),
     "after a lookup": (after_a_lookup, "tables"),
@@ -65,6 +74,7 @@ PLACES = {
     "in a cat": (lambda apply, x: torch.cat(items_of(apply, x)), "reroll"),
     "on a nested tensor": (on_a_nested_tensor, "nested"),
     "on a padded tensor": (on_a_padded_tensor, "padding"),
+    "before a mask": (before_a_mask, "padding"),
 }
 
 

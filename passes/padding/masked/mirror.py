@@ -167,6 +167,8 @@ class Mirror:
         if "running_mean" in arguments or arguments.get("generator") is not None:
             raise _NotUnderstood
         if schema_of(op).is_mutable:
+            if not isinstance(result, Tensor) or sum(bool(each.alias_info) for each in schema_of(op).arguments) > 1:
+                raise _NotUnderstood
             changed = self._call(spellings.out_of_place(op) or _give_up(), arguments, result)
             is_promoted = any(each.tensor.dtype not in (result.dtype, torch.bool) for each in values_in(arguments))
             return self._add(aten._to_copy.default, _cast(changed, result), result) if is_promoted else changed
