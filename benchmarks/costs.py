@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import contest
 import torch
+from padded import PADDED
 from table_steps import Call, take_turns
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
@@ -25,6 +26,7 @@ from workloads import WORKLOADS, Workload
 
 IDIOMS = Path(__file__).parent.parent / "tests/cases/idioms.py"
 PROCESS_LIMIT = 600
+BACKENDS = ("jagfuse", "inductor")
 
 
 class Cost(NamedTuple):
@@ -123,6 +125,27 @@ def padded_reply(seconds: float) -> Iterator[Cost]:
     yield ratio("remote_pool: allocation, padded 16x over unpadded", kib["padded"], kib["exact"], 1, "KiB")
 
 
+@torch.no_grad()
+def first_padded_call(name: str, backend: str) -> float:
+    torch.manual_seed(0)
+    work = PADDED[name]()
+    return contest.timed(functools.partial(torch.compile(work.eager, backend=backend), *work.args))[1]
+
+
+def padded_model(name: str, seconds: float) -> Iterator[Cost]:
+    cold = {}
+    for backend in BACKENDS:
+        with tempfile.TemporaryDirectory() as cache:
+            cold[backend] = contest.in_new_process(first_padded_call, name, backend, limit=PROCESS_LIMIT, cache=cache)
+    yield ratio(f"{name}: cold first call over Inductor's", cold["jagfuse"], cold["inductor"], 1.5, "s")
+    work = PADDED[name]()
+    work.args[1].fill_(1)
+    calls = {each: functools.partial(torch.compile(work.eager, backend=each), *work.args) for each in BACKENDS}
+    contest.assert_close(calls["jagfuse"](), calls["inductor"]())
+    times = take_turns(calls, seconds)
+    yield ratio(f"{name}: time with no padding, over Inductor's", times["jagfuse"], times["inductor"], 1.05, "ms")
+
+
 class LayerLoop(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -167,7 +190,7 @@ def compile_dense(name: str, backend: str) -> tuple[float, list[str]]:
 
 def dense_model(name: str, seconds: float) -> Iterator[Cost]:
     cold, code = {}, {}
-    for backend in ("jagfuse", "inductor"):
+    for backend in BACKENDS:
         with tempfile.TemporaryDirectory() as cache:
             cold[backend], sources = contest.in_new_process(
                 compile_dense, name, backend, limit=PROCESS_LIMIT, cache=cache
@@ -183,6 +206,7 @@ def dense_model(name: str, seconds: float) -> Iterator[Cost]:
 
 GROUPS: dict[str, Callable[[float], Iterator[Cost]]] = {
     **{group.__name__: group for group in (cold_start, graphs, attention_memory, pad_mask_mean, padded_reply)},
+    **{f"masked {name}": functools.partial(padded_model, name) for name in PADDED},
     **{f"dense {name}": functools.partial(dense_model, name) for name in DENSE},
 }
 

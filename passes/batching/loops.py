@@ -87,32 +87,43 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
         with emitter.before(node):
             outputs = _emit(node, emitter, tensors, steps, results, learning)
         review(emitter.editor.created)
-        if has_gradients:
-            emitter.note_who_learns()
+        emitter.note_who_learns()
     paddings = [each.meta[PADDING] for each in node.graph.nodes if PADDING in each.meta]
     emitter.sweep(keep=[*outputs, *(part for each in paddings for part in (each.items, each.lengths))])
     erase_unused([node, *node.users])
     return outputs
 
 
-def batch_function(
-    emitter: Emitter, place: fx.Node, body: Callable[..., Tensor], operands: Sequence[Any], learning: Sequence[Tensor]
-) -> Tensor:
-    """Emits a loop that a pass has written, with markers, in `body(*operands)`. It must write to none of them."""
-    given = {id(each): each for each in tensors_in(operands)}
-    tensors = {key: stand_in(each) for key, each in given.items()}
-    with tape.Tape(decompose) as recorded:
-        recorded.where = Location.of(place)
-        result = body(*tree_map_only(Tensor, lambda each: tensors[id(each)], operands))
-    with emitter.before(place):
-        batch = _batch_for(
-            emitter, [*tensors.values()], recorded.steps, [result], [tensors[id(each)] for each in learning]
-        )
-        batcher = Batcher(batch, recorded.steps, [*tensors.values(), result])
-        for key, tensor in tensors.items():
-            batcher.bind(tensor, batch.shared(given[key]))
-        batcher.run()
-        return _result(batch, batcher.view(result), result)
+class WrittenLoop:
+    """A loop that a pass has written, with markers, in `body(*operands)`. It must write to none of them."""
+
+    def __init__(
+        self, place: fx.Node, body: Callable[..., Tensor], operands: Sequence[Any], learning: Sequence[Tensor]
+    ) -> None:
+        tensors = {id(each): stand_in(each) for each in tensors_in(operands)}
+        traced = tree_map_only(Tensor, lambda each: tensors[id(each)], operands)
+        with tape.Tape(decompose) as recorded:
+            recorded.where = Location.of(place)
+            self._result = body(*traced)
+        self._steps, self._operands = recorded.steps, tensors_in(traced)
+        self._learning = [tensors[id(each)] for each in learning]
+
+    @staticmethod
+    def form_of(operands: Sequence[Any], learning: Sequence[Tensor]) -> str:
+        """All that a body can tell of its operands."""
+        names = [*map(id, tensors := tensors_in(operands))]
+        kinds = [(names.index(id(each)), each.shape, each.stride(), each.dtype, each.device) for each in tensors]
+        return repr((kinds, [names.index(id(each)) for each in learning]))
+
+    def emit(self, emitter: Emitter, place: fx.Node, operands: Sequence[Any]) -> Tensor:
+        """Batches it for `operands`, which have the form of those that it was traced with."""
+        with emitter.before(place):
+            batch = _batch_for(emitter, self._operands, self._steps, [self._result], self._learning)
+            batcher = Batcher(batch, self._steps, [*self._operands, self._result])
+            for traced, given in zip(self._operands, tensors_in(operands), strict=True):
+                batcher.bind(traced, batch.shared(given))
+            batcher.run()
+            return _result(batch, batcher.view(self._result), self._result)
 
 
 def _batch_for(

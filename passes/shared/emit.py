@@ -22,8 +22,9 @@ from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.compat.trees import SequenceKey, tree_leaves
 from jagfuse.ir.diagnostics import Declined
 from jagfuse.ir.editor import Editor, erase_unused, set_fake
-from jagfuse.ir.effects import name_of
+from jagfuse.ir.effects import name_of, overwritten_by, storages
 from jagfuse.ir.jagged import ops
+from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import SYMBOLIC, expression, fake, fake_mode_of, is_one
 
 aten = torch.ops.aten
@@ -119,9 +120,18 @@ class Emitter(TorchDispatchMode):
         set_fake(new := self.node(value), fake(old))
         old.replace_all_uses_with(new)
 
-    def forget_calls(self) -> None:
-        """No later call shares an earlier one's node, so the mode or the operands may have changed meanwhile."""
-        self._results = {key: result for key, result in self._results.items() if isinstance(key, fx.Node)}
+    def forgets_before(self, place: fx.Node) -> bool:
+        """If the mode or an operand changes on the way to `place`, no later call shares an earlier one's node."""
+        read = {node: tensor for node, tensor in self._results.items() if isinstance(node, fx.Node)}
+        passed, node = [], self.editor.place
+        while node is not place:
+            passed.append(node)
+            node = node.next
+        written = overwritten_by(passed)
+        if mode_of(place) == mode_of(self.editor.place) and not (written and any(written & storages(n) for n in read)):
+            return False
+        self._results = {**read}
+        return True
 
     def call_with_size(self, op: Any, args: Sequence[Any], size: Any, names_it: bool) -> Tensor:
         """A call that gives a vector like its first operand, whose `size` depends on data and already has a symbol."""
@@ -142,7 +152,11 @@ class Emitter(TorchDispatchMode):
         for node in self.editor.created:
             is_constant = node.target is aten.detach.default or name_of(node).endswith("_like")
             operands = tree_leaves([*map(fake, node.all_input_nodes)])
-            if not is_constant and any(getattr(each, "requires_grad", False) for each in operands):
+            if (
+                mode_of(node).grad
+                and not is_constant
+                and any(getattr(each, "requires_grad", False) for each in operands)
+            ):
                 for value in tree_leaves(fake(node)):
                     if id(value) in self._nodes and value.is_floating_point() and value.is_leaf:
                         value.requires_grad_()

@@ -43,6 +43,15 @@ class Attention:
     scores: set[Value] = field(default_factory=set)
     """The steps that come of the queries and keys. Nothing else may use them."""
 
+    def form(self) -> str:
+        """The same for two whose loops differ only in their operands."""
+        names = {use: f"%{number}" for number, use in enumerate([*self.leaves, *self.steps])}
+        calls = [
+            (value.op, mode_of(value.node), value.given(lambda slot, operand: names[operand, uses[slot, operand]]))  # noqa: B023
+            for (value, _), uses in self.steps.items()
+        ]
+        return repr((calls, [(value.shape, value.tensor.dtype, layout) for value, layout in names]))
+
     def for_each_row(
         self, operands: Mapping[Use, Tensor], sides: Mapping[int, tuple[Tensor, Tensor]], rerun: Rerun
     ) -> Tensor:

@@ -13,7 +13,7 @@ from jagfuse.ir.jagged import ops
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.symbols import expression
 from jagfuse.ir.tables import IDS_ARE_CHECKED
-from jagfuse.passes.batching.loops import batch_function
+from jagfuse.passes.batching.loops import WrittenLoop
 from jagfuse.passes.padding.masked.attention import Attention
 from jagfuse.passes.padding.masked.axes import PARTNER, PLACE, Factors, Layout, as_size
 from jagfuse.passes.padding.masked.liveness import Plan, reasons_before, reasons_for, side_of
@@ -36,13 +36,13 @@ class Packer:
         """The packed values, and the whole results of readers."""
         self._gathers: dict[Any, Tensor] = {}
         self._here: dict[Value, Any] = {}
-        """The whole values that were computed again at this place. Later on, a view among them may have changed."""
+        """The whole values that were computed again, for as long as nothing changes them."""
+        self._loops: dict[str, WrittenLoop] = {}
 
     @contextlib.contextmanager
     def before(self, place: fx.Node) -> Iterator[None]:
-        if place is not self._emitter.editor.place:
+        if self._emitter.forgets_before(place):
             self._here.clear()
-            self._emitter.forget_calls()
         with self._emitter.before(place):
             yield
 
@@ -194,14 +194,16 @@ class Packer:
                     factors = Factors(value.shape, layout)
                     operands[value, layout] = factors.to_front(self.dense(value), factors.whole)
             cuts = {kind: (tokens.lengths, tokens.places) for kind, tokens in sides.items()}
-        learning = [data for (value, _), data in operands.items() if value.learns]
+        tensors, learns = [*operands.values()], mode_of(result.node).grad
+        learning = [data for (value, _), data in operands.items() if learns and value.learns]
+
+        def body(data: list[Tensor], cuts: Any) -> Tensor:
+            return attention.for_each_row(dict(zip(operands, data, strict=True)), cuts, self._rerun)
+
         with self._autocast(result.node):
-            items = batch_function(
-                self._emitter,
-                result.node,
-                lambda data, cuts: attention.for_each_row(dict(zip(operands, data, strict=True)), cuts, self._rerun),
-                ([*operands.values()], cuts),
-                learning if mode_of(result.node).grad else [],
-            )
+            # The layers of a model are alike, and to trace one takes as long as to batch it.
+            if (form := attention.form() + WrittenLoop.form_of((tensors, cuts), learning)) not in self._loops:
+                self._loops[form] = WrittenLoop(result.node, body, (tensors, cuts), learning)
+            items = self._loops[form].emit(self._emitter, result.node, (tensors, cuts))
         with self.before(result.node):
             return Factors(result.shape, attention.layout).from_front(items, [PLACE])

@@ -82,6 +82,20 @@ def test_attention_skips_the_padding_wherever_that_is(attend):
     assert "2 products and 1 attention" in assert_skips(model, *batches(), weights=WEIGHTS)
 
 
+@slow
+def test_layers_that_look_alike_keep_their_own_numbers_masks_and_modes():
+    def model(x, mask):
+        own = mask.clone()
+        x = layer(layer(x, own), own)
+        x = layer(x, own, lambda q, k, v, m: F.scaled_dot_product_attention(q, k, v, m[:, None, None], scale=3.0))
+        with torch.no_grad():
+            frozen = layer(x, own)
+        x = layer(x, own) + frozen
+        return masked_mean(layer(x, own, lambda q, k, v, m: fused(q, k, k, m)), own)
+
+    assert "6 attentions" in assert_skips(model, *batches("right", "holes"), weights=WEIGHTS)
+
+
 def written_max(h, mask):
     h[mask.unsqueeze(-1).expand(h.size()).float() == 0] = -1e9
     return h.max(1).values
