@@ -77,6 +77,8 @@ OPERATIONS = {
     "add_run": "which start count",
     "runs_cover": "which size",
     "runs_in_order": "",
+    "add_place": "place size",
+    "places_cover": "size",
     # and a row that threads share.
     "should_defer": "items limit",
     "deferred": "",
@@ -207,6 +209,8 @@ class Loop:
     stop: Value
     step: Value = 1
     is_vector: bool = False
+    width: int | None = None
+    """The steps in a vector, if the compiler is not to choose."""
     body: Block = field(default_factory=list)
 
     @property

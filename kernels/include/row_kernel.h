@@ -30,10 +30,28 @@ struct Runs {
   JF_INLINE bool cover(int64_t size) const { return gapless && end == size; }
 };
 
+// Finds out whether a scatter writes each place of its buffer exactly once. Its places are in bounds.
+class Places {
+ public:
+  JF_INLINE int add(int64_t place, int64_t size) {
+    if (!seen_ && !(seen_ = memory_.get<bool>(0, {size}))) return kOutOfMemory;
+    ++writes_, distinct_ += !seen_[place];
+    seen_[place] = true;
+    return 0;
+  }
+  JF_INLINE bool cover(int64_t size) const { return writes_ == size && distinct_ == size; }
+
+ private:
+  Scratch memory_;
+  bool* seen_ = nullptr;
+  int64_t writes_ = 0, distinct_ = 0;
+};
+
 // What one quick pass over the rows finds out before they run at once: totals, prefix sums, and where they write.
 template <int Prefixes, int Written, int Totals>
 struct Survey {
   Runs runs[Written + 1];
+  Places places;
   int64_t totals[Totals + 1];
 
   template <auto SurveyRow>

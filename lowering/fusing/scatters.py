@@ -24,9 +24,8 @@ def set_apart(graph: fx.Graph, region: Region, program_of: Callable[[fx.Node], P
         program = program_of(node) if region.is_stored(node) else None
         if program and Plan(program).colliding and not any(expr.partner for expr in program.exprs):
             apart.add(node)
-            region.anchors |= {
-                each for each in _worth_storing(node.args[2], region) if is_backward(each) == is_backward(node)
-            }
+            worth = _worth_storing(node.args[2], region)
+            region.anchors |= {each for each in worth if _is_narrow(each) or is_backward(each) == is_backward(node)}
     return apart
 
 
@@ -41,9 +40,13 @@ def _worth_storing(values: fx.Node, region: Region) -> set[fx.Node]:
         if (node := pending.pop()) in seen or not reduces.get(node) or node in region.anchors:
             continue
         seen.add(node)
-        is_narrow = is_one(math.prod(fake(node).shape[1:])) and node.target is not ops.broadcast.default
-        if region.is_stored(node) and (is_narrow or node.target in inline.DENSE_REDUCTIONS):
+        if region.is_stored(node) and (_is_narrow(node) or node.target in inline.DENSE_REDUCTIONS):
             found.add(node)
         else:
             pending += node.all_input_nodes
     return found
+
+
+def _is_narrow(node: fx.Node) -> bool:
+    """One number for each item is cheap to keep, even from forward to backward."""
+    return is_one(math.prod(fake(node).shape[1:])) and node.target is not ops.broadcast.default

@@ -24,6 +24,7 @@ _FUNCTIONS = {
     **{name: f"jf::{name}" for name in ("fits", "prefetch", "prefetch_next_page", "write_lines")},
     **{name: f"jf::{name}" for name in ("whole_vectors", "pitch", "matrix", "multiply")},
     **{"prefix": "survey.prefix", "extend_prefix": "survey.extend", "runs_in_order": "survey.in_order"},
+    **{"add_place": "survey.places.add", "places_cover": "survey.places.cover"},
     **{"first_of_share": "share.first", "stop_of_share": "share.stop", "leads": "share.leads", "owns": "share.owns"},
 }
 _FORMATS = {
@@ -134,7 +135,8 @@ class CppRenderer(Renderer):
     def on_loop(self, loop: loops.Loop) -> None:
         if loop.is_vector:
             operators = {var.name: _OPENMP.get(str(how)) or self.infix[str(how)] for var, how in loop.carried.items()}
-            self.line("#pragma omp simd" + "".join(f" reduction({how} : {name})" for name, how in operators.items()))
+            clauses = [f"reduction({how} : {name})" for name, how in operators.items()]
+            self.line(" ".join(["#pragma omp simd", *clauses, *[f"simdlen({loop.width})"] * bool(loop.width)]))
         index = loop.index.name
         step = f"++{index}" if loop.step == 1 else f"{index} += {self.value(loop.step)}"
         self.suite(

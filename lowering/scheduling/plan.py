@@ -41,7 +41,10 @@ class Plan:
         """Whether each thread walks all the rows, and writes only the places that are dealt to it."""
         self.is_serial = bool(self.colliding) and not self.is_dealt
         self.can_split = not others
-        self.gapless = [store for store in self.runs if self._could_cover(store)]
+        self.shuffle = others[0] if self.is_dealt and self._could_shuffle(others[0]) else None
+        """A scatter that may write each place once, as the gradient of a permutation or a group-by does."""
+        self.gapless = [store for store in (*self.runs, self.shuffle) if store and self._could_cover(store)]
+        """The scatters that need no zeros to add to, if the survey finds that they write all of their buffer."""
         items = program.splittable_axes() if self.can_split else []
         self.split = {axis: max(LONG_ROW_ELEMENTS // program.item_elements(axis), 16) for axis in items}
         """The item axes that threads can share, each with the length from which they do."""
@@ -56,8 +59,15 @@ class Plan:
         start, _ = run_of(store.index[0])
         return start if start.op == "window" and start.axes <= {self._program.row} else None
 
+    def _could_shuffle(self, store: Store) -> bool:
+        """Whether `store` is all that the kernel does, and has as many ids as places."""
+        if self._program.statements != [store] or store.index[0].op != "check" or not self._could_cover(store):
+            return False
+        ids = gather_at(store.index[0], self._program).ids
+        return ids is not None and ids.shape[0] is store.buffer.shape[0]
+
     def _could_cover(self, store: Store) -> bool:
-        """Whether the runs that `store` adds to zeros may turn out to be all of its buffer."""
+        """Whether what `store` adds to zeros may turn out to be all of its buffer."""
         zeros = [Output(store.buffer, const(0, dtype)) for dtype in (torch.int64, torch.float64)]
         whole = all(place is ZERO or place.op == "lane" for place in store.index[1:])
         return store.mode == "add" and whole and any(output in zeros for output in self._program.outputs)

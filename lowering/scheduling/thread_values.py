@@ -125,11 +125,13 @@ class ThreadValues(Scheduler[ThreadScope]):
         axis, index = axes[0], self.fresh("j" if axes[0].op == "item" else "d")
         is_innermost = len(axes) == 1 and axis not in self.program.serial
         span = span or (self.span_to_fill(kept, axis, scope) if kept and is_innermost else self.span(axis, scope))
-        with self.inside(Loop(index, *span, is_vector=is_vector and is_innermost)):
+        with self.inside(Loop(index, *span, is_vector=is_vector and is_innermost)) as loop:
             inner = scope.inside(axis, index)
             if axis.op == "item" and axes[1:]:
                 self._prefetch_runs(axis, exprs, inner)
             self.loops(axes[1:], exprs, inner, body, is_vector, kept=kept)
+        if loop.is_vector and loop.carried and axis.extent.op == "const":
+            loop.width = _narrower_width(axis.extent.attr)
 
     def _prefetch_runs(self, item: Expr, exprs: Sequence[Expr], scope: ThreadScope) -> None:
         """The hardware follows a run of items only to the end of a page, so the next page is asked for."""
@@ -337,3 +339,9 @@ class ThreadValues(Scheduler[ThreadScope]):
 
 def _is_short(axis: Expr) -> bool:
     return axis.extent.op == "const" and axis.extent.attr <= 8 * SUM_CHUNK
+
+
+def _narrower_width(count: int) -> int | None:
+    """GCC ends a vectorised reduction one element at a time, so 40 elements take 10 steps by 16, and 5 by 8."""
+    width = min((16, 8, 4), key=lambda width: sum(divmod(count, width)))
+    return None if width == 16 else width

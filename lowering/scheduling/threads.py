@@ -32,7 +32,7 @@ class ThreadScheduler(ThreadValues):
         known = ThreadScope(values={expr: op("total", at, dtype=expr.dtype) for at, expr in enumerate(plan.totals)})
         for place, total in enumerate(plan.totals):
             self.add(Do(op("set_total", place, self.value(total, scope))))
-        if plan.prefixes or plan.runs:
+        if plan.prefixes or plan.runs or plan.shuffle:
             with self.inside(loops.Survey(index, rows)):
                 self._survey(known.inside(row, index))
         for output in self.program.outputs:
@@ -57,6 +57,13 @@ class ThreadScheduler(ThreadValues):
             self.add(Do(op("extend_prefix", place, scope.values[self.program.row], self.value(prefix.args[0], scope))))
         for place, run in enumerate(self.plan.runs.values()):
             self.add(Do(op("add_run", place, self.value(run, scope), self.value(run.args[1], scope))))
+        if (store := self.plan.shuffle) is not None:
+            size = self.value(store.buffer.shape[0], scope)
+
+            def note(inner: ThreadScope) -> None:
+                self.add(Do(op("add_place", self.value(store.index[0], inner), size), may_fail=True))
+
+            self.loops([axis for axis in store.axes if axis.op == "item"], (), scope, note)
 
     def row(self, scope: ThreadScope) -> None:
         for statements in self.sweeps(self.program.statements):
@@ -73,25 +80,25 @@ class ThreadScheduler(ThreadValues):
 
     def store(self, stores: Sequence[Store], scope: ThreadScope, first: Store) -> None:
         """`first` is the first of `stores`, as the program has it."""
-        if self.plan.is_dealt:
-            return self._store_if_owned(stores[0], scope)
+        write = self._store_if_owned if self.plan.is_dealt else self._store
         if first not in self.plan.gapless:
-            return self._store(stores, first.mode, scope)
+            return write(stores, first.mode, scope)
         with self.inside(If(self._covers(first))) as branch:
-            self._store(stores, "set", scope.copy())
+            write(stores, "set", scope.copy())
         with self.filling(branch.otherwise):
-            self._store(stores, "add", scope.copy())
+            write(stores, "add", scope.copy())
 
-    def _store_if_owned(self, store: Store, scope: ThreadScope) -> None:
+    def _store_if_owned(self, stores: Sequence[Store], mode: str, scope: ThreadScope) -> None:
+        (store,) = stores
         items, lanes = ([axis for axis in store.axes if axis.op == kind] for kind in ("item", "lane"))
 
         def body(inner: ThreadScope) -> None:
-            if (ahead := self.id_ahead(store.index[0], inner)) is not None:
+            if mode == store.mode and (ahead := self.id_ahead(store.index[0], inner)) is not None:
                 with self.inside(If(op("owns", ahead))):
                     width = self.count_of(store.buffer.shape[1:], inner)
                     self.add(Do(op("prefetch", self.array(store.buffer), op("mul", ahead, width), width)))
             with self.inside(If(op("owns", self.value(store.index[0], inner)))):
-                self._write([replace(store, axes=tuple(lanes))], store.mode, store.operands, inner.copy())
+                self._write([replace(store, axes=tuple(lanes))], mode, store.operands, inner.copy())
 
         self.loops(items, store.index[:1], scope, body)
 
@@ -102,7 +109,10 @@ class ThreadScheduler(ThreadValues):
         self.may_be_shared = True
 
     def _covers(self, store: Store) -> Value:
-        return op("runs_cover", list(self.plan.runs).index(store), self.value(store.buffer.shape[0], ThreadScope()))
+        size = self.value(store.buffer.shape[0], ThreadScope())
+        if store is self.plan.shuffle:
+            return op("places_cover", size)
+        return op("runs_cover", list(self.plan.runs).index(store), size)
 
     def _store(self, stores: Sequence[Store], mode: str, scope: ThreadScope) -> None:
         axes, exprs = stores[0].axes, [expr for store in stores for expr in store.operands]

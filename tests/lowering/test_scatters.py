@@ -55,3 +55,46 @@ def test_a_bad_place_raises(places):
     ids[-7] = places
     with pytest.raises(IndexError):
         run(scattered(places, True), (values, lengths, ids), 3)
+
+
+@pytest.mark.parametrize("spoil", ["nothing", "a repeat", "a short last row"])
+def test_a_shuffle_needs_no_zeros_only_if_it_writes_each_place_once(spoil):
+    def loop(items, order, offsets):
+        return torch.stack([items[order[offsets[i] : offsets[i + 1]]].sum(0) * i for i in range(len(offsets) - 1)])
+
+    def gradient(function):
+        return torch.autograd.grad(function(items, order, offsets).square().sum(), items)[0]
+
+    items, _, offsets = ragged(LENGTHS, 32)
+    items.requires_grad_()
+    order = torch.randperm(len(items)) - len(items) * (torch.arange(len(items)) % 2)
+    order[5] = order[900 if spoil == "a repeat" else 5]
+    offsets[-1] -= 3 * (spoil == "a short last row")
+    with threads(3), watch.launches() as kernels:
+        actual = gradient(torch.compile(loop, backend="jagfuse", fullgraph=True))
+    assert any("places.cover" in kernel.source for kernel in kernels)
+    torch.testing.assert_close(actual, gradient(loop), rtol=1e-4, atol=1e-2)
+
+
+def test_a_shuffle_into_part_of_each_place_keeps_its_zeros():
+    def graph(values, lengths, ids):
+        scaled = values * ops.positions(lengths, len(values))[:, None]
+        return ops.put(values.new_zeros(len(values), 2, 32), [ids, torch.zeros_like(ids)], scaled, True)
+
+    values, lengths, _ = ragged(LENGTHS, 32)
+    args = values, lengths, torch.randperm(len(values))
+    actual, sources = run(graph, args, 3)
+    assert "places.cover" not in sources[-1]
+    assert_same(actual, graph(*args))
+
+
+def test_a_bad_place_in_a_shuffle_raises():
+    def graph(values, lengths, ids):
+        return ops.put(torch.zeros_like(values), [ids], values * ops.positions(lengths, len(values))[:, None], True)
+
+    values, lengths, _ = ragged(LENGTHS, 32)
+    ids = torch.randperm(len(values))
+    assert "places.cover" in run(graph, (values, lengths, ids), 3)[1][-1]
+    ids[-7] = 2**40
+    with pytest.raises(IndexError):
+        run(graph, (values, lengths, ids), 3)
