@@ -61,7 +61,8 @@ def first_call_seconds(rows: int) -> float:
 
 
 def libraries(cache: str) -> set[tuple[Path, int]]:
-    return {(path, path.stat().st_mtime_ns) for path in Path(cache).rglob("*.so")}
+    """A library that is built again is a new file. Its time tells nothing, since each use renews that."""
+    return {(path, path.stat().st_ino) for path in Path(cache).rglob("*.so")}
 
 
 def cold_start(seconds: float) -> Iterator[Cost]:
