@@ -130,7 +130,7 @@ class Emitter(TorchDispatchMode):
         written = overwritten_by(passed)
         if mode_of(place) == mode_of(self.editor.place) and not (written and any(written & storages(n) for n in read)):
             return False
-        self._results = {**read}
+        self._results = dict(read.items())
         return True
 
     def call_with_size(self, op: Any, args: Sequence[Any], size: Any, names_it: bool) -> Tensor:
