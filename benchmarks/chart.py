@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy
 from contest import EAGER, OURS, Result
 from matplotlib.figure import Figure
 
@@ -18,7 +19,8 @@ def draw(results: dict[str, Result], machine: str, path: Path) -> None:
         for place, (role, name) in enumerate({EAGER: EAGER, PEER: peer, OURS: OURS}.items()):
             if name in times:
                 bar = axes.barh(row + 0.27 * (place - 1), times[name], 0.25, color=COLOURS[role], label=role)
-                axes.bar_label(bar, [f"{times[name]:.3g}" + f"  {name}" * (role == PEER)], padding=3, fontsize=8)
+                figures = numpy.format_float_positional(times[name], 3, fractional=False, trim="-")
+                axes.bar_label(bar, [figures + f"  {name}" * (role == PEER)], padding=3, fontsize=8)
     axes.set(xscale="log", xlabel="milliseconds a call (log scale; shorter is faster)")
     axes.set_xlim(right=axes.get_xlim()[1] * 4)  # room for the labels
     axes.set_yticks(range(len(results)), list(results))
