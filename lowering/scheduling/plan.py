@@ -2,13 +2,14 @@
 
 import collections
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-from jagfuse.lowering.program import ZERO, Buffer, Expr, Output, Program, Store, const, run_of, usual_product, walk
+from jagfuse.lowering.program import ONE, ZERO, Buffer, Expr, Output, Program, Store, const, run_of, usual_product, walk
 
 MAX_STACK_ELEMENTS = 1024
 # A row with this many elements takes some tens of microseconds, which pays for its threads' meetings.
@@ -69,8 +70,17 @@ class Plan:
     def _could_cover(self, store: Store) -> bool:
         """Whether what `store` adds to zeros may turn out to be all of its buffer."""
         zeros = [Output(store.buffer, const(0, dtype)) for dtype in (torch.int64, torch.float64)]
-        whole = all(place is ZERO or place.op == "lane" for place in store.index[1:])
-        return store.mode == "add" and whole and any(output in zeros for output in self._program.outputs)
+        adds_to_zeros = store.mode == "add" and any(output in zeros for output in self._program.outputs)
+        return adds_to_zeros and _fills_its_places(store)
+
+
+def _fills_its_places(store: Store) -> bool:
+    """Whether `store` writes each element of the places that it chooses, and just once. A diagonal does not."""
+    first, *others = store.index
+    spans = [ONE if place is ZERO else place.extent if place.op == "lane" else None for place in others]
+    own = [axis for axis in store.axes if axis not in first.axes]
+    is_once = Counter(place for place in others if place is not ZERO) == Counter(own)
+    return is_once and spans == list(store.buffer.shape[1:])
 
 
 def _is_small_sum(store: Store) -> bool:

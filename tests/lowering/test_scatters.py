@@ -98,3 +98,26 @@ def test_a_bad_place_in_a_shuffle_raises():
     ids[-7] = 2**40
     with pytest.raises(IndexError):
         run(graph, (values, lengths, ids), 3)
+
+
+PARTS = {
+    "all": (lambda rows: rows, True),
+    "a transpose": (lambda rows: rows.transpose(1, 2), True),
+    "a diagonal": (lambda rows: rows.diagonal(0, 1, 2), False),
+}
+
+
+@pytest.mark.parametrize(("part", "skips_zeros"), PARTS.values(), ids=PARTS)
+def test_runs_that_cover_a_gradient_need_no_zeros_only_if_they_fill_each_item(part, skips_zeros):
+    def loop(items, offsets):
+        return torch.stack([part(items[offsets[i] : offsets[i + 1]]).square().sum(0) for i in range(len(offsets) - 1)])
+
+    def gradient(function):
+        return torch.autograd.grad(function(items, offsets).sum(), items)[0]
+
+    items, _, offsets = ragged((5, 0, 3, 9), 16)
+    items = items.view(-1, 4, 4).requires_grad_()
+    with watch.launches() as kernels:
+        actual = gradient(torch.compile(loop, backend="jagfuse", fullgraph=True))
+    assert any(".cover(" in kernel.source for kernel in kernels) == skips_zeros
+    assert_same(actual, gradient(loop))
