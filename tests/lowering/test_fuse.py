@@ -129,3 +129,12 @@ def test_narrower_hosts_get_vector_code(flags, monkeypatch):
     code = machine_code(kernel)
     assert re.search(r"\smulps" if flags == "-mno-avx" else r"\svmulps.*%ymm", code)
     assert "%zmm" not in code
+
+
+@pytest.mark.parametrize(("width", "lengths"), [(40, {"8"}), (64, set())])
+def test_a_reduction_takes_the_vectors_that_need_the_fewest_steps(width, lengths):
+    args = arguments("cpu", width=width)
+    with watch.launches() as kernels:
+        assert_same(compile_for("cpp", attention)(*args), attention(*args))
+    (kernel,) = kernels
+    assert set(re.findall(r"simdlen\((\d+)\)", kernel.source)) == lengths
