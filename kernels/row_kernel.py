@@ -6,9 +6,8 @@ from typing import Any
 
 from jagfuse.ir.diagnostics import Kernel, Location
 from jagfuse.kernels.descriptions import body_of, described
-from jagfuse.kernels.triton_loader import NO_SPILLS
 
-TRITON_OPTIONS = NO_SPILLS | {"num_warps": 4, "enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
+TRITON_OPTIONS = {"num_stages": 1, "enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
 _TRITON_TYPES = {
     "float16": "fp16",
     "bfloat16": "bf16",
@@ -19,8 +18,8 @@ _TRITON_TYPES = {
 }
 _TRITON_TYPES |= {f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)}
 
-# The grid of a phase: how many long rows can be queued, and how many programs share each.
-QUEUED_ROWS, PARTS = 32, 128
+# The launch of a phase: how many long rows can be queued, how many programs share each, and their warps.
+QUEUED_ROWS, PARTS, PHASE_WARPS = 32, 128, 4
 
 Size = int | str
 """A constant, or the name of a size parameter."""
@@ -41,8 +40,11 @@ class Schedule:
     """One way to run a Triton kernel."""
 
     source: str
+    warps: int
+    registers: int
     rows_per_program: int
-    programs_per_row: int = 1
+    least_parts: int = 0
+    """How many programs at least take turns at the items of the same rows, or 0 if they cannot."""
     phases: list[str] = field(default_factory=list)
     """If there are any, `source` only queues the long rows, and these then share each among many programs."""
     workspace: int = 0
@@ -66,12 +68,11 @@ class RowKernel:
     schedules: list[Schedule] = field(default_factory=list)
     """For Triton: those to choose from. The first is that of `source`."""
     work_per_element: list[int] = field(default_factory=list)
-    """For Triton: about how many elements are read for each one of each input, which tells if tuning can pay."""
+    """For Triton: about how much work there is for each element of each input, which tells if tuning can pay."""
     aligned: list[str] = field(default_factory=list)
     """The strides that were traced as multiples of 16. Triton specialises on that at a launch."""
     members: list[int] = field(default_factory=list)
     """For each input: how many tensors it is a stack of, or 0. All but the first of each follow the last input."""
-    warps: int = 4
     lines: list[list[Any]] = field(default_factory=list)
     """For the report: the file and line of each node that it was made from."""
     on_cuda: str = ""
@@ -80,8 +81,17 @@ class RowKernel:
     def record(self) -> Kernel:
         lines = tuple(Location(*line) for line in self.lines)
         twins = (RowKernel.parse(self.on_cuda).record(),) if self.on_cuda else ()
-        options = tuple((TRITON_OPTIONS | {"num_warps": self.warps}).items()) if self.target == "triton" else ()
+        options = self.launches_of(self.schedules[0])[0].options if self.schedules else ()
         return Kernel(self.name, self.target, self.source, self.signature(), lines, twins, options=options)
+
+    def launches_of(self, schedule: Schedule) -> list[Kernel]:
+        """The schedule's first launch, and then its phases."""
+        signature = (*self.signature(), *[("workspace", "*i64")] * bool(schedule.phases))
+        sources = [(schedule.source, schedule.warps), *((each, PHASE_WARPS) for each in schedule.phases)]
+        return [
+            Kernel(self.name, self.target, source, signature, options=_options(warps, schedule.registers))
+            for source, warps in sources
+        ]
 
     def signature(self) -> tuple[tuple[str, str], ...]:
         """The Triton type of each parameter."""
@@ -101,3 +111,7 @@ class RowKernel:
         fields["results"] = [Result(**each) for each in fields["results"]]
         fields["schedules"] = [Schedule(**each) for each in fields["schedules"]]
         return cls(**fields)
+
+
+def _options(warps: int, registers: int) -> tuple[tuple[str, Any], ...]:
+    return tuple((TRITON_OPTIONS | {"num_warps": warps, "maxnreg": registers}).items())

@@ -1,19 +1,23 @@
 """Runs a row kernel as C++ or Triton, and raises what it reports."""
 
+import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from jagfuse.ir.diagnostics import log
 from jagfuse.ir.errors import CHECKS
-from jagfuse.kernels import cache, on_device, triton_loader
+from jagfuse.kernels import cache, on_device
 from jagfuse.kernels.native import BAD_ARGUMENT, NativeKernel
-from jagfuse.kernels.row_kernel import PARTS, QUEUED_ROWS, RowKernel, Schedule, Size
+from jagfuse.kernels.row_kernel import PARTS, QUEUED_ROWS, Result, RowKernel, Size
 from jagfuse.kernels.tables.operands import upload
+from jagfuse.kernels.triton_loader import CannotCompile
 from jagfuse.kernels.tuning import Tuner
 
 
@@ -29,12 +33,11 @@ class RowLauncher:
         """Starts whatever the first launch would otherwise wait for."""
 
     def allocate(self, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        return [
-            torch.empty(
-                [self._size(size, sizes) for size in each.shape], dtype=getattr(torch, each.dtype), device=self._device
-            )
-            for each in self._kernel.results
-        ]
+        return [self._new(torch.empty, each, sizes) for each in self._kernel.results]
+
+    def _new(self, make: Callable[..., Tensor], result: Result, sizes: Sequence[int], *fill: float) -> Tensor:
+        shape = [self._size(size, sizes) for size in result.shape]
+        return make(shape, *fill, dtype=getattr(torch, result.dtype), device=self._device)
 
     def _size(self, size: Size, sizes: Sequence[int]) -> int:
         return size if isinstance(size, int) else sizes[self._names.index(size)]
@@ -62,27 +65,47 @@ class CppLauncher(RowLauncher):
 class TritonLauncher(RowLauncher):
     def __init__(self, kernel: RowKernel) -> None:
         super().__init__(kernel)
-        self._tuner = Tuner(cache.digest(*(each.source for each in kernel.schedules)), len(kernel.schedules))
+        self._ways = [(each, kernel.launches_of(each)) for each in kernel.schedules]
+        self._tuner = Tuner(cache.digest(repr(kernel.schedules)), len(kernel.schedules))
 
     def __call__(self, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        rows, schedules = self._size(self._kernel.rows, sizes), self._kernel.schedules
-        others, arguments = iter(inputs[len(self._kernel.members) :]), list[Any]()
-        for tensor, unit_dim, count in zip(inputs, self._kernel.unit_dims, self._kernel.members, strict=False):
-            members = [tensor, *itertools.islice(others, max(count - 1, 0))]
-            arguments += self._as_stack(members, unit_dim) if count else _with_strides(tensor, unit_dim)
-        status = [on_device.new_status(self._device)] if self._kernel.failures else []
-        work = max(map(operator.mul, map(Tensor.numel, inputs), self._kernel.work_per_element), default=0)
+        kernel, device = self._kernel, self._device
+        others, arguments = iter(inputs[len(kernel.members) :]), list[Any](sizes)
+        for tensor, unit_dim, count in zip(inputs, kernel.unit_dims, kernel.members, strict=False):
+            if count:
+                arguments += self._as_stack([tensor, *itertools.islice(others, count - 1)], unit_dim)
+            else:
+                arguments += _with_strides(tensor, unit_dim)
+        words = [*([on_device.status(device)] if kernel.failures else ()), self._tuner.flag(device)]
+        rows = self._size(kernel.rows, sizes)
 
         def run(way: int) -> list[Tensor]:
-            outputs = self._start_results(inputs, sizes)
-            self._launch(schedules[way], rows, [*sizes, *arguments, *outputs, *status, self._tuner.flag(self._device)])
-            return outputs
+            while True:
+                outputs = [self._start(each, inputs, sizes) for each in kernel.results]
+                try:
+                    self._launch(way, rows, [*arguments, *outputs, *words])
+                    return outputs
+                except CannotCompile as error:
+                    self._give_up(way, error)
 
-        with triton_loader.on_device(self._device):
-            outputs = run(self._tuner.choose(self._device, rows, work, run))
-        if status and (code := on_device.status_of(status[0])):
+        work = max(map(operator.mul, map(Tensor.numel, inputs), kernel.work_per_element), default=0)
+        outputs = run(self._tuner.choose(device, rows, work, run))
+        if kernel.failures and (code := on_device.await_status(device)):
             self._raise(code)
         return outputs
+
+    def _give_up(self, way: int, error: CannotCompile) -> None:
+        """Another schedule takes the place of one that does not compile, or needs more shared memory than there is.
+
+        The last resort is a single warp, which leaves Triton few choices of layout to get wrong.
+        """
+        failed = self._ways[way][0]
+        if not (others := [each for each in self._ways if each[0].source != failed.source]):
+            if failed == (simplest := replace(self._kernel.schedules[0], warps=1)):
+                raise error
+            others = [(simplest, self._kernel.launches_of(simplest))]
+        log.info("%s", str(error))
+        self._ways = [each if each in others else others[0] for each in self._ways]
 
     def _as_stack(self, members: list[Tensor], unit_dim: int | None) -> list[Any]:
         first = members[0]
@@ -94,27 +117,36 @@ class TritonLauncher(RowLauncher):
         strides = (stride for dim, stride in enumerate(first.stride(), 1) if dim != unit_dim)
         return [first, upload(offsets, first.device), *strides]
 
-    def _start_results(self, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        outputs = self.allocate(inputs, sizes)
-        for output, result in zip(outputs, self._kernel.results, strict=True):
-            if result.fill is not None:
-                output.fill_(result.fill)
-            elif result.copy is not None:
-                output.copy_(inputs[result.copy])
-        return outputs
+    def _start(self, result: Result, inputs: list[Tensor], sizes: Sequence[int]) -> Tensor:
+        if result.fill is not None:
+            return self._new(torch.full, result, sizes, result.fill)
+        output = self._new(torch.empty, result, sizes)
+        return output if result.copy is None else output.copy_(inputs[result.copy])
 
-    def _launch(self, schedule: Schedule, rows: int, arguments: list[Any]) -> None:
-        if schedule.phases:
+    def _launch(self, way: int, rows: int, arguments: list[Any]) -> None:
+        schedule, (first, *phases) = self._ways[way]
+        if phases:
             arguments.append(workspace := torch.empty(schedule.workspace, dtype=torch.int64, device=self._device))
             workspace[:1].zero_()
-        grid = -(-rows // schedule.rows_per_program), schedule.programs_per_row
-        on_device.launch(self.record, grid, arguments, schedule.source)
-        for source in schedule.phases:
-            on_device.launch(self.record, (QUEUED_ROWS, PARTS), arguments, source)
+        programs = -(-rows // schedule.rows_per_program)
+        parts = max(schedule.least_parts, _programs_to_fill(self._device) // max(programs, 1))
+        on_device.launch(self.record, self._device, (programs, parts if schedule.least_parts else 1), arguments, first)
+        for phase in phases:
+            on_device.launch(self.record, self._device, (QUEUED_ROWS, PARTS), arguments, phase)
 
 
-def _with_strides(tensor: Tensor, unit_dim: int | None) -> list[Any]:
+@functools.cache
+def _programs_to_fill(device: torch.device) -> int:
+    """With fewer, a GPU would be partly idle. The interpreter is given a few, so that it shares rows too."""
+    return 16 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
+def _with_strides(tensor: Tensor, unit_dim: int | None) -> tuple[Any, ...]:
     """`tensor`, and its strides but for that which the kernel takes to be 1."""
-    if unit_dim is not None and tensor.stride(unit_dim) != 1:  # Inductor chose another layout than was traced.
+    strides = tensor.stride()
+    if unit_dim is None:
+        return tensor, *strides
+    if strides[unit_dim] != 1:  # Inductor chose another layout than was traced.
         tensor = tensor.movedim(unit_dim, -1).contiguous().movedim(-1, unit_dim)
-    return [tensor, *(stride for dim, stride in enumerate(tensor.stride()) if dim != unit_dim)]
+        strides = tensor.stride()
+    return tensor, *strides[:unit_dim], *strides[unit_dim + 1 :]

@@ -1,6 +1,5 @@
 """Turns Triton source into a kernel that can be launched, interpreted, or compiled for a named GPU."""
 
-import contextlib
 import functools
 import os
 import pickle
@@ -10,7 +9,7 @@ import sys
 import tempfile
 import threading
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,26 +17,56 @@ from typing import Any
 import numpy
 import torch
 
+from jagfuse.ir.diagnostics import Kernel
 from jagfuse.kernels import cache
 
 # Given no limit, the assembler spills a few registers to fit one more program on a multiprocessor.
 NO_SPILLS: dict[str, Any] = {"maxnreg": 255}
 
 _worker_lock = threading.Lock()
+_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def launch(source: str, name: str, grid: tuple[int, ...], arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
-    """Runs the `@triton.jit` function `name` that `source` defines."""
-    getattr(_module(source, interpreting()), name)[grid](*arguments, **options)
+class CannotCompile(RuntimeError):
+    """Triton cannot compile a kernel, or this GPU cannot hold it."""
 
 
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current device's current stream. Its interpreter must not warn of NaN."""
-    return torch.cuda.device(device) if device.type == "cuda" else numpy.errstate(all="ignore")
+def launch(kernel: Kernel, device: torch.device, grid: tuple[int, int], arguments: Sequence[Any]) -> None:
+    """Runs `kernel` on integers and tensors, which must have the types in its signature.
+
+    Triton's own dispatch takes longer than many kernels do, so it is only asked about arguments of a new kind.
+    """
+    if device.type != "cuda" or interpreting():
+        with numpy.errstate(all="ignore"):
+            return _function(kernel, interpreted=True)[grid](*arguments, **dict(kernel.options))
+    if device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, torch.device("cuda", torch.cuda.current_device()), grid, arguments)
+    words = [each if isinstance(each, int) else each.data_ptr() for each in arguments]
+    # All that Triton specialises on.
+    key = kernel, device.index, *[word == 1 or (not word % 16, -(2**31) <= word < 2**31) for word in words]
+    if (compiled := _compiled.get(key)) is None:
+        compiled = _compiled[key] = _compile(kernel, arguments)
+    return compiled[*grid, 1](*words)
+
+
+def _compile(kernel: Kernel, arguments: Sequence[Any]) -> Any:
+    from triton import TritonError
+
+    try:
+        compiled = _function(kernel, interpreted=False).warmup(*arguments, grid=(1,), **dict(kernel.options))
+        compiled[1, 1, 1]  # Loads it, which shows whether it fits.
+    except (TritonError, RuntimeError) as error:
+        raise CannotCompile(f"Triton could not compile {kernel.name} for this GPU: {error}") from error
+    return compiled
+
+
+def _function(kernel: Kernel, interpreted: bool) -> Any:
+    return getattr(_module(kernel.source, interpreted), kernel.name)
 
 
 @dataclass(frozen=True)
@@ -79,7 +108,7 @@ def compile_launch(
             _worker.cache_clear()
             answer = "the compiler stopped"
     if isinstance(answer, str):
-        raise RuntimeError(f"Triton could not compile {name} for sm_{capability}: {answer}")
+        raise CannotCompile(f"Triton could not compile {name} for sm_{capability}: {answer}")
     return Compiled(name, answer)
 
 
@@ -98,8 +127,16 @@ def _module(source: str, interpreted: bool) -> Any:
         _mend_interpreter()
     path = _path(source)
     module = types.ModuleType(path.stem)
+    vars(module).update({"range": _range} if interpreted else {})
     exec(compile(source, path, "exec"), module.__dict__)
     return module
+
+
+def _range(start: Any, stop: Any, step: Any) -> Iterator[Any]:
+    """In the interpreter, Python's own `range` cannot take Triton's scalars, and would not give them."""
+    while start < stop:
+        yield start
+        start = start + step
 
 
 @functools.cache

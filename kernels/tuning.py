@@ -16,10 +16,13 @@ import torch
 from torch import Tensor
 
 from jagfuse.kernels import cache
+from jagfuse.kernels.on_device import HostWord
 
-# With fewer elements than this, the launch takes longer than any schedule does.
+# With fewer elements than this, the launch takes longer than any schedule does, unless they lie in a few long rows.
 TUNED_ELEMENTS = 2**22
-# One program takes 64 steps over a row this large. Not yet tuned on a GPU.
+# A narrower item takes about as long as one of this many elements.
+NARROWEST = 32
+# A program takes some tens of microseconds over a row this large.
 LONG_ROW_ELEMENTS = 2**16
 # How many calls after a long row are taken to have one.
 SKEWED_CALLS = 8
@@ -47,11 +50,12 @@ class Tuner:
 
     def flag(self, device: torch.device) -> Tensor:
         """The word that each launch is given, to set if it meets a long row."""
-        return _flag(self._identity, device.type == "cuda")
+        return _flag(self._identity, device.type).tensor
 
     def choose(self, device: torch.device, rows: int, elements: int, trial: Trial) -> int:
         """`trial(k)` runs the way numbered `k`, on outputs of its own. Timing waits for the device."""
-        if self._count == 1 or elements < TUNED_ELEMENTS or torch.are_deterministic_algorithms_enabled():
+        is_small = elements < min(TUNED_ELEMENTS, max(rows, 1) * LONG_ROW_ELEMENTS)
+        if self._count == 1 or is_small or torch.are_deterministic_algorithms_enabled():
             return 0
         call = next(self._calls)
         if self._take_flag(device):
@@ -65,9 +69,7 @@ class Tuner:
         return self._chosen.get(expected._replace(has_long_row=not expected.has_long_row), 0)
 
     def _take_flag(self, device: torch.device) -> bool:
-        word = self.flag(device).numpy()
-        was_set, word[0] = bool(word[0]), 0
-        return was_set
+        return bool(_flag(self._identity, device.type).exchange(0))
 
     def _path(self, device: torch.device, batch: _BatchClass) -> Path:
         return cache.folder() / f"{cache.digest(self._identity, f'{model_of(device)} {batch}')}.choice"
@@ -89,7 +91,7 @@ class Tuner:
         wait_for(device)
         batch = expected._replace(has_long_row=self._take_flag(device))
         if batch not in self._chosen and not self._recall(device, batch):
-            times = [milliseconds(functools.partial(trial, way)) for way in range(self._count)]
+            times = [milliseconds(device, functools.partial(trial, way)) for way in range(self._count)]
             self._chosen[batch] = _fastest(times)
             with contextlib.suppress(OSError), cache.atomically(self._path(device, batch)) as scratch:
                 scratch.write_text(str(self._chosen[batch]))
@@ -97,9 +99,9 @@ class Tuner:
 
 
 @functools.cache
-def _flag(identity: str, is_for_gpu: bool) -> Tensor:
-    """A GPU can write pinned memory. It is never freed, since a launch may still be running."""
-    return torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=is_for_gpu)
+def _flag(identity: str, device_type: str) -> HostWord:
+    """It is never freed, since a launch may still be running."""
+    return HostWord(torch.device(device_type))
 
 
 def _fastest(times: Sequence[float]) -> int:
@@ -118,8 +120,9 @@ def wait_for(device: torch.device) -> None:
     torch.get_device_module(device).synchronize(device)
 
 
-def milliseconds(run: Callable[[], object]) -> float:
-    """On the current device and stream, from cold caches. The first run, which compiles, does not count."""
+def milliseconds(device: torch.device, run: Callable[[], object]) -> float:
+    """On the device's current stream, from cold caches. The first run, which compiles, does not count."""
     from triton.testing import do_bench
 
-    return do_bench(run, warmup=_WARM_UP_MILLISECONDS, rep=_TIMED_MILLISECONDS, return_mode="median")
+    with torch.cuda.device(device):
+        return do_bench(run, warmup=_WARM_UP_MILLISECONDS, rep=_TIMED_MILLISECONDS, return_mode="median")

@@ -90,13 +90,12 @@ OPERATIONS = {
     "owns": "place",
     "merge": "partial count; the combining operation",
     # On a GPU.
+    "parts": "",  # The steps of the inner parallel loop, which the launch chooses.
     "tile": "; a count, the dimension that counts, and the rank",
     "zeros": "; a shape",
     "broadcast": "x; a shape",
     "fold": "x; the combining operation, and a dimension",
     "running": "x; the combining operation, and a dimension",
-    "running_within": "rows x; as for `running`",  # It starts again wherever `rows` changes.
-    "gather": "x places",  # Along the first dimension.
     "largest": "x",
     "reshape": "x; a shape",
     "trans": "matrix",

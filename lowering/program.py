@@ -107,7 +107,8 @@ def cast(value: Expr, dtype: torch.dtype) -> Expr:
 
 def rounded(value: Expr, dtype: torch.dtype) -> Expr:
     value = cast(value, dtype)
-    return value if dtype == value.dtype else make("round", value, dtype=value.dtype, attr=dtype)
+    is_exact = dtype == value.dtype or (value.op == "round" and value.attr == dtype)
+    return value if is_exact else make("round", value, dtype=value.dtype, attr=dtype)
 
 
 def add(left: Expr, right: Expr) -> Expr:
@@ -269,16 +270,26 @@ class Program:
         extents = ([axis.extent for axis in expr.axes - item.axes] for expr in self.exprs if item in expr.axes)
         return max(map(usual_product, extents))
 
-    def work_per_element(self) -> list[int]:
+    def work_per_element(self, narrowest: int) -> list[int]:
         """For each input, about how many elements a launch reads for each of its own.
 
-        A table counts for nothing, and each id that is looked up in it counts for one of its rows.
+        A table counts for nothing, and each id that is looked up in it counts for one of its rows. An item counts for
+        each of its pairs, and for at least `narrowest` elements.
         """
         work = dict.fromkeys(self.inputs, 0)
         for load in (expr for expr in self.exprs if expr.op == "load"):
             looked_up = [place.op == "check" and any(_loads(place.args[:1])) for place in load.args]
             width = usual_product(size for size, skip in zip(load.attr.shape, looked_up, strict=True) if not skip)
-            work[load.attr] = max(work[load.attr], not any(looked_up))
+            is_paired = any(axis.partner for axis in load.axes)
+            is_item = any(axis.op == "item" for axis in load.axes)
+            own = (
+                _USUAL_EXTENT
+                if is_paired
+                else max(narrowest // usual_product(load.attr.shape[1:]), 1)
+                if is_item
+                else 1
+            )
+            work[load.attr] = max(work[load.attr], 0 if any(looked_up) else own)
             for ids in _loads(itertools.compress(load.args, looked_up)):
                 work[ids] = max(work[ids], width) if work[ids] else 0
         return list(map(int, work.values()))

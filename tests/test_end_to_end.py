@@ -47,7 +47,8 @@ def test_case_runs_on_generated_kernels(name, target, device):
     with watch.launches() as kernels, records.compilations() as journals:
         actual = observe(on_plain_tensors(compiled), (plain, offsets), grad)
     assert_same(actual, observe(on_plain_tensors(function), (plain, offsets), grad))
-    assert {kernel.target for kernel in kernels} == {target}
+    on_host = {"cpp"} if device == "cuda" else set()  # It checks lengths that are Python numbers.
+    assert {kernel.target for kernel in kernels} - on_host == {target}
     assert any(journal.rewrites for journal in journals)
     assert_compiles_for_gpus(kernels)
 

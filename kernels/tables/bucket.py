@@ -26,11 +26,11 @@ from jagfuse.kernels.native import NativeKernel
 from jagfuse.kernels.tables.faults import find_fault
 from jagfuse.kernels.tables.layout import Batch, Layout
 from jagfuse.kernels.tables.on_aten import Items
-from jagfuse.kernels.tables.on_triton import USUAL
-from jagfuse.kernels.tables.operands import address, upload
-from jagfuse.kernels.tables.records import FORMATS, Place
+from jagfuse.kernels.tables.on_triton import OVER_IDS
+from jagfuse.kernels.tables.operands import address, upload, upload_records
+from jagfuse.kernels.tables.records import FORMATS, Format, Place
 from jagfuse.kernels.tables.shards import block_rows
-from jagfuse.kernels.tables.sources import cpp_source, triton_kernel, triton_source
+from jagfuse.kernels.tables.sources import cpp_source, shared_fields, triton_kernel, triton_source
 
 
 class Census(NamedTuple):
@@ -68,9 +68,9 @@ class Bucketer:
             spans.cumsum() - spans + 1,
         )
         counts = torch.zeros(self.ranks, int(spans.sum()), dtype=torch.int64, device=device)
-        status = self._sweep(batch, places, counts, counts.new_empty(0), counts.new_empty(0))
+        is_sound = self._sweep(batch, places, counts, counts.new_empty(0), counts.new_empty(0))
         sizes = 2 * len(spans) + counts.shape[1] + counts.sum(1) * (1 + self.has_extras)
-        return Census(batch, places, counts, sizes if status is None else sizes.masked_fill(status != 0, -1))
+        return Census(batch, places, counts, sizes if is_sound is None else sizes.masked_fill(is_sound == 0, -1))
 
     def write(self, census: Census, listed: list[int]) -> Messages:
         """`listed` is `census.sizes`, which the caller has read and found sound."""
@@ -115,8 +115,9 @@ class Bucketer:
 
     @functools.cached_property
     def triton_kernel(self) -> Kernel:
-        source = triton_source("bucket", {FORMATS[self.layout.real]}, LANES=USUAL.lanes, SPLIT=1)
-        return triton_kernel(source, "bucket_ids", self.plan.table_names)
+        settings = {"LANES": OVER_IDS.lanes, "SPLIT": 1} | shared_fields(self.layout.features)
+        source = triton_source("bucket", {FORMATS[self.layout.real], Format.int32}, **settings)
+        return triton_kernel(source, "bucket_ids", OVER_IDS.warps, self.plan.table_names)
 
     def _on_cpp(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> None:
         records = *map(address, (self.layout.features, batch.operands, places)), len(places)
@@ -125,12 +126,12 @@ class Bucketer:
             raise find_fault(self.plan, batch.tensors)
 
     def _on_triton(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> Tensor:
-        """The other targets raise for bad input. That would take a wait here, so this returns a status."""
-        records = [upload(record, cells.device) for record in (self.layout.features, batch.operands, places)]
-        status, blocks = on_device.new_status(cells.device), -(-int(batch.bags.max()) // USUAL.lanes)
+        """The other targets raise for bad input. That would take a wait here, so this returns a word that is then 0."""
+        records = upload_records([self.layout.features, batch.operands, places], device := cells.device)
+        is_sound, blocks = cells.new_ones(1, dtype=torch.int32), -(-int(batch.bags.max()) // OVER_IDS.lanes)
         outputs = cells, cells.shape[1], self.ranks, words, gaps, len(words)
-        on_device.launch(self.triton_kernel, (len(places) * blocks,), [*records, status, blocks, *outputs])
-        return status
+        on_device.launch(self.triton_kernel, device, (len(places) * blocks, 1), [*records, is_sound, blocks, *outputs])
+        return is_sound
 
     def _on_aten(self, batch: Batch, places: np.ndarray, cells: Tensor, words: Tensor, gaps: Tensor) -> None:
         for call, first in zip(self.plan.calls(batch.tensors), places[:, Place.items].tolist(), strict=True):

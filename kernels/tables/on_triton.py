@@ -10,14 +10,14 @@ from torch import Tensor
 
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.ir.tables import Plan
-from jagfuse.kernels import cache, on_device, triton_loader
+from jagfuse.kernels import cache, on_device
 from jagfuse.kernels.memory import empty
 from jagfuse.kernels.tables.launcher import KernelLauncher
 from jagfuse.kernels.tables.layout import Batch
-from jagfuse.kernels.tables.operands import upload
-from jagfuse.kernels.tables.records import Feature, Operand, Place, Sink
-from jagfuse.kernels.tables.sources import alignment_of, triton_kernel, triton_source
-from jagfuse.kernels.tuning import LONG_ROW_ELEMENTS, Tuner
+from jagfuse.kernels.tables.operands import upload, upload_records
+from jagfuse.kernels.tables.records import Feature, Format, Operand, Place, Sink
+from jagfuse.kernels.tables.sources import alignment_of, shared_fields, triton_kernel, triton_source
+from jagfuse.kernels.tuning import LONG_ROW_ELEMENTS, NARROWEST, Tuner
 
 
 class Schedule(NamedTuple):
@@ -25,15 +25,21 @@ class Schedule(NamedTuple):
     """How many rows a program reads at once."""
     split: int
     """How many of those belong to one bag."""
-    is_even: bool = False
-    """Whether the lanes take the items of all the program's bags in turn, so that none waits for a long bag."""
+    warps: int
 
 
-# Not yet tuned on a GPU: 16 rows of up to 64 columns give each of a program's 128 threads 8 sums.
-SCHEDULES = USUAL, *_ = Schedule(16, 1), Schedule(32, 1), Schedule(16, 1, True), Schedule(16, 4), Schedule(32, 32)
+def schedules_for(tile: int) -> list[Schedule]:
+    """The usual one first, then those for short, long and very long bags. A warp reads 256 elements at once."""
+    lanes = min(256 // tile, 16)
+    return [Schedule(lanes, 2, 1), Schedule(lanes, 1, 1), Schedule(8, 8, 1), Schedule(32, 32, 4)]
+
+
+OVER_IDS = Schedule(8, 1, 1)
+"""For the kernels that read no rows."""
 WIDEST_TILE = 64
 CHUNK = 128
 
+_BAD_INPUT = "jagfuse: a table got a bad id or offset; options={'check': True} names it"
 _ROW_BITS = 44
 _NO_KEY = 1 << 62
 _MODULES = {
@@ -51,14 +57,14 @@ def tile_for(width: int) -> int:
 class TritonLauncher(KernelLauncher):
     def __init__(self, plan: Plan, check: bool) -> None:
         super().__init__(plan)
-        self._check, self._features = check, dict[torch.device, Tensor]()
+        self._check = check
         widest = max(table.width for table in plan.tables)
         self._tile = tile_for(widest)
         self._tiles = -(-widest // self._tile)
         self.kernel = functools.cache(self._kernel)
-        self._schedules = [
-            each for each in SCHEDULES if (each.split == 1 and not each.is_even) or not self.layout.takes_max
-        ]
+        self._schedules = [each for each in schedules_for(self._tile) if each.split == 1 or not self.layout.takes_max]
+        self._usual = dict.fromkeys(["factor_gradients", "sum_shares"], schedules_for(self._tile)[1])
+        self._usual |= {"lookup_tables": self._schedules[0], "list_shares": OVER_IDS}
         identity = cache.digest(self.kernel("lookup_tables").source, repr(self._schedules))
         self._tuner = Tuner(identity, len(self._schedules))
         # A thread reads four 8-bit values at once, and 4-bit rows need no alignment.
@@ -67,15 +73,17 @@ class TritonLauncher(KernelLauncher):
         dtypes = [table.dtype for table in plan.tables] + [result.dtype for result in plan.results]
         self.best_alignment = alignment_of(self.layout.widths * min(4, *(dtype.itemsize for dtype in dtypes)))
 
-    def _kernel(self, name: str, alignment: int = 0, schedule: Schedule = USUAL) -> Kernel:
+    def _kernel(
+        self, name: str, alignment: int = 0, schedule: Schedule | None = None, has_int32: bool = True
+    ) -> Kernel:
+        schedule = schedule or self._usual[name]
         formats = set(self.layout.features[:, [Feature.format, Feature.result_format]].flatten().tolist())
-        settings = {"LANES": schedule.lanes, "SPLIT": schedule.split, "TILE": self._tile, "TILES": self._tiles}
-        settings |= {"IS_EVEN": schedule.is_even, "LANES_BITS": schedule.lanes.bit_length() - 1}
+        formats |= {Format.int32} if has_int32 else set()
+        settings = shared_fields(self.layout.features) | {"LONG_ROW_ELEMENTS": LONG_ROW_ELEMENTS}
+        settings |= {"LANES": schedule.lanes, "SPLIT": schedule.split, "TILE": self._tile, "TILES": self._tiles}
         settings |= {"TAKES_MAX": self.layout.takes_max, "CHUNK": CHUNK, "ROW_BITS": _ROW_BITS, "NO_KEY": _NO_KEY}
-        source = triton_source(
-            _MODULES[name], formats, **settings, ALIGNMENT=alignment, LONG_ROW_ELEMENTS=LONG_ROW_ELEMENTS
-        )
-        return triton_kernel(source, name, self.plan.table_names)
+        source = triton_source(_MODULES[name], formats, **settings, ALIGNMENT=alignment)
+        return triton_kernel(source, name, schedule.warps, self.plan.table_names)
 
     def _alignment(self, batch: Batch, places: np.ndarray) -> int:
         tables = batch.operands[: len(self.plan.tables)]
@@ -83,17 +91,16 @@ class TritonLauncher(KernelLauncher):
         return self.best_alignment and alignment_of(*rows, places[:, [Place.address, Place.stride]])
 
     def _over_bags(
-        self, kernel: Kernel, tiles: int, batch: Batch, places: np.ndarray, *more: Tensor, way: Schedule = USUAL
+        self, name: str, alignment: int, batch: Batch, places: np.ndarray, *more: Tensor, way: Schedule | None = None
     ) -> None:
-        device, blocks = batch.tensors[0].device, -(-int(batch.bags.max()) * way.split // way.lanes)
-        if device not in self._features:
-            self._features[device] = upload(self.layout.features, device)
-        records = self._features[device], upload(batch.operands, device), upload(places, device)
-        status = on_device.new_status(device)
-        on_device.launch(kernel, (len(places) * blocks * tiles,), [*records, status, blocks, *more])
-        if on_device.status_of(
-            status, self._check, "jagfuse: a table got a bad id or offset; options={'check': True} names it"
-        ):
+        device, way = batch.tensors[0].device, way or self._usual[name]
+        blocks = -(-int(batch.bags.max()) * way.split // way.lanes)
+        programs = len(places) * blocks * (self._tiles if name == "lookup_tables" else 1)
+        records = upload_records([self.layout.features, batch.operands, places], device)
+        word = on_device.soundness(device, waits=self._check)
+        kernel = self.kernel(name, alignment, way, bool((batch.operands[:, Operand.dtype] == Format.int32).any()))
+        on_device.launch(kernel, device, (programs, 1), [*records, word, blocks, *more])
+        if not on_device.proved_sound(word, device, _BAD_INPUT):
             self._raise_fault(batch)
 
     def pool(self, operands: Sequence[Tensor], find_winners: bool) -> tuple[list[Tensor], Tensor | None]:
@@ -110,18 +117,16 @@ class TritonLauncher(KernelLauncher):
 
     def _pool(self, batch: Batch, places: np.ndarray) -> None:
         device, alignment = batch.tensors[0].device, self._alignment(batch, places)
+        flag = self._tuner.flag(device)
 
         def run(number: int) -> None:
-            way = self._schedules[number]
-            kernel = self.kernel("lookup_tables", alignment, way)
-            self._over_bags(kernel, self._tiles, batch, places, self._tuner.flag(device), way=way)
+            self._over_bags("lookup_tables", alignment, batch, places, flag, way=self._schedules[number])
 
-        elements = int(self.layout.id_counts(batch) @ self.layout.widths)
-        with triton_loader.on_device(device):
-            run(self._tuner.choose(device, int(batch.bags.sum()), elements, run))
+        elements = int(self.layout.id_counts(batch) @ self.layout.widths.clip(min=NARROWEST))
+        run(self._tuner.choose(device, int(batch.bags.sum()), elements, run))
 
     def _dot_rows(self, batch: Batch, places: np.ndarray) -> None:
-        self._over_bags(self.kernel("factor_gradients", self._alignment(batch, places)), 1, batch, places)
+        self._over_bags("factor_gradients", self._alignment(batch, places), batch, places)
 
     def _sum_rows(self, batch: Batch, places: np.ndarray, sinks: np.ndarray) -> None:
         device, real = batch.tensors[0].device, self.layout.real
@@ -134,17 +139,19 @@ class TritonLauncher(KernelLauncher):
         shares, scales = keys.new_empty(count, 5), keys.new_empty(count, dtype=real)
         written = places[:, [Place.address, Place.stride]], sinks[:, Sink.address]
         alignment = self.best_alignment and alignment_of(*written)
-        self._over_bags(self.kernel("list_shares", alignment), 1, batch, places, keys, shares, scales)
+        self._over_bags("list_shares", alignment, batch, places, keys, shares, scales)
 
         keys, order = keys.sort(stable=True)
-        # runs[k] counts the runs that start before place k.
-        runs = torch.nn.functional.pad((keys.diff(prepend=keys.new_full((1,), -1)) != 0).cumsum(0), (1, 0))
-        first_runs = runs[torch.searchsorted(keys, torch.arange(len(sinks) + 1, device=device) << _ROW_BITS)]
-        chunks = -(-count // CHUNK)
+        lanes, chunks = self._usual["sum_shares"].lanes, -(-count // CHUNK)
+        most_runs = min(count, int(batch.operands[: len(sinks), Operand.size].sum()) + 1)
+        starts_a_run = keys.diff(prepend=keys.new_full((1,), -1)) != 0
+        runs = starts_a_run.nonzero_static(size=most_runs + lanes, fill_value=count)[:, 0]
+        first_keys = torch.searchsorted(keys, torch.arange(len(sinks) + 1, device=device) << _ROW_BITS)
+        first_runs = torch.searchsorted(runs, first_keys)
         carries = keys.new_empty((chunks, self._tiles * self._tile), dtype=real)
         arguments = keys, order, shares, scales, runs, first_runs, upload(sinks, device), carries, count
-        for lanes, carrying in ((chunks, 1), (count, 0)):
-            programs = -(-lanes // USUAL.lanes) * self._tiles
-            on_device.launch(self.kernel("sum_shares", alignment), (programs,), [*arguments, carrying])
+        for pieces, carrying in ((chunks, 1), (most_runs, 0)):
+            programs = -(-pieces // lanes) * self._tiles
+            on_device.launch(self.kernel("sum_shares", alignment), device, (programs, 1), [*arguments, carrying])
         if sinks[:, Sink.rows].any():  # The size of a sparse gradient depends on the data.
             sinks[:, Sink.count] = first_runs.diff().cpu().numpy()

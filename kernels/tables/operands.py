@@ -65,10 +65,16 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array)
     if device.type == "cpu":
         return tensor
-    tensor = tensor.pin_memory()
+    staged = torch.empty_like(tensor, pin_memory=True)
+    staged.numpy()[...] = array  # `copy_` would wake torch's threads for a few hundred tables.
     if torch.cuda.is_current_stream_capturing():
-        _read_by_cuda_graphs.append(tensor)
-    return tensor.to(device, non_blocking=True)
+        _read_by_cuda_graphs.append(staged)
+    return staged.to(device, non_blocking=True)
+
+
+def upload_records(arrays: Sequence[np.ndarray], device: torch.device) -> Sequence[Tensor]:
+    """Arrays of int64, each flat, in one copy."""
+    return upload(np.concatenate(arrays, axis=None), device).split_with_sizes([each.size for each in arrays])
 
 
 @functools.cache

@@ -9,15 +9,16 @@ import numpy as np
 
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.kernels import triton_loader
-from jagfuse.kernels.tables.records import CHOICES, RECORDS, Format
+from jagfuse.kernels.tables.records import CHOICES, RECORDS, Feature, Format
 
+_VARIES = -2
 _FOLDER = Path(__file__).parent
 _CPP_INCLUDE = re.compile(r'^#include "(.+)"\n', re.MULTILINE)
 _TRITON_IMPORT = re.compile(r"^from jagfuse\.kernels\.tables\.triton\.(\w+) import (?:\([^)]*\)|.*)\n", re.MULTILINE)
 
 # Left unsaid, fusion depends on the version of Triton, and 3.9 warns of that.
 _TRITON_OPTIONS = triton_loader.NO_SPILLS | {"enable_fp_fusion": True}
-_TRITON_TYPES = {"status": "*i32", "saw_long_row": "*i32", "settings": "*fp64"}
+_TRITON_TYPES = {"is_sound": "*i32", "saw_long_row": "*i32", "settings": "*fp64"}
 _TRITON_TYPES |= dict.fromkeys(["blocks", "count", "carrying", "cell_count", "ranks", "word_count"], "i32")
 
 
@@ -42,6 +43,13 @@ def triton_source(module: str, formats: Collection[int], **settings: object) -> 
     return "\n".join([_inlined(_TRITON_IMPORT, "triton/{}.py", module, set()), *lines, ""])
 
 
+def shared_fields(features: np.ndarray) -> dict[str, object]:
+    """The settings that tell a Triton kernel which fields all `features` have in common."""
+    is_shared = (features == features[0]).all(0)
+    is_shared[[Feature.table, Feature.ids, Feature.offsets, Feature.factors]] = False
+    return {"SHARED": tuple(np.where(is_shared, features[0], _VARIES).tolist()), "VARIES": _VARIES}
+
+
 def _inlined(reference: re.Pattern[str], path: str, name: str, included: set[str]) -> str:
     if name in included:
         return ""
@@ -56,10 +64,11 @@ def alignment_of(*sizes: np.ndarray) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def triton_kernel(source: str, name: str, tables: frozenset[str] = frozenset()) -> Kernel:
+def triton_kernel(source: str, name: str, warps: int, tables: frozenset[str] = frozenset()) -> Kernel:
     """The kernels here give a parameter of one name the same type."""
     real = "*fp64" if "REAL = tl.constexpr(tl.float64)" in source else "*fp32"
     types = _TRITON_TYPES | {"scales": real, "carries": real}
     parameters = source.partition(f"def {name}(")[2].partition(")")[0].replace(",", " ").split()
     signature = tuple((each, types.get(each, "*i64")) for each in parameters)
-    return Kernel(name, "triton", source, signature, tables=tables, options=tuple(_TRITON_OPTIONS.items()))
+    options = _TRITON_OPTIONS | {"num_warps": warps}
+    return Kernel(name, "triton", source, signature, tables=tables, options=tuple(options.items()))

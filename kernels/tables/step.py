@@ -15,7 +15,7 @@ from jagfuse.kernels.native import NativeKernel
 from jagfuse.kernels.tables.launcher import SparseRows
 from jagfuse.kernels.tables.lookup import launcher_for
 from jagfuse.kernels.tables.on_triton import tile_for
-from jagfuse.kernels.tables.operands import address, describe, upload
+from jagfuse.kernels.tables.operands import address, describe, upload_records
 from jagfuse.kernels.tables.records import Format, Operand, Rule, Setting, Update
 from jagfuse.kernels.tables.sources import (
     alignment_of,
@@ -24,7 +24,7 @@ from jagfuse.kernels.tables.sources import (
     triton_source,
 )
 
-_ROWS_PER_PROGRAM = 16
+_ROWS_PER_PROGRAM, _WARPS = 16, 4
 _WIDE_STATES = {Rule.adagrad: [Update.first_state], Rule.adam: [Update.first_state, Update.second_state]}
 _FLOATS = {Format.float16, Format.bfloat16, Format.float32, Format.float64}
 
@@ -142,7 +142,7 @@ def _on_cpp(rule: Rule, steps: Sequence[TableStep]) -> bool:
 def triton_step_kernels(rule: Rule, formats: frozenset[int], tile: int, alignment: int) -> tuple[Kernel, Kernel]:
     settings = {"RULE": int(rule), "ROWS": _ROWS_PER_PROGRAM, "TILE": tile, "ALIGNMENT": alignment}
     source = triton_source("step", formats | {Format.float32}, **settings)
-    return triton_kernel(source, "check_rows"), triton_kernel(source, "update_tables")
+    return triton_kernel(source, "check_rows", 1), triton_kernel(source, "update_tables", _WARPS)
 
 
 def _on_triton(rule: Rule, steps: Sequence[TableStep]) -> bool:
@@ -154,11 +154,11 @@ def _on_triton(rule: Rule, steps: Sequence[TableStep]) -> bool:
     tile = tile_for(int(wide[:, Operand.inner].max()))
     check_rows, update_tables = triton_step_kernels(rule, _formats(operands, count), tile, alignment)
     blocks = -(-max(len(step.values) for step in steps) // _ROWS_PER_PROGRAM)
-    status = on_device.new_status(device)
-    arguments = upload(updates, device), upload(operands, device), status, blocks
-    on_device.launch(check_rows, (count * blocks,), [*arguments])
-    on_device.launch(update_tables, (count * blocks,), [*arguments, upload(settings, device)])
-    return not on_device.status_of(status, False, "jagfuse: a gradient names a row outside its table")
+    *records, numbers = upload_records([updates, operands, settings.view(np.int64)], device)
+    arguments = [*records, word := on_device.soundness(device, waits=False), blocks]
+    on_device.launch(check_rows, device, (count * blocks, 1), arguments)
+    on_device.launch(update_tables, device, (count * blocks, 1), [*arguments, numbers.view(torch.float64)])
+    return on_device.proved_sound(word, device, "jagfuse: a gradient names a row outside its table")
 
 
 def _rows_are_sound(step: TableStep) -> bool:

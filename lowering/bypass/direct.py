@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from jagfuse.ir.compat.inductor import autograd_config, boxed, compile_fx_inner, needs_no_wrappers
+from jagfuse.ir.compat.inductor import autograd_config, boxed, compile_fx_inner, inductor_config, needs_no_wrappers
 from jagfuse.ir.editor import Editor
 from jagfuse.ir.symbols import SYMBOLIC, fake
 from jagfuse.kernels import launches
@@ -38,7 +38,9 @@ class DirectCompiler:
 
 
 def _is_direct(graph: fx.Graph) -> bool:
-    if autograd_config.bundled_autograd_cache or any(not each.is_cpu for each in _tensors(graph)):
+    # CUDA graphs are made by Inductor's wrapper.
+    devices = {"cpu"} if inductor_config.triton.cudagraphs else {"cpu", "cuda"}
+    if autograd_config.bundled_autograd_cache or any(each.device.type not in devices for each in _tensors(graph)):
         return False
     calls = [node for node in graph.nodes if node.op not in ("placeholder", "output") and not _is_settled(node)]
     others = [node for node in calls if node.target not in launches.OPERATORS and not _is_free(node)]

@@ -32,6 +32,7 @@ from jagfuse.lowering.fusing.regions import STATEMENTS, Region, is_backward, len
 from jagfuse.lowering.fusing.scatters import set_apart
 from jagfuse.lowering.fusing.statements import ProgramBuilder
 from jagfuse.lowering.program import Program
+from jagfuse.lowering.scheduling.tiling import Tiling
 
 aten = torch.ops.aten
 
@@ -182,6 +183,7 @@ class _Fuser:
         """Nodes share a kernel when they have the same rows, and as many kernels must finish before each."""
         stages: dict[fx.Node, int] = defaultdict(int)
         groups: dict[Hashable, list[fx.Node]] = defaultdict(list)
+        early = _early_checks(needs)
         for node in self._graph.nodes:
             for source in self._reads.get(node, ()):
                 if is_backward(source) or not is_backward(node):
@@ -189,7 +191,8 @@ class _Fuser:
                     stages[node] = max(stages[node], stages[source] + waits)
             if node in needs:
                 row = needs[node].program.row
-                groups[is_backward(node), stages[node], row, _device(node), node in self._apart].append(node)
+                company = "checks" if node in early else node in self._apart
+                groups[is_backward(node), stages[node], row, _device(node), company].append(node)
         return groups
 
     def _before_checks(self, kernel_of: dict[fx.Node, list[fx.Node]]) -> set[fx.Node]:
@@ -239,12 +242,29 @@ class _Fuser:
 
     def _expand_leftovers(self) -> None:
         """These have no kernel of their own, and Inductor does better with them than their references do."""
+        starts: dict[Hashable, fx.Node] = {}
         for node in list(self._graph.nodes):
             if node.target is ops.rows.default:
                 node.replace_all_uses_with(Editor(node).call(aten.clone.default, *node.args))
-            elif node.target is ops.starts.default:
-                ends = (edit := Editor(node)).call(aten.cumsum.default, *node.args, 0)
-                node.replace_all_uses_with(edit.call(aten.sub.Tensor, ends, *node.args))
+            elif node.target is ops.starts.default and node.users:
+                if (key := (_origin(node.all_input_nodes[0]), fake(node).dtype, is_backward(node))) not in starts:
+                    ends = (edit := Editor(node)).call(aten.cumsum.default, *node.args, 0)
+                    starts[key] = edit.call(aten.sub.Tensor, ends, *node.args)
+                node.replace_all_uses_with(starts[key])
+
+
+def _early_checks(needs: dict[fx.Node, _Needs]) -> set[fx.Node]:
+    """The checks that the host would otherwise wait for while a GPU works through pairs or products."""
+    on_gpu = [node for node in needs if _device(node).type == "cuda"]
+    tiled = {node for node in on_gpu if Tiling(needs[node].program).is_needed}
+    return set(filter(is_catchable, on_gpu)) - tiled if tiled else set()
+
+
+def _origin(node: fx.Node) -> fx.Node:
+    """The first tensor that holds the elements of `node`, in their order."""
+    while node.target in (ops.rows.default, aten.clone.default, aten.unsqueeze.default, aten.squeeze.dims):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _tensors_of(buffers: list[Any]) -> list[fx.Node]:

@@ -4,6 +4,7 @@ import torch
 
 from jagfuse.ir.symbols import expression, fake
 from jagfuse.kernels.row_kernel import Result, RowKernel, Schedule, Size
+from jagfuse.kernels.tuning import NARROWEST
 from jagfuse.lowering.fusing.inline import is_aligned
 from jagfuse.lowering.loops import Parallel
 from jagfuse.lowering.program import Buffer, Expr, Output, Program
@@ -35,11 +36,10 @@ def describe(program: Program, target: str, device: torch.device, waits: bool, t
         unit_dims=[buffer.unit_dim for buffer in program.inputs],
         results=[result(output) for output in program.outputs],
         rows=size(program.row.extent),
-        schedules=list({each.source: each for each in schedules}.values()),
-        work_per_element=program.work_per_element() if schedules else [],
+        schedules=list({repr(each): each for each in schedules}.values()),
+        work_per_element=program.work_per_element(NARROWEST) if schedules else [],
         aligned=[name for buffer in program.inputs for name in _aligned_strides(program, buffer)],
         members=[buffer.members for buffer in program.inputs],
-        warps=ways[0].nest.warps,
         failures=[[failure.error, failure.message] for failure in program.failures] if reports else [],
     )
 
@@ -47,10 +47,10 @@ def describe(program: Program, target: str, device: torch.device, waits: bool, t
 def _on_gpu(way: Way) -> Schedule:
     (grid,) = way.nest.body
     assert isinstance(grid, Parallel)
-    parts = next((each.stop for each in grid.body if isinstance(each, Parallel)), 1)
-    assert isinstance(parts, int)
     phases = [render(each, "triton") for each in way.phases]
-    return Schedule(render(way.nest, "triton"), grid.step, parts, phases, way.workspace)
+    return Schedule(
+        render(way.nest, "triton"), way.nest.warps, way.registers, grid.step, way.least_parts, phases, way.workspace
+    )
 
 
 def _aligned_strides(program: Program, buffer: Buffer) -> list[str]:

@@ -145,6 +145,8 @@ def formula(node: fx.Node) -> Callable[..., Expr] | None:
         return lambda condition, chosen, other: where(condition, cast(chosen, dtype), cast(other, dtype))
     if op is aten.pow and not (isinstance(node.args[1], int | float) and node.args[1] in _POWERS):
         return None
+    if op is aten.div and fake(node).is_cuda and isinstance(divisor := node.args[1], int | float) and divisor:
+        return lambda dividend, _: multiply(cast(dividend, dtype), const(1 / divisor, dtype))  # As eager does there.
     if op in _COMPARISONS:
         return _compared(node, _COMPARISONS[op])
     function = (_ON_BOOLEANS if dtype == torch.bool else _ARITHMETIC | _BITWISE).get(op)

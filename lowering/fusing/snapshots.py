@@ -23,6 +23,8 @@ class CannotSnapshot(Exception):
 
 def _snapshot(tensor: Tensor) -> Tensor:
     """Inductor would remove a `clone`, and backward would be handed the argument itself."""
+    if tensor.stride() == (1,):
+        return tensor.clone()
     copy = _allocate(tensor)
     if all(tensor.stride()):
         return copy.copy_(tensor)

@@ -12,8 +12,8 @@ from jagfuse.lowering.rendering.text import Renderer
 _FOLDS = {"add": "tl.sum", "larger": "tl.max", "smaller": "tl.min"}
 _FORMATS = {
     "neg": "-{0}",
-    "maximum": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
-    "minimum": "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     "round": "{0}.to({attr}).to({type})",
     "zeros": "tl.zeros({attr}, {type})",
     "broadcast": "tl.broadcast_to({0}, {attr})",
@@ -21,9 +21,8 @@ _FORMATS = {
     "smaller": "tl.minimum({0}, {1})",
     "reshape": "tl.reshape({0}, {attr})",
     "dot": 'tl.dot({0}, {1}, {2}, input_precision="{attr}")',
-    "gather": "tl.gather({0}, {1}, 0)",
-    "running_within": "tl.associative_scan(({0}, {1}), {attr[1]}, {attr[0]}_within)[1]",
     "largest": "tl.max({0})",
+    "parts": "tl.num_programs(1)",
     "reinterpret": "{0}.to(tl.pointer_type({type}))",
 }
 
@@ -38,9 +37,6 @@ class TritonRenderer(Renderer):
         values = [value for each in loops.statements(self.nest.body) for value in loops.values_of(each)]
         for name in sorted(_combinations(values, "fold", "running") - _FOLDS.keys()):
             self._function(f"combine_{name}(a, b)", self.value(op(name, Var("a"), Var("b"))))
-        for name in sorted(_combinations(values, "running_within")):
-            combined = f"tl.where(row_of_a == row_of_b, {self.value(op(name, Var('a'), Var('b')))}, b)"
-            self._function(f"{name}_within(row_of_a, a, row_of_b, b)", f"row_of_b, {combined}")
         variables = [each.var for each in self.nest.parameters]
         varying = [each.var.name for each in self.nest.parameters if each.varies]
         self.line(f"@triton.jit(do_not_specialize={varying})" if varying else "@triton.jit")
@@ -64,13 +60,7 @@ class TritonRenderer(Renderer):
         self.block(loop.body)
 
     def on_loop(self, loop: loops.Loop) -> None:
-        if isinstance(loop.stop, int):
-            return self.suite(
-                f"for {loop.index.name} in range({self.listed(loop.start, loop.stop, loop.step)})", loop.body
-            )
-        self.line(f"{loop.index.name} = {self.value(loop.start)}")
-        head = f"while {loop.index.name} < {self.operand(loop.stop)}"
-        self.suite(head, [*loop.body, loops.Update(loop.index, loop.step, "add")])
+        self.suite(f"for {loop.index.name} in range({self.listed(loop.start, loop.stop, loop.step)})", loop.body)
 
     def on_declare(self, declare: loops.Declare) -> None:
         assert declare.value is not None
@@ -109,7 +99,8 @@ class TritonRenderer(Renderer):
 
     def op_div(self, quotient: Op, *operands: Value) -> str:
         """In float32, the usual forms of this and of a square root are not correctly rounded."""
-        return f"tl.div_rn({self.listed(*operands)})" if quotient.dtype == torch.float32 else self.binary(quotient)
+        is_exact = quotient.dtype == torch.float32 and quotient.attr != "approximate"
+        return f"tl.div_rn({self.listed(*operands)})" if is_exact else self.binary(quotient)
 
     def op_sqrt(self, root: Op, value: Value) -> str:
         return f"tl.sqrt{'_rn' * (root.dtype == torch.float32)}({self.value(value)})"

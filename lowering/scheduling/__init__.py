@@ -1,18 +1,23 @@
 """Turns a fused program into loop nests. Every choice of loop, order, tile and buffer is made here."""
 
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from jagfuse.lowering.loops import Nest
 from jagfuse.lowering.program import Program
-from jagfuse.lowering.scheduling import blocks, long_rows
-from jagfuse.lowering.scheduling.block_tiles import PARTS, BlockTiles
+from jagfuse.lowering.scheduling import block_tiles, blocks, long_rows
+from jagfuse.lowering.scheduling.block_tiles import BlockTiles
+from jagfuse.lowering.scheduling.blocks import BlockScheduler
 from jagfuse.lowering.scheduling.checking import check
-from jagfuse.lowering.scheduling.even_items import EvenItems, can_share_evenly
 from jagfuse.lowering.scheduling.thread_tiles import ThreadTiles
 from jagfuse.lowering.scheduling.threads import ThreadScheduler
 from jagfuse.lowering.scheduling.tiling import Tiling
 
-OTHER_BLOCK_ITEMS = (2, 64)
+# How many programs share a row: of a kernel with pairs or products, and of any kernel when some rows are long.
+TILED_PARTS, LONG_ROW_PARTS = 2, 64
+# Three programs of four warps then fit on a multiprocessor, and not two.
+FEWER_REGISTERS = 168
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,10 @@ class Way:
     phases: list[Nest] = field(default_factory=list)
     workspace: int = 0
     """The int64 words that they share."""
+    least_parts: int = 0
+    """On a GPU: how many programs at least take turns at the items of the same rows, or 0 if they cannot."""
+    registers: int = 255
+    """The most that a thread may have."""
 
 
 def schedule(program: Program, target: str, reports: bool, tuned: bool = True) -> list[Way]:
@@ -33,16 +42,31 @@ def schedule(program: Program, target: str, reports: bool, tuned: bool = True) -
     tiling = Tiling(program)
     if target == "cpp":
         ways = [Way((ThreadTiles(program, tiling) if tiling.is_needed else ThreadScheduler(program)).nest())]
-    elif tiling.is_needed:
-        ways = [Way(BlockTiles(program, tiling, reports, parts).nest()) for parts in PARTS[: None if tuned else 1]]
     else:
-        depths = (blocks.BLOCK_ITEMS, *(OTHER_BLOCK_ITEMS if tuned else ()))
-        ways = [Way(blocks.BlockScheduler(program, reports, items).nest()) for items in depths]
-        if tuned and can_share_evenly(program):
-            ways.append(Way(EvenItems(program, reports).nest()))
-        if tuned and (split := long_rows.split(program, reports)):
-            ways.append(Way(*split))
+        ways = list(itertools.islice(_ways_on_a_gpu(program, tiling, reports), None if tuned else 1))
     for way in ways:
         for nest in (way.nest, *way.phases):
             check(nest)
     return ways
+
+
+def _ways_on_a_gpu(program: Program, tiling: Tiling, reports: bool) -> Iterator[Way]:
+    blockings: Sequence[blocks.Blocking]
+    if tiling.is_needed:
+        blockings = block_tiles.WITH_PRODUCTS if block_tiles.dots_of(tiling) else block_tiles.WITHOUT_PRODUCTS
+        ways = (_way(BlockTiles(program, tiling, reports, each), TILED_PARTS) for each in blockings)
+    else:
+        blockings = blocks.BLOCKINGS if tiling.blocked else [blocks.WITHOUT_ITEMS]
+        ways = (_way(BlockScheduler(program, reports, each), 1) for each in blockings)
+    yield (usual := next(ways))
+    yield from ways
+    if tiling.products:
+        yield replace(usual, registers=FEWER_REGISTERS)
+    if not tiling.is_needed and (split := long_rows.split(program, reports)):
+        yield Way(*split)
+    elif usual.least_parts:
+        yield replace(usual, least_parts=LONG_ROW_PARTS)
+
+
+def _way(scheduler: BlockScheduler, parts: int) -> Way:
+    return Way(scheduler.nest(), least_parts=parts if scheduler.shares_rows else 0)

@@ -2,28 +2,45 @@
 
 A program takes a few rows. Every value is a tile `[rows, items, *lanes]`, with size 1 where it does not
 vary. Lanes that fit stay in registers; items, and lanes that do not fit, are swept a block at a time.
+If there are few rows, several programs take turns at the blocks of the same ones.
 Additions to a place that two rows may share are atomic, so their order can vary from run to run.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
 from jagfuse.ir.reductions import identity_of
-from jagfuse.kernels.tuning import LONG_ROW_ELEMENTS
+from jagfuse.kernels.tuning import LONG_ROW_ELEMENTS, NARROWEST
 from jagfuse.lowering import loops
-from jagfuse.lowering.loops import Const, Loop, Op, Update, Value, Var, chained, op
-from jagfuse.lowering.program import INDEX, Expr, Failure, Program, Requirement, Store, walk
+from jagfuse.lowering.loops import Const, If, Loop, Op, Parallel, Update, Value, Var, chained, op
+from jagfuse.lowering.program import INDEX, ZERO, Expr, Failure, Program, Store, walk
 from jagfuse.lowering.scheduling.scheduler import Scheduler, Scope, identity, loses_nan, only_nan
+from jagfuse.lowering.scheduling.tiling import Statement, slope
 
-# 8 elements for each thread of 4 warps. Chosen to compile without spills; not yet tuned on a GPU.
-BLOCK_ELEMENTS = 1024
-BLOCK_ITEMS = 8
+
+class Blocking(NamedTuple):
+    """The size of a program's tiles."""
+
+    elements: int
+    items: int
+    """At most. Rows fill what they leave."""
+    warps: int
+
+
+BLOCKINGS = USUAL, *_ = Blocking(512, 16, 2), Blocking(256, 4, 1), Blocking(256, 32, 2), Blocking(1024, 64, 4)
+"""Small programs, each on few rows, let the GPU even out the rows' lengths."""
+WITHOUT_ITEMS = Blocking(1024, 1, 4)
+MOST_LANES, MOST_WARPS = 1024, 8
 DYNAMIC_BLOCK_LANES = 64
 
+PART, _PARTS = Var("part"), op("parts")
+"""Which of the programs that share some rows this is, and how many they are."""
 _STATUS, _SAW_LONG_ROW = Var("status", torch.int32, True), Var("saw_long_row", torch.int32, True)
 
 
@@ -40,33 +57,49 @@ class BlockScope(Scope):
 class BlockScheduler(Scheduler[BlockScope]):
     more_arrays: tuple[Var, ...] = ()
 
-    def __init__(self, program: Program, reports: bool, block_items: int) -> None:
+    def __init__(self, program: Program, reports: bool, blocking: Blocking) -> None:
         super().__init__(program)
-        self._reports = reports
-        self.dims, self.blocks = self.lay_out(block_items)
+        self._reports, self.blocking = reports, blocking
+        self.dims, self.blocks = self.lay_out()
         """The dimension of a tile that each axis runs along, and its size. An axis with items of its own has none."""
         lanes = [axis for axis in self.dims if axis.op == "lane"]
         self.resident = [axis for axis in lanes if axis.extent.op == "const" and axis.extent.attr <= self.blocks[axis]]
         """The lanes that fit in one block, and so need no loop."""
 
-    def lay_out(self, block_items: int) -> tuple[dict[Expr, int], dict[Expr, int]]:
+    def lay_out(self) -> tuple[dict[Expr, int], dict[Expr, int]]:
         program = self.program
         lanes = [expr for expr in program.exprs if expr.op == "lane"]
         items = [expr for expr in program.exprs if expr.op == "item" and expr not in program.serial]
         dims = {program.row: 0} | dict.fromkeys(items, 1) | {axis: 1 + bool(items) + axis.attr for axis in lanes}
-        return dims, _choose_blocks(program, lanes, items, block_items)
+        blocks, width = _lane_blocks(program, lanes)
+        if (growth := width // self.blocking.elements) > 1:  # Lanes stay in registers, in more warps.
+            self.blocking = Blocking(width, 1, min(growth * self.blocking.warps, MOST_WARPS))
+        depth = min(self.blocking.items, self.blocking.elements // width) if items else 1
+        rows = min(128, self.blocking.elements // (width * depth))
+        return dims, blocks | dict.fromkeys(items, depth) | {program.row: rows}
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether several programs may be launched for the same rows."""
+        return any(map(self._shared_axis, self.program.statements))
+
+    def _shared_axis(self, statement: Statement) -> Expr | None:
+        """The items whose blocks may be taken by different programs."""
+        items = (axis for axis in statement.axes if axis.op == "item" and axis in self.dims)
+        return next((axis for axis in items if has_any_order(statement, axis)), None)
 
     def nest(self) -> loops.Nest:
         self.programs()
         arrays = [*[_STATUS] * self._reports, _SAW_LONG_ROW, *self.more_arrays]
         parameters = [*self.parameters(), *(loops.Parameter(each, is_written=True) for each in arrays)]
-        return loops.Nest(self.program.name, parameters, self.block)
+        return loops.Nest(self.program.name, parameters, self.block, warps=self.blocking.warps)
 
     def programs(self) -> None:
         row = self.program.row
-        with self.inside(
-            loops.Parallel(Var("first_row"), self.value(row.extent, BlockScope()), self.blocks[row])
-        ) as grid:
+        with (
+            self.inside(Parallel(Var("first_row"), self.value(row.extent, BlockScope()), self.blocks[row])) as grid,
+            self.inside(Parallel(PART, _PARTS)) if self.shares_rows else contextlib.nullcontext(),
+        ):
             scope = self.open_rows(grid.index)
             if items := self.program.own_items():
                 self.note_long_rows(items, scope)
@@ -74,7 +107,7 @@ class BlockScheduler(Scheduler[BlockScope]):
 
     def note_long_rows(self, items: Sequence[Expr], scope: BlockScope) -> Value:
         """Tells the tuner if there are any, and gives their mask."""
-        limits = {axis: LONG_ROW_ELEMENTS // self.program.item_elements(axis) for axis in items}
+        limits = {axis: LONG_ROW_ELEMENTS // max(self.program.item_elements(axis), NARROWEST) for axis in items}
         tests = [op("gt", self.value(axis.extent, scope), limit) for axis, limit in limits.items()]
         is_long = self.let("long", op("and", chained("or", tests), scope.masks[self.program.row]))
         self.add(loops.Store(_SAW_LONG_ROW, self.zeros([self.program.row], torch.int32), 1, mask=is_long))
@@ -87,8 +120,15 @@ class BlockScheduler(Scheduler[BlockScope]):
         return scope
 
     def statements(self, scope: BlockScope) -> None:
+        unshared = []
         for statements in self.sweeps(self.program.statements):
-            self.sweep(statements, scope)
+            if self.shares_rows and (axis := self._shared_axis(statements[0])):
+                self.sweep(statements, scope, axis)
+            else:
+                unshared.append(statements)
+        with self.inside(If(op("eq", PART, 0))) if unshared and self.shares_rows else contextlib.nullcontext():
+            for statements in unshared:
+                self.sweep(statements, scope)
 
     def bounds(self, axis: Expr, stop: Value, exprs: Sequence[Expr], scope: BlockScope) -> tuple[Value, Value, int]:
         """This program's loop over the blocks of `axis`, which ends by `stop` and computes `exprs`."""
@@ -98,13 +138,13 @@ class BlockScheduler(Scheduler[BlockScope]):
         """Lanes go outside, so that a reduction over items is not repeated for each block of items."""
         return sorted((axis for axis in axes if axis not in scope.axes), key=lambda axis: axis.op == "item")
 
-    def sweep(self, statements: Sequence[Requirement | Store], scope: BlockScope) -> None:
+    def sweep(self, statements: Sequence[Statement], scope: BlockScope, shared: Expr | None = None) -> None:
         first, exprs = statements[0], [expr for each in statements for expr in each.operands]
         axes = self.unopened(first.axes, scope)
         if isinstance(first, Store) and first.mode == "scan":
             with self.loops(axes[:-1], exprs, scope) as outer:
                 return self._scan(first, axes[-1], outer)
-        with self.loops(axes, exprs, scope) as inner:
+        with self.loops(axes, exprs, scope, shared) as inner:
             for each in statements:
                 if isinstance(each, Store):
                     self.store(each, self.value(each.value, inner), inner)
@@ -119,9 +159,19 @@ class BlockScheduler(Scheduler[BlockScope]):
         with self.loops([item], store.operands, scope) as inner:
             mask = self.mask([item, *store.axes], (), inner)
             terms = self.let("v", op("where", mask, self.value(store.value, inner), neutral, dtype=dtype))
-            partial = terms if dim is None else self.let("v", op("running", terms, attr=(combine, dim)))
+            partial = terms if dim is None else self._running(terms, combine, {*store.axes}, item)
             self.store(store, self.let("v", op(combine, total, partial, dtype=dtype)), inner)
             self.add(Update(total, terms if dim is None else op("fold", terms, attr=(combine, dim)), combine))
+
+    def _running(self, terms: Value, combine: str, axes: set[Expr], item: Expr) -> Value:
+        """Triton 3.6 cannot compile a scan of a tile that a reduction has left with a dimension of size 1."""
+        shape, dim = self.shape({self.program.row, *axes}), self.dims[item]
+        if shape[dim] == 1:
+            return terms
+        before, after = ([size for size in sizes if size > 1] for sizes in (shape[:dim], shape[dim:]))
+        squeezed = op("reshape", terms, dtype=loops.dtype_of(terms), attr=(*before, *after))
+        running = op("running", squeezed, dtype=squeezed.dtype, attr=(combine, len(before)))
+        return self.let("v", op("reshape", running, dtype=running.dtype, attr=shape))
 
     def store(self, store: Store, value: Value, scope: BlockScope) -> None:
         axes = {self.program.row, *store.axes}
@@ -133,7 +183,10 @@ class BlockScheduler(Scheduler[BlockScope]):
         self.add(loops.Store(self.array(store.buffer), offset, tile, "add" if store.mode == "add" else None, mask))
 
     @contextlib.contextmanager
-    def loops(self, axes: Sequence[Expr], exprs: Sequence[Expr], scope: BlockScope) -> Iterator[BlockScope]:
+    def loops(
+        self, axes: Sequence[Expr], exprs: Sequence[Expr], scope: BlockScope, shared: Expr | None = None
+    ) -> Iterator[BlockScope]:
+        """The programs of a row take turns at the blocks of the `shared` axis."""
         if not axes:
             yield scope
             return
@@ -141,9 +194,10 @@ class BlockScheduler(Scheduler[BlockScope]):
         self.hoist([axis, *exprs], axis, scope)
         longest = op("largest", self.live_extent(axis, scope)) if axis.op == "item" else self.value(axis.extent, scope)
         start, stop, step = self.bounds(axis, self.let("stop", longest), exprs, scope)
+        steps = (op("mul", PART, step), stop, op("mul", _PARTS, step)) if axis is shared else (start, stop, step)
         with (
-            self.inside(Loop(self.fresh("first"), start, stop, step)) as loop,
-            self.loops(axes[1:], exprs, self.open(axis, loop.index, scope)) as inner,
+            self.inside(Loop(self.fresh("first"), *steps)) as loop,
+            self.loops(axes[1:], exprs, self.open(axis, loop.index, scope), shared) as inner,
         ):
             yield inner
 
@@ -157,13 +211,16 @@ class BlockScheduler(Scheduler[BlockScope]):
         """The scope in which `axis` is a block from `first`. A reduction may open an axis that is already open."""
         places = op("add", first, self.places_along(axis, self.blocks[axis])) if axis in self.dims else first
         index = self.let({"row": "row", "item": "j", "lane": "d"}[axis.op], places)
-        inside = op("lt", index, self.value(axis.extent, scope), dtype=torch.bool)
+        inside = self.is_inside(axis, first, index, scope)
         mask = chained("and", [inside, *self._masks(axis.axes - {axis} if axis.op == "item" else (), (), scope)])
         values, masks = (
             {expr: value for expr, value in known.items() if axis not in expr.axes}
             for known in (scope.values, scope.masks)
         )
         return BlockScope(scope.axes | {axis}, values | {axis: index}, masks | {axis: self.let("mask", mask)})
+
+    def is_inside(self, axis: Expr, first: Value, index: Value, scope: BlockScope) -> Value:
+        return op("lt", index, self.value(axis.extent, scope), dtype=torch.bool)
 
     def places_along(self, axis: Expr, count: int) -> Op:
         return op("tile", attr=(count, self.dims[axis], 1 + max(self.dims.values())))
@@ -229,6 +286,21 @@ class BlockScheduler(Scheduler[BlockScope]):
             return self.let("v", _converted(load, expr.dtype))
         return self.let("v", self.pointwise(expr, scope))
 
+    def pointwise(self, expr: Expr, scope: BlockScope) -> Op:
+        """A correctly rounded division takes ten times as long, and gains nothing where an operand is not exact."""
+        value = super().pointwise(expr, scope)
+        return replace(value, attr="approximate") if expr.op == "div" and expr in self._inexact else value
+
+    @functools.cached_property
+    def _inexact(self) -> set[Expr]:
+        found = self.approximations()
+        for expr in self.program.exprs:
+            found.update([expr] if expr.dtype.is_floating_point and not found.isdisjoint(expr.args) else ())
+        return found
+
+    def approximations(self) -> set[Expr]:
+        return {expr for expr in self.program.exprs if expr.op == "exp"}
+
     def reduce(self, expr: Expr, scope: BlockScope) -> Value:
         (term, axis), empty = expr.args, identity(expr)
         total = self.declare("total", op("broadcast", empty, dtype=expr.dtype, attr=self.shape(expr.axes | {axis})))
@@ -249,7 +321,16 @@ def power_of_two(lane: Expr) -> int:
     return 1 << max(lane.extent.attr - 1, 0).bit_length() if lane.extent.op == "const" else DYNAMIC_BLOCK_LANES
 
 
-def _choose_blocks(program: Program, lanes: list[Expr], items: list[Expr], block_items: int) -> dict[Expr, int]:
+def has_any_order(statement: Statement, item: Expr) -> bool:
+    """Whether the blocks of `item` may run at once. Additions may, since they are atomic."""
+    if not isinstance(statement, Store) or statement.mode == "add":
+        return True
+    is_apart = not statement.is_scatter or any(slope(place, item) not in (None, ZERO) for place in statement.index)
+    return statement.mode == "set" and is_apart
+
+
+def _lane_blocks(program: Program, lanes: list[Expr]) -> tuple[dict[Expr, int], int]:
+    """The block of each lane, and the most elements that a value then has for one item."""
     blocks = {axis: power_of_two(axis) for axis in lanes}
     shapes = [[axis for axis in lanes if axis in expr.axes] for expr in program.exprs]
     shapes += [[axis for axis in lanes if axis in store.axes] for store in program.stores]
@@ -257,11 +338,9 @@ def _choose_blocks(program: Program, lanes: list[Expr], items: list[Expr], block
     def elements(shape: list[Expr]) -> int:
         return math.prod(blocks[axis] for axis in shape)
 
-    while (width := max(map(elements, shapes))) > BLOCK_ELEMENTS:
+    while (width := max(map(elements, shapes))) > MOST_LANES:
         blocks[max(max(shapes, key=elements), key=blocks.__getitem__)] //= 2
-    depth = min(block_items, BLOCK_ELEMENTS // width) if items else 1
-    rows = min(128, max(1, BLOCK_ELEMENTS // (width * depth)))
-    return blocks | dict.fromkeys(items, depth) | {program.row: rows}
+    return blocks, width
 
 
 def _converted(value: Value, dtype: torch.dtype) -> Value:

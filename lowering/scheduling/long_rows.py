@@ -10,16 +10,16 @@ Programs cannot wait for each other, so that takes several launches:
 import math
 from collections.abc import Sequence
 
-from jagfuse.kernels.row_kernel import PARTS, QUEUED_ROWS
+from jagfuse.kernels.row_kernel import PARTS, PHASE_WARPS, QUEUED_ROWS
 from jagfuse.lowering import loops
 from jagfuse.lowering.loops import If, Nest, Parallel, Value, Var, op
 from jagfuse.lowering.program import Expr, Program, Store
 from jagfuse.lowering.scheduling import blocks
-from jagfuse.lowering.scheduling.blocks import BlockScheduler, BlockScope
+from jagfuse.lowering.scheduling.blocks import PART, Blocking, BlockScheduler, BlockScope
 
 MAX_PHASES = 4
 
-_WORKSPACE, _SLOT, _PART = Var("workspace", is_array=True), Var("slot"), Var("part")
+_WORKSPACE, _SLOT = Var("workspace", is_array=True), Var("slot")
 _QUEUE = op("add", _WORKSPACE, 1)
 """The workspace starts with the number of long rows, and then lists them."""
 
@@ -29,13 +29,13 @@ def split(program: Program, reports: bool) -> tuple[Nest, list[Nest], int] | Non
     if not (first := _Phase(program, reports, 1)).can_split():
         return None
     phases = [_Phase(program, reports, phase).nest() for phase in range(1, first.last + 1)]
-    return _Queue(program, reports, blocks.BLOCK_ITEMS).nest(), phases, first.workspace
+    return _Queue(program, reports, blocks.USUAL).nest(), phases, first.workspace
 
 
 class _Queue(BlockScheduler):
     """The long rows that find no room in the queue run here."""
 
-    more_arrays = (_WORKSPACE,)
+    more_arrays, shares_rows = (_WORKSPACE,), False
 
     def note_long_rows(self, items: Sequence[Expr], scope: BlockScope) -> Value:
         row = self.program.row
@@ -48,10 +48,10 @@ class _Queue(BlockScheduler):
 
 
 class _Phase(BlockScheduler):
-    more_arrays = (_WORKSPACE,)
+    more_arrays, shares_rows = (_WORKSPACE,), False
 
     def __init__(self, program: Program, reports: bool, phase: int) -> None:
-        super().__init__(program, reports, blocks.BLOCK_ELEMENTS)
+        super().__init__(program, reports, Blocking(blocks.MOST_LANES, blocks.MOST_LANES, PHASE_WARPS))
         self.blocks[program.row] = 1
         self._phase, self._split = phase, program.splittable_axes()
         self._phases: dict[Expr, int] = {}
@@ -74,16 +74,16 @@ class _Phase(BlockScheduler):
 
     def programs(self) -> None:
         is_queued = op("lt", _SLOT, op("load", _WORKSPACE, 0))
-        with self.inside(Parallel(_SLOT, QUEUED_ROWS)), self.inside(Parallel(_PART, PARTS)), self.inside(If(is_queued)):
+        with self.inside(Parallel(_SLOT, QUEUED_ROWS)), self.inside(Parallel(PART, PARTS)), self.inside(If(is_queued)):
             scope = self.open_rows(op("load", _QUEUE, _SLOT))
             if self._phase == self.last:
                 return self.statements(scope)
             for expr in (each for each, phase in self._phases.items() if phase == self._phase):
-                self.add(loops.Store(*self._part(expr, _PART, scope), self.value(expr, scope)))
+                self.add(loops.Store(*self._part(expr, PART, scope), self.value(expr, scope)))
 
     def bounds(self, axis: Expr, stop: Value, exprs: Sequence[Expr], scope: BlockScope) -> tuple[Value, Value, int]:
         start, stop, step = super().bounds(axis, stop, exprs, scope)
-        return (op("mul", _PART, step), stop, PARTS * step) if axis in self._split else (start, stop, step)
+        return (op("mul", PART, step), stop, PARTS * step) if axis in self._split else (start, stop, step)
 
     def _part(self, reduction: Expr, part: Value, scope: BlockScope) -> tuple[Value, Value]:
         """The array and the offset of one program's share of `reduction`."""
@@ -108,5 +108,5 @@ class _Phase(BlockScheduler):
         if any(axis in self._split for axis in store.axes):
             return super().store(store, value, scope)
         self.offset(store.buffer, store.index, scope)  # Later statements cannot see what is computed in the branch.
-        with self.inside(If(op("eq", _PART, 0))):
+        with self.inside(If(op("eq", PART, 0))):
             super().store(store, value, scope)

@@ -1,10 +1,12 @@
 """The launches that real calls make, compiled by Triton's own JIT for sm_90."""
 
 import collections
+import gc
+import weakref
 
 import pytest
 import torch
-from support import assert_same, ragged
+from support import assert_batched, assert_same, ragged
 from table_support import bags_of
 from torch import nn
 
@@ -21,17 +23,21 @@ def compiled_launches(monkeypatch):
     """For the name and source of each kernel that is launched, the different PTX that its launches compile to."""
     found, launch = collections.defaultdict(set), triton_loader.launch
 
-    def compiling(source, name, grid, arguments, options):
+    def compiling(kernel, device, grid, arguments):
+        source, name, options = kernel.source, kernel.name, dict(kernel.options)
         described = [(str(x.dtype), x.data_ptr() % 256) if isinstance(x, torch.Tensor) else x for x in arguments]
         found[name, source].add(triton_loader.compile_launch(source, name, described, 90, options).asm["ptx"])
-        launch(source, name, grid, arguments, options)
+        launch(kernel, device, grid, arguments)
 
     monkeypatch.setattr(triton_loader, "launch", compiling)
     return found
 
 
-def assert_compiled_once_with_exact_division(launches):
+def assert_compiled_once(launches):
     assert {name: len(versions) for (name, _), versions in launches.items() if len(versions) > 1} == {}
+
+
+def assert_exact_division(launches):
     assert not any("div.full" in ptx or "div.approx" in ptx for versions in launches.values() for ptx in versions)
 
 
@@ -54,7 +60,7 @@ def test_row_kernels_compile_once_for_all_sizes(compiled_launches, target, devic
         assert_same(result := compiled(*args), attention(*args))
         result.sum().backward()
     assert len(compiled_launches) >= 2
-    assert_compiled_once_with_exact_division(compiled_launches)
+    assert_compiled_once(compiled_launches)
 
 
 def test_table_kernels_compile_once_for_all_sizes(compiled_launches, target, device):
@@ -73,18 +79,45 @@ def test_table_kernels_compile_once_for_all_sizes(compiled_launches, target, dev
     sums = {key: compiled_launches.pop(key) for key in list(compiled_launches) if key[0] == "sum_shares"}
     assert [len(versions) for versions in sums.values()] == [2], "it is launched twice, with a switch"
     assert {"lookup_tables", "list_shares", "update_tables", "bucket_ids"} <= {name for name, _ in compiled_launches}
-    assert_compiled_once_with_exact_division(compiled_launches)
+    assert_compiled_once(compiled_launches)
+    assert_exact_division(compiled_launches)
 
 
 def test_a_quotient_that_is_whole_stays_whole(compiled_launches, target, device):
     def buckets(values, lengths, widths):
-        return torch.cat([(row / width).long() for row, width in zip(values.split(lengths.tolist()), widths)])
+        rows = zip(values.split(lengths.tolist()), widths)
+        return torch.cat([(row / width).long() * (row.exp() > 0) for row, width in rows])
 
     widths, lengths = torch.arange(1.0, 51, device=device), torch.full((50,), 20, device=device)
     values = (widths[:, None] * torch.arange(20, device=device)).flatten()
     compiled = torch.compile(buckets, backend="jagfuse", options={"target": target})
     assert compiled(values, lengths, widths).tolist() == list(range(20)) * 50
+    assert_exact_division(compiled_launches)
     assert any("div.rn.f32" in ptx for versions in compiled_launches.values() for ptx in versions)
+
+
+def test_division_by_a_python_number_rounds_as_eager_does_on_the_device(target, device):
+    def buckets(values, lengths):
+        return torch.cat([(row / 41).long() for row in values.split(lengths.tolist())])
+
+    args = 41 * torch.arange(200.0, device=device), torch.tensor([50, 150], device=device)
+    assert assert_batched(buckets, args, options={"target": target}).kernels
+
+
+def test_a_launch_keeps_no_hold_on_its_inputs(target, device):
+    """CUDA graphs count on it, and a cycle would keep activations until the next collection."""
+    compiled = torch.compile(attention, backend="jagfuse", options={"target": target})
+    args = torch.tensor([1, 0, 2]), torch.tensor([0, 2, 3]), torch.randn(2, 4)
+    args = [each.to(device) for each in args]
+    compiled(torch.randn(3, 4, device=device), *args)
+    gc.disable()
+    try:
+        compiled(table := torch.randn(3, 4, device=device), *args)
+        held = weakref.ref(table)
+        del table
+        assert held() is None
+    finally:
+        gc.enable()
 
 
 @pytest.fixture

@@ -33,6 +33,7 @@ def test_the_demos_model(target, device, monkeypatch):
     import demo
 
     model, args = demo.model_and_inputs(device, paragraphs=None if device == "cuda" else 24)
+    args = *args[:2], args[2].long()  # The mask's own gradient would be a rounding error times 1e12.
     report = assert_batched(model, args, weights=list(model.parameters()), options={"target": target})
     assert len(report.rewrites) == 2
     assert {kernel.target for kernel in report.kernels} == {target}

@@ -139,6 +139,18 @@ def test_a_call_after_a_caught_error_works(function, make, error, target, device
 
 
 @needs_interpreter
+def test_the_host_waits_for_the_lengths_to_be_checked_and_not_for_the_pairs():
+    def paired(values, lengths):
+        return torch.cat([(row @ row.T).softmax(1) @ row for row in values.split(lengths.tolist())])
+
+    fused = fuse(paired, args := by_lengths())
+    checking, working = fused.kernels().values()
+    assert (bool(checking.failures), "tl.dot" in checking.source) == (True, False)
+    assert (bool(working.failures), "tl.dot" in working.source) == (False, True)
+    assert_same(*fused.run(), paired(*args))
+
+
+@needs_interpreter
 def test_a_bad_id_is_a_device_assert_as_in_eager_and_costs_no_wait():
     fused = fuse(attention, lookups())
     (kernel,) = fused.kernels().values()

@@ -1,5 +1,6 @@
 """What can be known of the CUDA kernels without a GPU: the compiled code, and the launches in a traced graph."""
 
+import collections
 import functools
 import re
 from unittest import mock
@@ -17,9 +18,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Feature, Plan, Result, Table
 from jagfuse.kernels import launches, triton_loader
-from jagfuse.kernels.row_kernel import TRITON_OPTIONS, RowKernel
+from jagfuse.kernels.row_kernel import RowKernel
 from jagfuse.kernels.tables.bucket import Bucketer
-from jagfuse.kernels.tables.on_triton import SCHEDULES, TritonLauncher
+from jagfuse.kernels.tables.on_triton import TritonLauncher, schedules_for
 from jagfuse.kernels.tables.records import Format, Rule
 from jagfuse.kernels.tables.step import triton_step_kernels
 from jagfuse.lowering import inductor
@@ -30,15 +31,24 @@ pytestmark = pytest.mark.slow
 VECTOR_LOAD = re.compile(r"ld\.global\S*\.(v4\.[bf]32|v2\.[bf]64)")
 
 
-def ptx_without_spills(source, name, signature, architecture, **options):
-    compiled = triton_loader.compile_for(source, name, signature, architecture, **options)
-    assert compiled.usage()[1] == 0, f"{name} spills"
+def counts_a_flag_that_changes(ptx):
+    """Whether a flag with two definitions is added to a number. ptxas 12.8 may add its later value."""
+    definitions = collections.Counter(re.findall(r"^\s*(?:setp|and|or|xor|not|mov)\.\S+\s+(%p\d+)", ptx, re.MULTILINE))
+    numbers = re.findall(r"selp\.\w+\s+(%\w+), -?[01], -?[01], (%p\d+)", ptx)
+    return any(definitions[flag] > 1 and re.search(rf"(add|sub)\.s\d+\s.*, {each}[,;]", ptx) for each, flag in numbers)
+
+
+def sound_ptx(kernel, architecture):
+    options = dict(kernel.options)
+    compiled = triton_loader.compile_for(kernel.source, kernel.name, dict(kernel.signature), architecture, **options)
+    assert compiled.usage()[1] == 0, f"{kernel.name} spills"
     assert f"sm_{architecture}" in compiled.asm["ptx"]
+    assert not counts_a_flag_that_changes(compiled.asm["ptx"]), kernel.name
     return compiled.asm["ptx"]
 
 
 def table_ptx(kernel, architecture):
-    ptx = ptx_without_spills(kernel.source, kernel.name, dict(kernel.signature), architecture, **dict(kernel.options))
+    ptx = sound_ptx(kernel, architecture)
     assert "enable_fp_fusion" in dict(kernel.options), "its default differs between versions of Triton"
     assert "atom." not in ptx or kernel.name == "bucket_ids"
     return ptx
@@ -49,7 +59,7 @@ def test_table_kernels_load_vectors_and_do_not_spill(architecture):
     plan = Plan((Table("a", 64, torch.float32),), (Feature(0),), (Result(1, torch.float32),))
     launcher = TritonLauncher(plan, False)
     for kernel in [
-        *(launcher.kernel("lookup_tables", 16, schedule) for schedule in SCHEDULES),
+        *(launcher.kernel("lookup_tables", 16, schedule) for schedule in schedules_for(64)),
         launcher.kernel("factor_gradients", 16),
         launcher.kernel("sum_shares", 16),
         triton_step_kernels(Rule.adam, frozenset({Format.float32}), 64, 16)[1],
@@ -122,12 +132,9 @@ def test_row_kernels_load_vectors_and_do_not_spill(graph, dtype, architecture):
     _, kernel = only_launch(fused_for_cuda(graph, dtype))
     assert kernel.schedules[-1].phases
     for schedule in kernel.schedules if architecture == 90 else kernel.schedules[:1]:
-        signature = dict(kernel.signature()) | ({"workspace": "*i64"} if schedule.phases else {})
-        first, *_ = (
-            ptx_without_spills(source, kernel.name, signature, architecture, **TRITON_OPTIONS)
-            for source in (schedule.source, *schedule.phases)
-        )
-        assert VECTOR_LOAD.search(first)
+        first, *_ = (sound_ptx(each, architecture) for each in kernel.launches_of(schedule))
+        has_few_bytes = dtype.itemsize == 2 and schedule is kernel.schedules[2]  # A thread takes four elements.
+        assert ("ld.global.v2.b32" in first) if has_few_bytes else VECTOR_LOAD.search(first)
 
 
 @pytest.mark.parametrize("check", [False, True])

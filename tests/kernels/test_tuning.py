@@ -13,7 +13,7 @@ EVEN, SKEWED = [2, 4, 5], [90, 80, 6]
 def stopwatch(monkeypatch, tmp_path):
     monkeypatch.setenv("JAGFUSE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuning, "can_time", lambda device: True)
-    monkeypatch.setattr(tuning, "milliseconds", lambda run: run())
+    monkeypatch.setattr(tuning, "milliseconds", lambda device, run: run())
     tuning.Tuner("kernel", 3).flag(CPU).zero_()
 
 
@@ -45,6 +45,10 @@ def test_the_fastest_schedule_is_remembered_for_its_size(tmp_path):
 
 def test_small_inputs_are_not_timed():
     assert choice([], 1000) == 0
+
+
+def test_a_few_long_rows_are_timed_though_they_are_small_in_all():
+    assert tuning.Tuner("kernel", 3).choose(CPU, 2, 2 * tuning.LONG_ROW_ELEMENTS, [5, 4, 2].__getitem__) == 2
 
 
 def test_the_choice_follows_the_skew_of_the_traffic():

@@ -46,15 +46,14 @@ def test_a_nest_is_printed_with_what_each_loop_carries():
 
 def test_one_program_has_several_schedules_on_a_gpu():
     ways = schedule(row_products(), "triton", reports=False)
-    assert [(way.nest.body[0].step, len(way.phases)) for way in ways] == [
-        (128, 0),
-        (128, 0),
-        (16, 0),
-        (128, 0),
-        (128, 2),
+    assert [(way.nest.body[0].step, way.nest.warps, len(way.phases)) for way in ways] == [
+        (32, 2, 0),
+        (64, 1, 0),
+        (8, 2, 0),
+        (16, 4, 0),
+        (32, 2, 2),
     ]
-    combiners = ["combine_mul"] * 3 + ["mul_within", "combine_mul"]
-    assert all(name in render(way.nest, "triton") for name, way in zip(combiners, ways, strict=True))
+    assert all("combine_mul" in render(way.nest, "triton") for way in ways)
 
 
 SOURCE, INDEX, TOTAL = Var("in0", is_array=True), Var("j"), Var("total")

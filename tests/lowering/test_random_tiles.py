@@ -61,7 +61,7 @@ def function(xs, ys, all_ids, heights, widths, w):
     for r, (x, y, ids) in enumerate(rows):
         {skip}
         q, k = {q}, {k}
-        i, j = torch.arange(q.shape[-2])[:, None], torch.arange(k.shape[-2])
+        i, j = torch.arange(q.shape[-2], device=q.device)[:, None], torch.arange(k.shape[-2], device=q.device)
         s = {scores}
         s = {mask}
         s = {weights}
@@ -70,19 +70,19 @@ def function(xs, ys, all_ids, heights, widths, w):
 """
 
 
-def compare(number, target):
+def compare(number, target, device):
     choose, namespace = random.Random(number), {"torch": torch, "F": F}
     heads, skip = choose.choice(HEADS), choose.choice(["pass", "pass", "if len(x) < 4: continue"])
     q, k = (heads.format(f"({choose.choice(each)})") for each in (OPERANDS, OTHER_OPERANDS))
     steps = dict(zip(("scores", "mask", "weights", "result"), map(choose.choice, (SCORES, MASKS, WEIGHTS, RESULTS))))
     exec(source := TEMPLATE.format(skip=skip, q=q, k=k, **steps), namespace)
-    longest, width = 150 if target == "cpp" else 36, choose.choice([4, 10, 16, 34])
+    longest, width = 36 if (target, device) == ("triton", "cpu") else 150, choose.choice([4, 10, 16, 34])
     heights, widths = (torch.tensor([2, choose.randint(4, longest), longest - 3, 9]) + shift for shift in (0, 1))
     xs, ys, w = (
         torch.randn(*shape, width, dtype=torch.float64 if target == "cpp" else None) / 2
         for shape in ([heights.sum()], [widths.sum()], [4, width])
     )
-    args = xs, ys, torch.randint(width, (len(ys),)), heights, widths, w
+    args = [each.to(device) for each in (xs, ys, torch.randint(width, (len(ys),)), heights, widths, w)]
     compiled = torch.compile(namespace["function"], backend="jagfuse", options={"target": target, "strict": True})
     with only_our_kernels(), threads(3), watch.launches() as kernels:
         seen = observe(compiled, args)
@@ -93,11 +93,8 @@ def compare(number, target):
     assert kernels
 
 
-@pytest.mark.parametrize("target", ["cpp", "triton"])
 @pytest.mark.parametrize("number", range(FIRST, FIRST + PROGRAMS))
-def test_a_random_program_equals_eager(number, target, monkeypatch):
-    if target == "triton" and torch.cuda.is_available():
-        pytest.skip("its tensors are on the CPU, for the interpreter")
+def test_a_random_program_equals_eager(number, target, device, monkeypatch):
     monkeypatch.setattr(thread_tiles, "LONG_ROW_WORK", 2**12)
     monkeypatch.setattr(thread_tiles, "PAIRED_GRAIN", 1)
-    compare(number, target)
+    compare(number, target, device)

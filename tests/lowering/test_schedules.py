@@ -3,7 +3,7 @@
 import pytest
 import torch
 from jagged_graphs import arguments, attention, compile_for, extremes, mean, padded, pairs, scale_and_shift
-from support import assert_same, observe, threads
+from support import assert_batched, assert_compiles_for_gpus, assert_same, observe, only_our_kernels, ragged, threads
 
 from jagfuse.ir.jagged import ops
 from jagfuse.kernels import row_launchers, triton_loader, watch
@@ -74,7 +74,7 @@ def schedule(monkeypatch):
     def force(pick):
         def forced(self, _, *args):
             launched.append(pick(self._kernel.schedules))
-            launch(self, launched[-1], *args)
+            launch(self, self._kernel.schedules.index(launched[-1]), *args)
 
         monkeypatch.setattr(row_launchers.TritonLauncher, "_launch", forced)
         return launched
@@ -96,7 +96,7 @@ def test_programs_share_long_rows_and_those_past_the_queue_still_run(graph, targ
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["triton"])
-@pytest.mark.parametrize(("graph", "way"), [(attention, 1), (attention, 2), (pairs, 0)])
+@pytest.mark.parametrize(("graph", "way"), [(attention, 1), (attention, 2), (attention, 3), (pairs, 0)])
 def test_other_blocks_give_the_same_result(graph, way, target, device, schedule):
     launched = schedule(lambda schedules: schedules[way])
     args = arguments(device, (3, 0, 70 if graph is attention else 9, 1))
@@ -104,27 +104,56 @@ def test_other_blocks_give_the_same_result(graph, way, target, device, schedule)
     assert len(launched) == 1
 
 
+def running_score(values, lengths, query):
+    return torch.cat([(row @ query[i]).cumsum(0) for i, row in enumerate(values.split(lengths.tolist()))])
+
+
+def scaled_unless_empty(values, lengths, query):
+    rows = enumerate(values.split(lengths.tolist()))
+    return torch.cat([row * query[i] / row.abs().amax() for i, row in rows if len(row)])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["triton"])
-@pytest.mark.parametrize(("graph", "width"), [(scale_and_shift, 1), (extremes, 8), (attention, 64), (padded, 70)])
-def test_lanes_share_the_items_of_their_rows_evenly(graph, width, target, device, schedule):
-    def pick(schedules):
-        return next((each for each in schedules if "tl.gather" in each.source), schedules[0])
+@pytest.mark.parametrize("loop", [running_score, scaled_unless_empty])
+def test_programs_take_turns_at_a_few_rows_but_not_at_a_scan(loop, target, device):
+    args = *ragged([70, 0], 16, device=device)[:2], torch.randn(2, 16, device=device)
+    with only_our_kernels():
+        kernels = assert_batched(loop, args, options={"target": target}).kernels
+    assert any("part * " in each.source for each in kernels) == (loop is scaled_unless_empty)
+    assert_compiles_for_gpus(kernels)
 
-    launched, args = schedule(pick), arguments(device, (3, 0, 40, *[1, 0, 2] * 5, 0), width)
-    assert_same(observe(compile_for(target, graph), args), observe(graph, args))
-    assert "tl.gather" in launched[0].source
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", ["triton"])
+@pytest.mark.parametrize(("graph", "width"), [(mean, 24), (scale_and_shift, 1024)], ids=["narrow", "wide"])
+def test_another_schedule_stands_in_for_one_that_does_not_compile(graph, width, target, device, monkeypatch):
+    tried, launch = [], triton_loader.launch
+
+    def with_one_warp_only(kernel, *args):
+        tried.append(dict(kernel.options)["num_warps"])
+        if tried[-1] > 1:
+            raise triton_loader.CannotCompile("out of shared memory")
+        launch(kernel, *args)
+
+    monkeypatch.setattr(triton_loader, "launch", with_one_warp_only)
+    compiled, args = compile_for(target, graph, dynamic=False), arguments(device, (3, 0, 9), width)
+    assert_same(compiled(*args), graph(*args))
+    assert tried[0] > 1
+    tried.clear()
+    assert_same(compiled(*args), graph(*args))
+    assert tried == [1]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["triton"])
 def test_rows_that_share_a_tile_keep_their_nan_and_their_faults_apart(target, device, schedule):
-    launched = schedule(lambda schedules: schedules[3])
+    launched = schedule(lambda schedules: schedules[1])
     table, ids, lengths = torch.randn(9, 8, device=device), torch.arange(9, device=device), torch.tensor([2, 3, 4])
     table[3], args = torch.nan, (table, ids, lengths.to(device))
     compiled = torch.compile(pooled, backend="jagfuse", options={"target": target, "check": True})
     assert_same(compiled(*args), pooled(*args))
-    assert "tl.gather" in launched[0].source
+    assert launched[0].rows_per_program >= 3
     ids[4] = 2**40
     with pytest.raises(IndexError):
         compiled(*args)

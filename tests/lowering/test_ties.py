@@ -23,7 +23,7 @@ def unsteady_sums(monkeypatch):
             value = compute(self, expr, scope)
             is_sum = expr.op == "reduce" and expr.attr == "add" and expr.args[1].op == "lane"
             error = op("mul", value, Const(next(errors) % 16 * 2.0**-22, expr.dtype))
-            return op("add", value, error, dtype=expr.dtype) if is_sum else value
+            return op("add", value, error, dtype=expr.dtype) if is_sum and expr.dtype.is_floating_point else value
 
         return with_error
 

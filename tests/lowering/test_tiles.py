@@ -67,6 +67,17 @@ def test_other_types_and_an_odd_strided_width(dtype, target, device):
     assert largest < 53 * 53
 
 
+def test_scores_in_half_precision_are_scaled_before_they_could_overflow(target, device):
+    @each_row
+    def attend(row):
+        return torch.nn.functional.scaled_dot_product_attention(row[None], row[None], row[None])[0]
+
+    items, lengths, _ = ragged([5, 9], 64, torch.float16, device)
+    seen, _, _ = run(attend, (items * 60, lengths), target, grad=False)
+    assert seen[0].isfinite().all()
+    assert_same(seen, observe(attend, (items * 60, lengths), grad=False), torch.float16)
+
+
 def test_one_graph_serves_every_size_and_a_large_result_is_streamed():
     def loop(items, lengths, weights):
         return torch.cat([row @ weights[i] for i, row in enumerate(items.split(lengths.tolist()))])
@@ -93,14 +104,14 @@ def test_a_large_weight_for_each_row_goes_to_blas():
 def test_tiles_compile_for_a_gpu_without_spills(function, dtype):
     with only_our_kernels(), watch.launches() as kernels:
         observe(torch.compile(function, backend="jagfuse"), ragged([3, 4], 16, dtype)[:2])
-    tiled = [twin for kernel in kernels for twin in kernel.on_cuda if "part = " in twin.source]
+    tiled = [twin for kernel in kernels for twin in kernel.on_cuda if "[1, 1, 1" in twin.source]
     assert len(tiled) >= 2
     for kernel in tiled:
         compiled = triton_loader.compile_for(
             kernel.source, kernel.name, dict(kernel.signature), 90, **dict(kernel.options)
         )
         assert compiled.usage()[1] == 0
-        assert ("mma" in compiled.asm["ptx"]) == ("tl.dot" in kernel.source and dtype == torch.bfloat16)
+        assert ("mma" in compiled.asm["ptx"]) == ("tl.dot" in kernel.source)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

@@ -7,66 +7,84 @@ from jagfuse.kernels.tables.triton.rows import load_as, operand_of
 
 
 @triton.jit
-def flat_step(operand):
-    """Launchers make 2-D operands contiguous, so those are read as if flat."""
-    return tl.where(tl.load(operand + OPERAND_INNER) == 1, tl.load(operand + OPERAND_STRIDE), 1)
+def field_of(feature, field: tl.constexpr):
+    """A field that all features share is a constant, and the code for its other values is not compiled."""
+    return tl.load(feature + field) if SHARED[field] == VARIES else tl.full((), SHARED[field], tl.int64)
 
 
 @triton.jit
-def load_integers(operand, items, live):
-    address, items = tl.load(operand + OPERAND_ADDRESS), items * flat_step(operand)
-    if tl.load(operand + OPERAND_DTYPE) == FORMAT_INT64:
-        values = load_as(address + 8 * items, tl.int64, live)
+def vector_of(feature, field: tl.constexpr, operands):
+    """An operand's address, step and format, read once for a whole loop. Launchers make 2-D ones contiguous."""
+    operand = operand_of(feature, field, operands)
+    step = tl.where(tl.load(operand + OPERAND_INNER) == 1, tl.load(operand + OPERAND_STRIDE), 1)
+    return tl.load(operand + OPERAND_ADDRESS), step, tl.load(operand + OPERAND_DTYPE)
+
+
+@triton.jit
+def load_integers(vector, items, live):
+    address, step, format = vector
+    if HAS_INT32:
+        is_wide = format == FORMAT_INT64
+        places = address + items * (step * tl.where(is_wide, 8, 4))
+        values = load_as(places, tl.int64, live & is_wide) | load_as(places, tl.int32, live & ~is_wide).to(tl.int64)
     else:
-        values = load_as(address + 4 * items, tl.int32, live).to(tl.int64)
+        values = load_as(address + items * (8 * step), tl.int64, live)
     return values
 
 
 @triton.jit
-def bag_ranges(feature, operands, bags, live, status):
-    """Each bag's first item and length. Offsets that do not start at 0, fall or overrun give an empty bag."""
+def report(is_sound, faults):
+    if tl.max(faults.to(tl.int32)) != 0:
+        tl.store(is_sound, 0)
+
+
+@triton.jit
+def bag_ranges(feature, operands, bags, live):
+    """Each bag's first item and length, and its faults: offsets that do not start at 0, fall or overrun."""
     ids = operand_of(feature, FEATURE_IDS, operands)
     size = tl.load(ids + OPERAND_INNER)
     count = tl.load(ids + OPERAND_SIZE) * size
     begin, end = bags * size, bags * size + size
     if tl.load(feature + FEATURE_OFFSETS) >= 0:
-        offsets = operand_of(feature, FEATURE_OFFSETS, operands)
-        closed = bags + 1 < tl.load(offsets + OPERAND_SIZE)
+        offsets = vector_of(feature, FEATURE_OFFSETS, operands)
+        closed = bags + 1 < tl.load(operand_of(feature, FEATURE_OFFSETS, operands) + OPERAND_SIZE)
         begin = load_integers(offsets, bags, live)
         end = tl.where(closed, load_integers(offsets, bags + 1, live & closed), count)
     sound = (begin >= 0) & (begin <= end) & (end <= count) & ((bags > 0) | (begin == 0))
-    tl.store(status + 0 * bags, 1, live & ~sound)
-    return begin, tl.where(live & sound, end - begin, 0)
+    sound &= end - begin < 2**31 - LANES
+    return begin, tl.where(live & sound, end - begin, 0).to(tl.int32), (live & ~sound).to(tl.int32)
 
 
 @triton.jit
-def load_ids(feature, operands, items, live, rows, status):
-    """The ids, and which of them name a row."""
-    ids = load_integers(operand_of(feature, FEATURE_IDS, operands), items, live)
-    sound = (ids >= 0) & (ids < rows)
-    tl.store(status + 0 * items, 1, live & ~sound)
-    return ids, live & sound
+def load_ids(all_ids, items, live, rows, faults):
+    """The ids, which of them name a row, and `faults` with those that do not."""
+    ids = load_integers(all_ids, items, live)
+    sound = ids.to(tl.uint64) < rows.to(tl.uint64)
+    return ids, live & sound, tl.where(live & ~sound, 1, faults)
 
 
 @triton.jit
-def load_factors(feature, operands, items, live, seen):
+def factors_of(feature, operands):
+    return field_of(feature, FEATURE_WEIGHTING), vector_of(feature, FEATURE_FACTORS, operands)
+
+
+@triton.jit
+def load_factors(factors, items, live, seen):
     """Each item's scale, whether its mask lets it count, and its place in its bag."""
-    weighting, factors = tl.load(feature + FEATURE_WEIGHTING), operand_of(feature, FEATURE_FACTORS, operands)
     scale, counts, order = tl.full(items.shape, 1, REAL), live, seen
-    if weighting == WEIGHTING_SCALE:
-        scale = tl.load(
-            tl.load(factors + OPERAND_ADDRESS).to(tl.pointer_type(REAL)) + items * flat_step(factors), live, 0
-        )
-    if weighting == WEIGHTING_MASK:
-        counts = load_as(tl.load(factors + OPERAND_ADDRESS) + items * flat_step(factors), tl.uint8, live) != 0
-    if weighting == WEIGHTING_ORDER:
-        order = load_integers(factors, items, live).to(tl.int32)
+    if SHARED[FEATURE_WEIGHTING] != WEIGHTING_NONE:
+        weighting, vector = factors
+        address, step, _ = vector
+        scale = tl.load(address.to(tl.pointer_type(REAL)) + items * step, live & (weighting == WEIGHTING_SCALE), 1)
+        flags = tl.load(address.to(tl.pointer_type(tl.uint8)) + items * step, live & (weighting == WEIGHTING_MASK), 1)
+        counts, is_ordered = live & (flags != 0), weighting == WEIGHTING_ORDER
+        order = tl.where(is_ordered, load_integers(vector, items, live & is_ordered).to(tl.int32), seen)
     return scale, counts, order
 
 
 @triton.jit
 def skipped_id(feature):
-    return tl.where(tl.load(feature + FEATURE_READS_PADDING) != 0, -1, tl.load(feature + FEATURE_PADDING))
+    return tl.where(field_of(feature, FEATURE_READS_PADDING) != 0, -1, field_of(feature, FEATURE_PADDING))
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from jagfuse.kernels.tables.triton.rows import element_size, load_as, load_rows, operand_of, quotient, root, store_rows
 
-# One optimizer step, with operands as in step.cpp. `check_rows` runs first, and its status stops `update_tables`.
+# One optimizer step, with operands as in step.cpp. `check_rows` runs first, and may stop `update_tables`.
 
 
 @triton.jit
@@ -24,10 +24,10 @@ def touched_rows(updates, operands, blocks):
 
 
 @triton.jit(do_not_specialize=["blocks"])
-def check_rows(updates, operands, status, blocks):
+def check_rows(updates, operands, is_sound, blocks):
     update, slots, live, rows, previous = touched_rows(updates, operands, blocks)
     sound = (rows > previous) & (rows < tl.load(operand_of(update, UPDATE_TABLE, operands) + OPERAND_SIZE))
-    tl.store(status + 0 * slots, 1, live & ~sound)
+    tl.store(is_sound + 0 * slots, 0, live & ~sound)
 
 
 @triton.jit
@@ -37,9 +37,9 @@ def row_addresses(operand, rows):
 
 
 @triton.jit(do_not_specialize=["blocks"])
-def update_tables(updates, operands, status, blocks, settings):
+def update_tables(updates, operands, is_sound, blocks, settings):
     update, slots, live, rows, _ = touched_rows(updates, operands, blocks)
-    live &= tl.load(status) == 0
+    live &= tl.load(is_sound) != 0
     settings += (tl.program_id(0) // blocks) * 4
     rate, eps = tl.load(settings + SETTING_RATE).to(REAL), tl.load(settings + SETTING_EPS).to(REAL)
     pull1, pull2 = (1 - tl.load(settings + SETTING_BETA1)).to(REAL), (1 - tl.load(settings + SETTING_BETA2)).to(REAL)

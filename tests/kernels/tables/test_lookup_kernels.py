@@ -233,7 +233,7 @@ def test_the_last_row_of_a_table_with_more_than_two_billion_elements(target, dev
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["triton"])
-@pytest.mark.parametrize("way", range(1, len(on_triton.SCHEDULES)))
+@pytest.mark.parametrize("way", range(1, len(on_triton.schedules_for(64))))
 def test_every_triton_schedule_gives_the_same_result(way, target, device, monkeypatch):
     monkeypatch.setattr(tuning.Tuner, "choose", lambda *_: way)
     features = (Feature(0, "mean", "starts", padding=3), Feature(1, "sum", "bounds", "scale"))
@@ -242,7 +242,7 @@ def test_every_triton_schedule_gives_the_same_result(way, target, device, monkey
     with watch.launches() as kernels:
         torch.testing.assert_close(tuple(run(plan, operands, target)), lookup_tables(plan, operands))
     (kernel,) = kernels
-    assert f"SPLIT = tl.constexpr({on_triton.SCHEDULES[way].split})" in kernel.source
+    assert f"SPLIT = tl.constexpr({on_triton.schedules_for(64)[way].split})" in kernel.source
 
 
 @pytest.mark.gpu
