@@ -30,7 +30,10 @@ TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 1e-1}
 PEER_SLACK = 10
 """A peer stays in the contest if it only rounds more, as BLAS does in a sum over all the items."""
 SLOW_SECONDS = 0.5
-"""An eager call that takes longer than this is timed once, not in turns."""
+"""An eager call that takes longer than this is timed once, not in turns. So is a peer's that is far behind too."""
+FAR_BEHIND = 50
+COLD_SECONDS = 2.5
+"""An eager call that takes this long gains little from being warm, so its first time stands."""
 
 
 @dataclass
@@ -122,21 +125,26 @@ def hold(contest: Contest, seconds: float) -> Result:
     if not any(OPTIONS["target"] in ("auto", kernel.target) for kernel in kernels):
         raise RuntimeError("no kernel of jagfuse's ran")
     assert_close(actual, expected)
-    calls, absent = {OURS: contest.ours}, dict(contest.absent)
+    calls, absent, once = {OURS: contest.ours}, dict(contest.absent), dict[str, float]()
+    too_slow = max(SLOW_SECONDS, FAR_BEHIND * timed(contest.ours)[1])
     for name, peer in contest.peers.items():
         try:
-            result = peer()
+            result, taken = timed(peer)
             if name not in contest.unchecked:
                 assert_close(result, expected, PEER_SLACK)
-            calls[name] = peer
+            # The first call of any other peer may have compiled.
+            if taken > too_slow and (name == EAGER or (taken := timed(peer)[1]) > too_slow):
+                once[name] = 1000 * taken
+            else:
+                calls[name] = peer
         except Exception as error:
             absent[name] = summary(error)
     if contest.time_eager and eager_seconds < SLOW_SECONDS:
         calls[EAGER] = contest.eager
     with nothing_falls_back():
-        milliseconds = take_turns({name: finished(call) for name, call in calls.items()}, seconds)
-    if contest.time_eager and EAGER not in calls:
-        milliseconds[EAGER] = 1000 * timed(contest.eager)[1]
+        milliseconds = once | take_turns({name: finished(call) for name, call in calls.items()}, seconds)
+    if contest.time_eager and EAGER not in milliseconds:
+        milliseconds[EAGER] = 1000 * (eager_seconds if eager_seconds > COLD_SECONDS else timed(contest.eager)[1])
     written = size_in_bytes(expected) if contest.bytes_written is None else contest.bytes_written
     return Result(milliseconds, absent, first_call_seconds, contest.bytes_read + written)
 

@@ -6,16 +6,18 @@ Every result is checked against eager before it is timed. Times are medians in m
 speed      the fastest rival's time (eager and stock torch.compile included) over jagfuse's
 bandwidth  the bytes that a call must move, as a share of a large copy's rate; caches can lift it past 100%
 peak       the most memory that one call of jagfuse allocates
-compile    the first call, with caches that were empty when the run began
+compile    the first call, with caches that were empty when the run began, or that --jobs has filled
 """
 
 import argparse
+import contextlib
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import contest
@@ -27,6 +29,7 @@ from workloads import HAS_FBGEMM
 
 CHART = Path(__file__).parent.parent / "docs/images/speed.png"
 GPU_SCALE, GPU_SPEED = 16, 1.5
+COMPILE_SECONDS = 120
 COLUMNS = {
     "workload": 32,
     "eager": 7,
@@ -71,10 +74,35 @@ def try_stock(workload: str, batch: int, device: str, limit: float) -> float | s
         return contest.summary(error)
 
 
+def batch_of(target: Target, scale: float) -> int:
+    return max(2, round(contest.usual_batch(target.workload) * scale))
+
+
+def fill_caches(name: str, scale: float, device: str, compile_for: str) -> None:
+    OPTIONS["target"], target = compile_for, next(each for each in TARGETS if each.name == name)
+    contest.start_afresh()
+    with torch.set_grad_enabled(target.gradients):
+        calls = target.contest(target.build(batch_of(target, scale), device))
+        for call in (calls.ours, *(peer for name, peer in calls.peers.items() if name != EAGER)):
+            with contextlib.suppress(Exception):  # The row itself will report it.
+                call()
+
+
+def compile_at_once(chosen: list[Target], options: argparse.Namespace) -> None:
+    """What the processes have learned by timing is dropped, since they have slowed each other down."""
+    settings = options.scale, options.device, options.target
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for target in chosen:
+            pool.submit(contest.in_new_process, fill_caches, target.name, *settings, limit=COMPILE_SECONDS)
+    for path in Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*"):
+        if path.suffix in (".choice", ".best_config"):
+            path.unlink()
+
+
 def measure(target: Target, options: argparse.Namespace) -> tuple[Result, int]:
     """The result, and jagfuse's peak memory."""
     contest.start_afresh()
-    batch = max(2, round(contest.usual_batch(target.workload) * options.scale))
+    batch = batch_of(target, options.scale)
     stock = None if target.variant else try_stock(target.workload, batch, options.device, options.stock_limit)
     with torch.set_grad_enabled(target.gradients):
         calls = target.contest(target.build(batch, options.device))
@@ -120,6 +148,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--target", choices=("auto", "cpp", "triton"), default="auto", help="jagfuse's option")
     parser.add_argument("--scale", type=float, help=f"multiplies each batch size (1, or {GPU_SCALE} on a GPU)")
     parser.add_argument("--stock-limit", type=float, default=20, help="seconds for stock torch.compile; 0 skips it")
+    parser.add_argument("--jobs", type=int, default=1, help="first compile the rows in this many processes at once")
     parser.add_argument("--markdown", action="store_true")
     parser.add_argument("--chart", type=Path, help="where to draw; a whole run on the CPU redraws the README's")
     options = parser.parse_args()
@@ -146,6 +175,8 @@ def main(options: argparse.Namespace) -> int:
     chosen = [
         target for target in TARGETS if re.search(options.only, target.name) and (target.has_triton or not on_triton)
     ]
+    if options.jobs > 1:
+        compile_at_once(chosen, options)
     results, notes = {}, []
     for target in chosen:
         try:

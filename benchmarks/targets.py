@@ -62,17 +62,19 @@ def _picks_rows(table: Tensor, index: Any) -> bool:
 def with_backward(work: Workload) -> Contest:
     """Eager is checked against, but is timed only as a peer: in most, its backward is quadratic in the rows."""
     plain = forward(work)
-    with torch.no_grad():
+
+    def measured() -> Tensor:
         result = plain.eager()
+        contest.bytes_read = 2 * (plain.bytes_read + result.nbytes)  # Backward reads them again, and a gradient.
+        return result
 
     def eager() -> list[Tensor]:
         with _SparseLookups():
-            return [gradient.to_dense() for gradient in work.with_backward(plain.eager)()]
+            return [gradient.to_dense() for gradient in work.with_backward(measured)()]
 
     peers = {name: work.with_backward(peer) for name, peer in plain.peers.items()}
-    # Backward reads the inputs again, and the result's gradient.
-    moved = 2 * (plain.bytes_read + result.nbytes)
-    return Contest(eager, work.with_backward(plain.ours), peers, moved, time_eager=False)
+    contest = Contest(eager, work.with_backward(plain.ours), peers, 0, time_eager=False)
+    return contest
 
 
 def direct_rebatch(work: Workload) -> Contest:

@@ -44,8 +44,19 @@ class Step(NamedTuple):
 
 def steps_of(stage: str, options: argparse.Namespace) -> list[Step]:
     if stage == "bench":
-        size = ["--scale", "0.004", "--stock-limit", "0"] if options.device == "cpu" else []
-        settings = ["--device", options.device, "--target", "triton", "--seconds", "0.5", "--markdown", *size]
+        size = ["--scale", "0.004"] if options.device == "cpu" else ["--jobs", str(options.workers)]
+        settings = [
+            "--device",
+            options.device,
+            "--target",
+            "triton",
+            "--seconds",
+            "0.5",
+            "--stock-limit",
+            "0",
+            "--markdown",
+            *size,
+        ]
         rows = options.only or "^(?!sentence_encoder)"  # That one downloads its model.
         return [Step(stage, [sys.executable, "benchmarks/run.py", *settings, "--only", rows], {})]
     if stage != "sanitize":
@@ -136,7 +147,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="on cpu, Triton is interpreted")
     parser.add_argument("--only", default="", help="pytest's -k, or a part of the name of the benchmark's rows")
     parser.add_argument("--tests", nargs="+", help="files or folders to run in place of the stage's own")
-    parser.add_argument("--workers", type=int, default=min(8, os.cpu_count() or 1))
+    parser.add_argument("--workers", type=int, default=min(16, os.cpu_count() or 1))
     parser.add_argument("--test-seconds", type=float, default=180)
     parser.add_argument("--stage-seconds", type=float, default=STAGE_SECONDS)
     options = parser.parse_args()
@@ -156,6 +167,7 @@ def main(options: argparse.Namespace) -> int:
         paths = [str(site), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = {"JAGFUSE_TEST_CACHE": f"{folder}/cache", **os.environ}
         environment |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+        environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # The workers keep the cores busy.
         environment |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else {}
         return int(not all([run_stage(stage, options, environment) for stage in options.stages or STAGES]))  # noqa: C419
 
