@@ -141,14 +141,20 @@ def _range(start: Any, stop: Any, step: Any) -> Iterator[Any]:
 
 @functools.cache
 def _mend_interpreter() -> None:
-    """The interpreter spreads a comparison of scalars as integers, and from Triton 3.9 on refuses that as a mask."""
+    """It spreads a comparison of scalars as integers, which Triton 3.9 refuses as a mask, and multiplies the bits of
+    bfloat16 as integers."""
     import triton.language as tl
     from triton.runtime.interpreter import TensorHandle, interpreter_builder
 
-    splat = interpreter_builder.create_splat
+    def widened(value: Any) -> Any:
+        is_bfloat16 = value.dtype.scalar == tl.bfloat16
+        return TensorHandle((value.data.astype("uint32") << 16).view("float32"), tl.float32) if is_bfloat16 else value
+
+    splat, dot = interpreter_builder.create_splat, interpreter_builder.create_dot
     interpreter_builder.create_splat = lambda kind, value: splat(
         kind, TensorHandle(value.data, tl.int1) if value.data.dtype == bool else value
     )
+    interpreter_builder.create_dot = lambda left, right, *rest: dot(widened(left), widened(right), *rest)
 
 
 def _path(source: str) -> Path:

@@ -12,7 +12,6 @@ from dataclasses import replace
 
 import torch
 
-from jagfuse.kernels import triton_loader
 from jagfuse.lowering.loops import Const, If, Op, Update, Value, op
 from jagfuse.lowering.program import Expr, Program, Store, walk
 from jagfuse.lowering.scheduling.bands import band_of, span_within
@@ -244,7 +243,7 @@ class BlockTiles(BlockScheduler):
             matrix(product.left, product.rows, product.depth),
             matrix(product.right, product.depth, product.columns),
         )
-        return op("dot", left, right, total, dtype=torch.float32, attr=_precision(product))
+        return op("dot", left, right, total, dtype=torch.float32, attr="tf32" if _half_type(product) else _precision())
 
     def _as_tile(self, matrix: Value, product: Product) -> Value:
         is_turned = self.dims[product.rows] > self.dims[product.columns]
@@ -263,13 +262,11 @@ def _stored_type(factor: Expr) -> torch.dtype:
 
 
 def _half_type(product: Product) -> torch.dtype | None:
-    """That of both factors, if they have half precision. Triton's interpreter cannot multiply in bfloat16."""
+    """That of both factors, if they have half precision."""
     left, right = map(_stored_type, (product.left, product.right))
-    is_known = left == torch.float16 or (left == torch.bfloat16 and not triton_loader.interpreting())
-    return left if left == right and is_known else None
+    return left if left == right and left in (torch.float16, torch.bfloat16) else None
 
 
-def _precision(product: Product) -> str:
-    """Unless torch's setting allows TF32, each factor is split into two such numbers, which takes three products."""
-    is_half = all(_stored_type(each).itemsize == 2 for each in (product.left, product.right))
-    return "tf32" if is_half or torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+def _precision() -> str:
+    """Unless torch's setting allows TF32, a float32 factor is split into two such numbers, for three products."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
