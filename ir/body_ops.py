@@ -190,8 +190,10 @@ def attention(
     """`scaled_dot_product_attention`."""
     if enable_gqa:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
-    wide = accumulator(query.dtype)  # In half precision, a score could overflow before it is scaled.
-    scores = (query.to(wide) @ key.to(wide).transpose(-2, -1)) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    dtype = query.dtype
+    if key.dtype == dtype:  # In half precision a score could overflow. Two dtypes are left for the product to refuse.
+        query, key = query.to(accumulator(dtype)), key.to(accumulator(dtype))
+    scores = (query @ key.transpose(-2, -1)) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         rows, columns = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
         attn_mask = columns <= rows[:, None]
@@ -199,8 +201,8 @@ def attention(
         scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
     weights, totals = softmax_parts(scores, -1)
     # It is less work to divide the result than the weights, but in half precision their sum could overflow.
-    divides_last = weights.dtype == scores.dtype == value.dtype
-    weights = (weights if divides_last else weights / totals).to(value.dtype)
+    divides_last = weights.dtype == scores.dtype == dtype
+    weights = (weights if divides_last else weights / totals).to(dtype)
     mixed = (torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ value
     return mixed / totals if divides_last else mixed
 

@@ -78,6 +78,21 @@ def test_scores_in_half_precision_are_scaled_before_they_could_overflow(target, 
     assert_same(seen, observe(attend, (items * 60, lengths), grad=False), torch.float16)
 
 
+@pytest.mark.falls_back
+@pytest.mark.parametrize("narrow", range(3), ids=["query", "key", "value"])
+def test_attention_of_two_dtypes_raises_as_in_eager(narrow):
+    def attend(items, lengths):
+        out = []
+        for row in items.split(lengths.tolist()):
+            operands = [row[None].half() if place == narrow else row[None] for place in range(3)]
+            out.append(torch.nn.functional.scaled_dot_product_attention(*operands)[0])
+        return torch.cat(out)
+
+    for call in (attend, torch.compile(attend, backend="jagfuse")):
+        with without_inductor(), pytest.raises(RuntimeError, match=r"dtype|scalar type"):
+            call(*ragged([5, 9], 16)[:2])
+
+
 def test_one_graph_serves_every_size_and_a_large_result_is_streamed():
     def loop(items, lengths, weights):
         return torch.cat([row @ weights[i] for i, row in enumerate(items.split(lengths.tolist()))])
