@@ -280,16 +280,7 @@ class Program:
         for load in (expr for expr in self.exprs if expr.op == "load"):
             looked_up = [place.op == "check" and any(_loads(place.args[:1])) for place in load.args]
             width = usual_product(size for size, skip in zip(load.attr.shape, looked_up, strict=True) if not skip)
-            is_paired = any(axis.partner for axis in load.axes)
-            is_item = any(axis.op == "item" for axis in load.axes)
-            own = (
-                _USUAL_EXTENT
-                if is_paired
-                else max(narrowest // usual_product(load.attr.shape[1:]), 1)
-                if is_item
-                else 1
-            )
-            work[load.attr] = max(work[load.attr], 0 if any(looked_up) else own)
+            work[load.attr] = max(work[load.attr], 0 if any(looked_up) else _work_of(load, narrowest))
             for ids in _loads(itertools.compress(load.args, looked_up)):
                 work[ids] = max(work[ids], width) if work[ids] else 0
         return list(map(int, work.values()))
@@ -320,6 +311,13 @@ class Program:
 
 def usual_product(extents: Iterable[Expr]) -> int:
     return math.prod(max(1, extent.attr) if extent.op == "const" else _USUAL_EXTENT for extent in extents)
+
+
+def _work_of(load: Expr, narrowest: int) -> int:
+    if any(axis.partner for axis in load.axes):
+        return _USUAL_EXTENT
+    is_item = any(axis.op == "item" for axis in load.axes)
+    return max(narrowest // usual_product(load.attr.shape[1:]), 1) if is_item else 1
 
 
 def _loads(roots: Iterable[Expr]) -> list[Buffer]:
