@@ -4,7 +4,7 @@ A jagged tensor is `[total, ...]` items, cut into rows by int64 `lengths` of sha
 `total`. Every index that depends on data goes through `take` or `put`, which check it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from jagfuse.ir.compat.operators import OpOverload, OpOverloadPacket
+from jagfuse.ir.compat.runtime import is_watched, shorten
 from jagfuse.ir.errors import CHECKS, BadLookup
 from jagfuse.ir.reductions import REDUCTIONS, accumulator, column
 
@@ -51,13 +52,21 @@ def rows(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-@custom_op("jagfuse::total", mutates_args=(), tags=WAITS)
-def total(lengths: Tensor) -> int:
+def _total(lengths: Tensor) -> int:
     """The number of items. It reads data, so the fuser drops it wherever no jagged tensor is stored."""
     count = int(lengths.sum())
     if count < 0:
         raise CHECKS["RuntimeError"](LENGTHS_OUT_OF_RANGE)
     return count
+
+
+def _past_the_dispatcher(dispatch: Callable[[Tensor], int]) -> Callable[[Tensor], int]:
+    """It takes several times as long as the sum, and only tracing and profiling need it."""
+    return lambda lengths: dispatch(lengths) if type(lengths) is not Tensor or is_watched() else _total(lengths)
+
+
+total = custom_op("jagfuse::total", _total, mutates_args=(), tags=WAITS)
+shorten(ops.total.default, _past_the_dispatcher)
 
 
 @custom_op("jagfuse::read_integers", mutates_args=(), schema="(Tensor vector, int[] places) -> SymInt[]", tags=WAITS)

@@ -31,6 +31,9 @@ Scalar = bool | int | float | torch.SymBool | torch.SymInt | torch.SymFloat
 listeners: list[Callable[[Any, Sequence[Any]], Any]] = []
 """While a body is being recorded, the last of these is called in place of each marker."""
 
+IS_A_CONVERSION = "jagfuse_is_a_conversion"
+"""In the `meta` of arithmetic that stands for `int` or `float`, which give a number whatever they are given."""
+
 _equal_symbols: weakref.WeakKeyDictionary[ShapeEnv, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
 _loop_counts: weakref.WeakKeyDictionary[ShapeEnv, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
@@ -127,8 +130,19 @@ def close(scope: torch.SymInt) -> None:
 
 
 @marker
-def ran(scope: torch.SymInt, device: torch.device, *flags: Tensor) -> Tensor:
-    """Whether the closed `scope` ran at all, or if there are `flags`, with one of them true, for each element."""
+def stop(loop: torch.SymInt, exit: int) -> None:
+    """The iteration that gets here is the last. `exit` counts the ways out of the loop, from 1."""
+
+
+@marker
+def exit_of(loop: torch.SymInt) -> torch.SymInt:
+    """The way by which the closed `loop` was left, or 0 if it ran to its end."""
+    return new_size()
+
+
+@marker
+def ran(scope: torch.SymInt, times: int, device: torch.device, *flags: Tensor) -> Tensor:
+    """Whether the closed `scope` ran `times` times. With `flags`: for each element, with one of them true."""
     return torch.empty(flags[0].shape if flags else (), dtype=torch.bool, device=device)
 
 
@@ -164,9 +178,14 @@ def either(first: torch.SymInt, chosen: Any, second: torch.SymInt, other: Any) -
 
 
 @marker
-def carried(loop: torch.SymInt, initial: Tensor | Scalar, name: str) -> Any:
-    """The variable `name` as an iteration finds it: `initial`, or what the one before left."""
-    return _like(initial)
+def carried(loop: torch.SymInt, initial: Tensor | Scalar, name: str, *wider: Any) -> Any:
+    """The variable `name` as an iteration finds it: `initial`, or what the one before left.
+
+    `wider` is `float`, or the shape, dtype and device of a tensor, if `initial` is to be converted to that.
+    """
+    if wider[1:]:
+        return torch.empty(wider[0], dtype=wider[1], device=wider[2])
+    return _like(0.0 if wider else initial)
 
 
 @marker
@@ -181,8 +200,11 @@ def carry_out(loop: torch.SymInt, start: Tensor | Scalar, end: Tensor | Scalar, 
 
 
 @marker
-def last(loop: torch.SymInt, value: Tensor | Scalar, ragged: Sequence[int]) -> Any:
-    """What `value` was in the last iteration. Its dimensions `ragged` differ from row to row."""
+def last(loop: torch.SymInt, value: Tensor | Scalar, ragged: Sequence[int], has_run: bool = True) -> Any:
+    """What `value` was in the last iteration. Its dimensions `ragged` differ from row to row.
+
+    Unless the loop `has_run`, the result is used only where it has.
+    """
     if not isinstance(value, Tensor):
         return _like(value)
     return _like(value, [new_size() if dim in ragged else size for dim, size in enumerate(value.shape)])

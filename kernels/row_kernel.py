@@ -27,7 +27,7 @@ Size = int | str
 
 @dataclass(frozen=True)
 class Result:
-    """A contiguous output. Before the launch it holds `fill`, or a copy of the input numbered `copy`."""
+    """A contiguous output. Before the launch it holds `fill`, or ends in a copy of the input numbered `copy`."""
 
     dtype: str
     shape: list[Size]

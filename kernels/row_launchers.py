@@ -121,7 +121,10 @@ class TritonLauncher(RowLauncher):
         if result.fill is not None:
             return self._new(torch.full, result, sizes, result.fill)
         output = self._new(torch.empty, result, sizes)
-        return output if result.copy is None else output.copy_(inputs[result.copy])
+        if result.copy is not None:
+            source = inputs[result.copy]
+            (output if output.numel() == source.numel() else output[len(output) - len(source) :]).copy_(source)
+        return output
 
     def _launch(self, way: int, rows: int, arguments: list[Any]) -> None:
         schedule, (first, *phases) = self._ways[way]

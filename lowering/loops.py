@@ -48,7 +48,7 @@ Value = Var | Const | Op | int
 
 # For each, its arguments. One in brackets may be left out, and the rest of a line after a semicolon is `attr`.
 OPERATIONS = {
-    **dict.fromkeys(("neg", "not", "abs", "exp", "log", "sqrt", "erf", "sin", "cos", "cast"), "x"),
+    **dict.fromkeys(("neg", "not", "abs", "exp", "log", "sqrt", "erf", "sin", "cos", "floor", "cast"), "x"),
     **dict.fromkeys(("add", "sub", "mul", "div", "quotient", "modulo", "and", "or", "maximum", "minimum"), "x y"),
     **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne"), "x y"),
     **dict.fromkeys(("larger", "smaller"), "x y"),  # As `maximum` and `minimum`, but a NaN may be lost.
@@ -102,6 +102,7 @@ OPERATIONS = {
     "dot": "left right total; the precision",
     "fetch_add": "array offset value mask",
     "reinterpret": "address",
+    "barrier": "",  # After it, each thread of a program sees what the others have stored.
 }
 IGNORING_NAN = {"maximum": "larger", "minimum": "smaller"}
 """Both OpenMP and Triton reduce with these, so a NaN must be looked for beside them."""

@@ -35,6 +35,7 @@ class Expr:
     item    partner   extent, parent               runs over the items of `parent`, a row or another item
     lane    slot      extent                       runs over a dense dimension
     flat    layout    start, item                  `start + item`: an item's place among all items
+    during            value, step                  `value`, which is not to be used outside the loop over `step`
     prefix            value, row                   the sum of `value` over the rows before this one
     load    buffer    *index
     check   failure   index, bound, *axes          `index`, once it is known to be below `bound`
@@ -176,12 +177,24 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Output:
-    """A contiguous result, and what it holds before the stores: nothing, a constant, or a copy of a buffer."""
+    """A contiguous result, and what it holds before the stores: nothing, a constant, or a copy of a buffer.
+
+    A buffer with a shorter first dimension is copied to its end.
+    """
 
     buffer: Buffer
     initial: Expr | Buffer | None = None
     shape: tuple[Expr, ...] | None = None
     """The shape that it is returned in, if not the buffer's."""
+
+    @property
+    def original(self) -> Buffer | None:
+        """The buffer that all of it starts as a copy of."""
+        return (
+            self.initial
+            if isinstance(self.initial, Buffer) and self.initial.shape[:1] == self.buffer.shape[:1]
+            else None
+        )
 
     @property
     def returned_shape(self) -> tuple[Expr, ...]:
@@ -220,18 +233,40 @@ class Requirement:
         return (*self.axes, self.condition)
 
 
+@dataclass(frozen=True)
+class Steps:
+    """A serial loop around all the stores of a program, in which they may load what was stored before.
+
+    It is the first of their axes. Each of its `stages` sees the stores of those before it, and of earlier steps.
+    No two rows touch the same place.
+    """
+
+    axis: Expr
+    stages: list[list[Store]]
+    is_last: Expr | None = None
+    """If a row can stop early: whether it does so after this step."""
+
+
 class Program:
     """One kernel: its statements, and the parameters that they need in the order of the launch."""
 
     def __init__(
-        self, name: str, row: Expr, requirements: list[Requirement], stores: list[Store], outputs: list[Output]
+        self,
+        name: str,
+        row: Expr,
+        requirements: list[Requirement],
+        stores: list[Store],
+        outputs: list[Output],
+        steps: Steps | None = None,
     ) -> None:
         self.name, self.row, self.requirements, self.stores, self.outputs = name, row, requirements, stores, outputs
         self.statements: list[Requirement | Store] = [*requirements, *stores]
         shapes = [size for output in outputs for size in (*output.buffer.shape, *(output.shape or ()))]
-        self.exprs = list(walk([row, *(operand for each in self.statements for operand in each.operands), *shapes]))
-        loaded = [expr.attr for expr in self.exprs if expr.op == "load"]
-        copied = [output.initial for output in outputs if isinstance(output.initial, Buffer)]
+        self.steps, copied = steps, [output.initial for output in outputs if isinstance(output.initial, Buffer)]
+        own = [*filter(None, [steps.axis, steps.is_last]), *(each.shape[0] for each in copied)] if steps else []
+        self.exprs = list(walk([row, *(expr for each in self.statements for expr in each.operands), *shapes, *own]))
+        self.results = {output.buffer: f"out{k}" for k, output in enumerate(outputs)}
+        loaded = [expr.attr for expr in self.exprs if expr.op == "load" and expr.attr not in self.results]
         checked = [expr.attr for expr in self.exprs if expr.op in ("check", "window")]
         self.inputs: list[Buffer] = list(dict.fromkeys(loaded + copied))
         widths = [buffer.shape[-1] for buffer in self.inputs if len(buffer.shape) == 2 and buffer.unit_dim == 1]
@@ -239,9 +274,9 @@ class Program:
         self.failures: list[Failure] = list(dict.fromkeys([each.failure for each in requirements] + checked))
         # An item axis with items of its own is walked one at a time, like a row.
         self.serial = {expr.args[1] for expr in self.exprs if expr.op == "item"} | {row}
+        self.serial |= {steps.axis} if steps else set()
         self.has_scan = any(store.mode == "scan" for store in stores)
         self.names = {buffer: f"in{k}" for k, buffer in enumerate(self.inputs)}
-        self.results = {output.buffer: f"out{k}" for k, output in enumerate(outputs)}
         self.names |= self.results
 
     def code(self, failure: Failure) -> int:
@@ -249,8 +284,9 @@ class Program:
         return self.failures.index(failure) + 1
 
     def own_items(self) -> list[Expr]:
-        """The axes over a row's own items."""
-        return [expr for expr in self.exprs if expr.op == "item" and expr.args[1] is self.row and not expr.partner]
+        """The axes over a row's own items, but for its steps."""
+        items = (expr for expr in self.exprs if expr.op == "item" and not self.steps)
+        return [expr for expr in items if expr.args[1] is self.row and not expr.partner]
 
     def splittable_axes(self) -> list[Expr]:
         """`own_items`, if workers can each take a part of them and merge their reductions."""
@@ -277,12 +313,12 @@ class Program:
         each of its pairs, and for at least `narrowest` elements.
         """
         work = dict.fromkeys(self.inputs, 0)
-        for load in (expr for expr in self.exprs if expr.op == "load"):
+        for load in (expr for expr in self.exprs if expr.op == "load" and expr.attr in work):
             looked_up = [place.op == "check" and any(_loads(place.args[:1])) for place in load.args]
             width = usual_product(size for size, skip in zip(load.attr.shape, looked_up, strict=True) if not skip)
             work[load.attr] = max(work[load.attr], 0 if any(looked_up) else _work_of(load, narrowest))
             for ids in _loads(itertools.compress(load.args, looked_up)):
-                work[ids] = max(work[ids], width) if work[ids] else 0
+                work |= {ids: max(work[ids], width)} if work.get(ids) else {}
         return list(map(int, work.values()))
 
     def strides(self, buffer: Buffer) -> list[str | None]:

@@ -125,6 +125,47 @@ SUMMARIES = [
     "(x @ per_row[i]).amax() * per_row[0]",
     "x.sign().amax(0) + x.round().max(0).values",
 ]
+# A summary can also be a loop over the items of `x`, which carries `h`, of [WIDTH], and the number `k`.
+STARTS = ["per_row.new_zeros(3)", "per_row[i]", "weight[0]", "x.sum(0)", "0.5"]
+STEPS = [
+    "for t, item in enumerate(x):\n pass",
+    "for t in range(len(x)):\n item = x[t]",
+    "for t in reversed(range(len(x))):\n item = x[t]",
+    "for t in range(1, len(x)):\n item = x[t] - x[t - 1]",
+    "for t in range(4):\n item = padded[i, t]",
+    "t = -1\nwhile t < len(x) - 1:\n t += 1\n item = x[t]",
+    "t = len(x)\nwhile t > 0:\n t -= 1\n item = x[t]",
+]
+UPDATES = [
+    "h = 0.9 * h + item",
+    "h = h + item",
+    "h = item",
+    "h = torch.tanh((h * item) @ weight + item)",
+    "h = torch.maximum(h + item, item)",
+    "h = ((h + item)[:, None] + weight).max(0).values",
+    "h = (h - item).softmax(0) * k",
+    "h = h * item.sigmoid() + table[ids[t]]",
+    "h = table[(h + item).argmax()] + item",
+    "h = (h + item).detach() * item",
+    "h = h / (t + 1) + item",
+    "h = h + item\nk = k * 3 % 7 + int(item[0] > 0)",
+    "h = (h + item) * 0.5\nk += 1",
+    "h = h + item\nif h.sum() > 0:\n h = h * 0.5\n k = t",
+    "if item[0] > 0:\n h = h * item\nelse:\n h = h - item",
+    "trail[t + 1] = trail[t] * 0.5 + item\nh = h + item",
+    "h = h * 0.5 + item\nif item[1] > 0:\n trail[k % 7] = h\n k += 1",
+    "h = h * 0.5 + item\nkept.append(h)",
+]
+EXITS = [
+    *[""] * 5,
+    "if item[0] > 0.5:\n break",
+    "if item[2] < 0:\n continue",
+    "if (h + item).sum() > 1:\n break",
+    "if k > 2:\n k = -1\n break",
+    "if item[1] > 0.5:\n return item * t",
+    "if t > 2:\n return h + item",
+]
+ENDINGS = ["h + per_row[i]", "h * k * per_row[0]", "trail.sum(0) + h", "torch.stack(kept).mean(0) + h"]
 # What comes before the loop, at the end of its body, and after it. `x` is ragged and `s` is its summary.
 SINKS = [
     ("out = []", "out.append(s)", "torch.stack(out)"),
@@ -165,6 +206,16 @@ SINKS = [
     ("out = 0.0", "m = s[0].item()\nif m != m:\n continue\nout += m", "out"),
     ("out = per_row.new_full((3,), -9.0)", "out = torch.maximum(out, s.round() + 0 * s)", "out"),
 ]
+# These carry state from row to row, or stop early.
+SERIAL_SINKS = [
+    ("out, h0 = [], weight[1]", "h0 = torch.tanh(h0 @ weight + s)\nout.append(h0)", "torch.stack(out)"),
+    ("out, old = [], weight[1]", "out.append(old * s)\nold = old * 0.5 + s", "torch.stack(out)"),
+    ("out = per_row.new_zeros(len(lengths) + 1, 3)", "out[i + 1] = out[i] * 0.5 + s", "out"),
+    ("out = weight.clone()", "out[len(x) % 3] = out[len(x) % 3] * 0.5 + s", "out"),
+    ("out, at0 = per_row.new_zeros(len(lengths), 3), 0", "if s[0] > 0:\n out[at0] = s\n at0 += 1", "out, at0"),
+    ("out = []", "out.append(s)\nif len(x) == 3:\n break", "torch.stack(out)"),
+    ("out = per_row.new_zeros(3)", "if out.sum() > 1:\n break\nout = out + s", "out, i"),
+]
 
 
 def constant(compute):
@@ -176,19 +227,34 @@ def _indented(text):
     return textwrap.indent(text, " ")
 
 
+def _recurrence(choose):
+    statements = [choose.choice(UPDATES), choose.choice(EXITS)]
+    choose.shuffle(statements)
+    first = f"h, k, kept, trail = {choose.choice(STARTS)}, 1, [per_row[i] * 1], per_row.new_zeros(20, 3)"
+    lines = [first, choose.choice(STEPS), _indented("\n".join(statements)), f"return {choose.choice(ENDINGS)}"]
+    return "def summary(x, i):\n" + _indented("\n".join(lines))
+
+
 @dataclass
 class Program:
     number: int
     device: str = "cpu"
+    state: float = 0.25
+    """How likely it is to carry state."""
 
     def __post_init__(self):
         choose = random.Random(self.number)
+        with_state = random.Random(f"state {self.number}")
         before, inside, result = choose.choice(SINKS)
-        steps = [f"x = {each}" for each in choose.choices(TRANSFORMS, k=choose.randrange(3))]
+        if with_state.random() < self.state / 2:
+            before, inside, result = with_state.choice(SERIAL_SINKS)
+        helper, steps = "", [f"x = {each}" for each in choose.choices(TRANSFORMS, k=choose.randrange(3))]
         if re.search(r"\bs\b", f"{inside} {result}"):
             steps.append(f"s = {choose.choice(SUMMARIES)}")
+            if with_state.random() < self.state:
+                helper, steps[-1] = _recurrence(with_state), "s = summary(x, i)"
         body = _indented("\n".join(["x = row", *steps, inside]))
-        lines = [choose.choice(PRELUDES), before, choose.choice(HEADERS), body, f"return {result}"]
+        lines = [choose.choice(PRELUDES), helper, before, choose.choice(HEADERS), body, f"return {result}"]
         self.source = f"def program({PARAMETERS}):\n" + _indented("\n".join(filter(None, lines)))
         self.learns = choose.random() < 0.6
 

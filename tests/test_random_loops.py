@@ -117,11 +117,11 @@ def compare(program, on_kernels, target="auto"):
     return "left" if retries or not was_batched else "on kernels" if kernels else "batched"
 
 
-def run(numbers, kernel_share, target="auto", device="cpu"):
+def run(numbers, kernel_share, target="auto", device="cpu", **kind):
     """A long run goes on after a fault, to show every kind at once."""
     tally, faults = collections.Counter(), []
     for number in numbers:
-        program = Program(number, device)
+        program = Program(number, device, **kind)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)
@@ -139,6 +139,11 @@ def run(numbers, kernel_share, target="auto", device="cpu"):
 def test_a_few_random_loops_equal_eager():
     tally = run(range(16), 2)
     assert tally["on kernels"] >= 4
+    assert tally["on kernels"] + tally["batched"] > tally["left"]
+
+
+def test_a_few_random_loops_with_state_equal_eager():
+    tally = run(range(20), 5, state=1)
     assert tally["on kernels"] + tally["batched"] > tally["left"]
 
 

@@ -48,6 +48,8 @@ def _unpack(layout: Layout, leaves: Iterator[Any]) -> Sequence[Any]:
         return [dict(zip(details[0], record, strict=True)) if kind is dict else kind(record) for record in records]
     if name in ("stacked", "pieces"):
         return _tensors(leaves, *details)
+    if name == "reversed":
+        return _unpack(details[0], leaves)[::-1]
     if name == "shaped":
         flat, sizes = _unpack(details[0], leaves), itertools.islice(leaves, details[1])
         shapes = zip(*(n.tolist() if isinstance(n, Tensor) else [n] * len(flat) for n in sizes), strict=True)

@@ -71,6 +71,8 @@ def _packed_tensors(tracer: Tracer) -> list[Any]:
 
 
 def _leave(tracer: Tracer, sites: Iterable[Site], declined: Declined) -> NoReturn:
+    if tracer.unrollable:
+        tracer.restart(tracer.unrollable)
     sites = set(sites) or tracer.finished
     for site in sites & (tracer.finished | tracer.session.packed_sites) | tracer.session.handovers.loops_over(sites):
         tracer.session.leave_loop(site, declined)
@@ -121,7 +123,10 @@ def _run_passes(tracer: Tracer, module: fx.GraphModule) -> None:
     try:
         session.client.rewrite(module, session.journal)
     except LoopDeclined as declined:
+        log.debug("a lifted loop could not be batched", exc_info=declined)
         sites = [origin.site for origin in declined.origins if origin.site in tracer.finished]
+        if tracer.unrollable.intersection(sites):
+            session.restart(tracer.output, tracer.unrollable)
         if sites:
             session.leave_loop(sites[-1], declined.cause, tracer.outer_loops.get(sites[-1]))
         session.restart(tracer.output, sites[-1:] or [origin.site for origin in declined.origins])

@@ -30,6 +30,7 @@ from jagfuse.capture.tracing.packing import Packing
 from jagfuse.capture.tracing.session import Session
 from jagfuse.capture.tracing.tracer import Tracer
 from jagfuse.ir.compat.tensors import version_of
+from jagfuse.ir.diagnostics import is_inside_torch
 from jagfuse.ir.effects import expose_writes
 from jagfuse.ir.tables import WANTS_SPARSE_GRADIENT
 
@@ -83,6 +84,10 @@ class _Frame:
             if packed := packing.packed_variable(self.session, builder.tx, builder.source):
                 tracer.has_lifted = True
                 return packed
+        is_torchs = is_inside_torch(builder.tx.output.root_tx.f_code.co_filename)
+        if isinstance(value, torch.nn.RNNBase) and self.session.lifts and not is_torchs:
+            with torch._dynamo.config.patch(allow_rnn=True):  # To call it outside a loop still breaks the graph.
+                return original(builder, value)
         result = original(builder, value)
         if isinstance(value, torch.Tensor) and values.is_tensor(result):
             meta = result.as_proxy().node.meta

@@ -121,7 +121,8 @@ class Collector:
                 "the loop collects tensors that are ragged in more than one dimension", "pad or flatten them"
             )
         length = example(item).shape[dim]
-        total = self._scope.totals.get(expression(length)) if isinstance(self._scope, Loop) else None
+        is_whole = isinstance(self._scope, Loop) and not self._scope.exits
+        total = self._scope.totals.get(expression(length)) if is_whole else None  # type: ignore[attr-defined]
         if self._count is not None and dim not in ragged_dims(item, self._scope):
             total = values.multiply(values.size(item, dim), self._count)
         return self._body.result(row_loop.concatenate, item, self._scope.handle, dim, total)

@@ -1,11 +1,11 @@
 """Opens and closes lifted loops and branches."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch._dynamo.current_scope_id import current_scope_id
 from torch._dynamo.variables import ListVariable, VariableTracker
 
@@ -13,7 +13,7 @@ from jagfuse.capture.tracing import carrying, rows, values
 from jagfuse.capture.tracing.audit.doubts import MIXED_TYPES, Trait
 from jagfuse.capture.tracing.audit.ledger import Ledger, ledger
 from jagfuse.capture.tracing.body import Body
-from jagfuse.capture.tracing.bytecode import LoopShape
+from jagfuse.capture.tracing.bytecode import LoopShape, flow_of
 from jagfuse.capture.tracing.collect import Collector, ragged_dims
 from jagfuse.capture.tracing.merging import is_identical, merged
 from jagfuse.capture.tracing.rows import Pieces, RowSequence, Stacked
@@ -38,6 +38,8 @@ class Control:
         self.has_closed_a_branch = False
         self.finished: set[Site] = set()
         """The loops that have been lifted."""
+        self.unrollable: set[Site] = set()
+        """The inner loops that were lifted only for their length, and the calls that gave them their ranges."""
         self.outer_loops: dict[Site, Site] = {}
         self.body = Body(session, output)
 
@@ -70,9 +72,9 @@ class Control:
         self.scopes.append(loop)
         return loop
 
-    def enter_variables(self, loop: Loop, shape: LoopShape, end: int) -> None:
+    def enter_variables(self, loop: Loop, shape: LoopShape) -> None:
         """Each variable that the body assigns starts as what the row before may have left."""
-        loop.shape, loop.end, variables = shape, end, Variables(loop.tx)
+        loop.shape, loop.end, loop.depth, variables = shape, shape.test, len(loop.tx.stack), Variables(loop.tx)
         if loop.is_first_row:
             loop.at_start = variables.snapshot()
             return
@@ -84,12 +86,18 @@ class Control:
                 loop.lacks_a_start = True
             if name not in shape.carried or value is None:
                 variables.set(name, Opaque([loop.site], f"`{name}` may be read before the row has assigned it"))
-            elif loop.counter and name == loop.counter[0]:
-                variables.set(name, variable(loop.counter[1]))
-            elif values.is_number(value) or (values.is_tensor(value) and name not in in_place):
+            elif loop.counter and name == loop.counter.name:
+                if shape.breaks or shape.exits:
+                    carrying.carry_in(loop, name, value)
+                variables.set(name, variable(loop.counter.values.item(loop.handle)))
+            elif values.is_number(value):
                 variables.set(name, carrying.carry_in(loop, name, value))
+            elif name not in in_place and carrying.holds_data(value):
+                variables.set(name, carrying.with_parts(name, value, functools.partial(carrying.carry_in, loop)))
             else:
                 loop.before[name] = value
+        for name in sorted(name for site, name in self.session.carried_lists if site == loop.site):
+            carrying.carry_list_in(loop, name, variables.get(name))
 
     def close_loop(self) -> None:
         loop = self.closing = self.loops[-1]
@@ -102,13 +110,24 @@ class Control:
         if any(isinstance(entries[-1], RowSequence) for entries in ends.values()):
             raise Declined("the loop reads a list that only some rows append to")
         variables = Variables(loop.tx)
-        finals = {name: variables.get(name) for name in loop.carried}
+        finals = {
+            key: part
+            for name in loop.carried_names
+            for key, part in carrying.parts_of(name, variables.get(name)).items()
+        }
+        for name, (items, _) in loop.carried_lists.items():
+            finals |= carrying.parts_of(name, variable(tuple(items.items)))
+        for name in sorted(finals.keys() ^ loop.carried.keys()):
+            raise Declined(f"`{name}` is carried from one row to the next, and changes its type")
         carrying.link(loop, finals)
         for key, entries in ends.items():
             self.ledger.note_alias(loop.tails[key], entries[-1])
         with self._closing(loop) as extensions:
             for key, entries in ends.items():
                 call(row_loop.carry_out, loop.handle, loop.tails[key], entries[-1])
+            for name, (items, scope) in loop.carried_lists.items():
+                items.items[:] = self._carry_out(loop, name, variable(tuple(items.items)), finals).items
+                items.mutation_type.scope = scope
             for name in loop.shape.stored if loop.shape else ():
                 variables.set(name, self._after(loop, name, variables.get(name), finals))
         self.closing = None
@@ -128,7 +147,7 @@ class Control:
             call(row_loop.assume, False, True, "AssumptionFailed", reason)
         self._close(scope)
         extensions: list[tuple[VariableTracker, RowSequence]] = []
-        gathered = [(target, self._gather(scope, scope.count, scope.site, target, own)) for target, own in contents]
+        gathered = [(target, self._gather(scope, scope.steps, scope.site, target, own)) for target, own in contents]
         yield extensions
         self.finished.add(scope.site)
         if not self.scopes:
@@ -152,33 +171,43 @@ class Control:
         """The variable `name` after the loop. An iteration leaves it `value`, and the carried ones `finals`."""
         assert loop.shape is not None
         lost = Opaque([loop.site], f"`{name}` is used after the loop, and holds neither a tensor nor a number")
-        if loop.counter and name == loop.counter[0]:
-            return lost
+        if loop.counter and name == loop.counter.name and name not in loop.carried:
+            return variable(loop.counter.values.item(loop.count))
         if name in loop.at_start and is_identical(value, loop.at_start[name]):
             return value
         if name in loop.before:
             if not is_identical(value, loop.before[name]):
                 raise Declined(f"`{name}` is carried from one row to the next, and is neither a tensor nor a number")
             return loop.before[name]
-        is_data = values.is_tensor(value) or (values.is_number(value) and not isinstance(example(value), torch.SymBool))
-        if name in loop.carried:
-            if not is_data:
-                raise Declined(f"`{name}` is carried from one row to the next, and changes its type")
-            return carrying.carry_out(self.body, loop, name, finals)
+        if name in loop.carried_names:
+            return self._carry_out(loop, name, value, finals)
         needed = loop.shape.used_after | (loop.shape.carried if loop.is_first_row else set())
-        if name not in needed and name not in loop.tx.f_code.co_freevars:
+        must_have_run = name in needed or name in loop.tx.f_code.co_freevars
+        if not (must_have_run or name in loop.shape.used_at_exits):
             return lost
         if not isinstance(plain(value), VariableTracker):
-            if self.scopes and not values.is_known(operator.gt, loop.count, 0):
+            if must_have_run and self.scopes and not values.is_known(operator.gt, loop.count, 0):
                 ran = call(operator.gt, loop.count, 0)
                 call(row_loop.assume, ran, True, "AssumptionFailed", "a variable is used after a loop that did not run")
             return value
-        if not is_data:
+        if not carrying.holds_data(value):
             return lost
+        return carrying.with_parts(name, value, lambda _, part: self._last(loop, part, must_have_run))
+
+    def _carry_out(self, loop: Loop, name: str, value: Value, finals: dict[str, Value]) -> Any:
+        if not carrying.holds_data(value):
+            raise Declined(f"`{name}` is carried from one row to the next, and changes its type")
+        return carrying.with_parts(name, value, lambda key, _: carrying.carry_out(self.body, loop, key, finals))
+
+    def _last(self, loop: Loop, value: Value, must_have_run: bool) -> Value:
         self.require_one_type(value)
-        result = self.body.result(row_loop.last, loop.handle, value, ragged_dims(value, loop))
+        result = self.body.result(row_loop.last, loop.handle, value, ragged_dims(value, loop), must_have_run)
         self.body.note_copy(loop.site, result, value, is_list=False)
         return result
+
+    def loop_of(self, tx: Any) -> Loop | None:
+        """The innermost open loop that is written in the frame of `tx`."""
+        return next((each for each in reversed(self.loops) if each.tx is tx and each.shape), None)
 
     def require_one_type(self, value: Value) -> None:
         if self.ledger.doubts.differs(Trait.WIDE, value):
@@ -267,9 +296,12 @@ class Control:
                 loop.totals[expression(example(length))] = values.size(pieces.tensor, pieces.dim)
         return content.item(index)
 
-    def fork(self, tx: Any, condition: Value, join: int, then: State, otherwise: State) -> None:
+    def fork(self, tx: Any, condition: Value, then: State, otherwise: State, others: Iterable[int] = ()) -> None:
+        """The arm for a true condition may go on from any of `others`, too."""
         if len(self.scopes) >= MAX_NESTING:
             raise Declined(f"loops and branches are nested more than {MAX_NESTING} deep")
+        loop = self.loop_of(tx)
+        join = flow_of(tx).join([then.place, otherwise.place, *others], loop.shape if loop else None)
         self._enter_arm(tx, Fork(condition, join, otherwise), then)
 
     def _enter_arm(self, tx: Any, fork: Fork, state: State) -> None:
@@ -306,9 +338,9 @@ class Control:
             for name in {**before.variables, **state.variables}
             if before.variables.get(name) is not state.variables.get(name)
         ]
-        needed = (
-            live(changed) | variables.cells | {name for loop in self.loops if loop.tx is tx for name in loop.carried}
-        )
+        needed = live(changed) | variables.cells
+        for loop in (each for each in self.loops if each.tx is tx):
+            needed |= loop.carried_names | (loop.shape.used_at_exits if loop.shape and loop.exits else set())
         for name in changed:
             pair = (before.variables.get(name), state.variables.get(name))
             variables.set(name, merge(*pair) if name in needed else Opaque([site], f"`{name}` was not kept"))

@@ -41,6 +41,9 @@ class RowSequence:
     def part(self, start: Value, count: Value, step: int) -> "RowSequence":
         return Strided(self, start, count, step)
 
+    def reversed(self) -> "RowSequence":
+        return Reversed(self, values.subtract(self.count(), 1), self.count(), -1)
+
 
 @dataclass(frozen=True)
 class Range(RowSequence):
@@ -59,6 +62,9 @@ class Range(RowSequence):
     def part(self, start: Value, count: Value, step: int) -> RowSequence:
         return Range(self.item(start), count, self.step * step)
 
+    def reversed(self) -> RowSequence:
+        return self.part(values.subtract(self.length, 1), self.length, -1)
+
 
 @dataclass(frozen=True)
 class Strided(RowSequence):
@@ -72,6 +78,10 @@ class Strided(RowSequence):
 
     def item(self, index: Value) -> Any:
         return self.rows.item(Range(self.start, self.length, self.step).item(index))
+
+
+class Reversed(Strided):
+    """All of `rows`, from the last to the first."""
 
 
 @dataclass(frozen=True)
@@ -247,6 +257,9 @@ class Repeated(RowSequence):
     def part(self, start: Value, count: Value, step: int) -> RowSequence:
         return Repeated(self.value, count)
 
+    def reversed(self) -> RowSequence:
+        return self
+
 
 @dataclass(frozen=True)
 class Records(RowSequence):
@@ -312,6 +325,8 @@ def as_tensor(rows: RowSequence) -> Value:
     """The numbers in `rows`, which must be of one type."""
     if isinstance(rows, Held) and Trait.WIDE in rows.flags:
         raise Declined(*MIXED_TYPES)
+    if isinstance(rows, Reversed):
+        return method(as_tensor(rows.rows), "flip", 0)
     if isinstance(rows, Range):
         return values.add(values.multiply(call(torch.arange, rows.length), rows.step), rows.start)
     if isinstance(rows, Repeated) and values.is_number(rows.value):

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from jagfuse.capture.tracing.audit import modes
 from jagfuse.capture.tracing.bytecode import LoopShape
+from jagfuse.capture.tracing.rows import Range
 from jagfuse.capture.tracing.sites import Site
 from jagfuse.capture.tracing.values import Value
 from jagfuse.ir.diagnostics import Declined, Location
@@ -72,6 +73,11 @@ class Scope:
     def has_made(self, container: Any) -> bool:
         return container.source is None and container.mutation_type.scope >= self._id
 
+    def adopt(self, container: Any) -> int:
+        """Lets the scope change `container`, and gives the scope that could before."""
+        before, container.mutation_type.scope = container.mutation_type.scope, self._id
+        return before
+
     def check_modes(self) -> None:
         if modes.current() != self._modes:
             raise Declined("a row changes the gradient or autocast mode for what follows", "use a `with` block")
@@ -97,6 +103,10 @@ class Loop(Scope):
     shape: LoopShape | None = None
     end: int = -1
     """The instruction at which an iteration is over."""
+    depth: int = 0
+    """The size of the stack there."""
+    exits: dict[int, "State"] = field(default_factory=dict)
+    """The ways out that the trace has met, by their place."""
     before: dict[str, VariableTracker] = field(default_factory=dict)
     carried: dict[str, Value] = field(default_factory=dict)
     initial: dict[str, Value] = field(default_factory=dict)
@@ -121,9 +131,9 @@ class Loop(Scope):
     """Whether it is the first row alone of such a loop, which carries nothing and may give the variable a value."""
     at_start: dict[str, VariableTracker] = field(default_factory=dict)
     """For a first row, the variables as it finds them."""
-    final_count: Value = None
-    counter: tuple[str, Value, Value, int] | None = None
-    """For a `while` loop: its counter's name, value and bound, and the instruction after the loop."""
+    counter: "Counter | None" = None
+    carried_lists: dict[str, tuple[Any, int]] = field(default_factory=dict)
+    """By name, the lists whose items it replaces, each with the scope that owns it outside."""
 
     hidden: dict[str, tuple[VariableTracker, Callable[[Value], None]]] = field(default_factory=dict)
 
@@ -137,8 +147,27 @@ class Loop(Scope):
         return self.hidden.setdefault(key, (ListVariable([], mutation_type=mutation), check))[0]
 
     @property
+    def carried_names(self) -> set[str]:
+        """The variables that hold what is `carried`."""
+        return {key.partition("[")[0] for key in self.carried} - self.carried_lists.keys()
+
+    @property
+    def steps(self) -> Value:
+        """How many iterations it takes, or None if that is not known."""
+        return None if self.exits else self.count
+
+    @property
     def where(self) -> Location:
         return self.site.where
+
+
+@dataclass
+class Counter:
+    """The variable that a `while` loop compares with its `bound`."""
+
+    name: str
+    values: Range
+    bound: Value
 
 
 @dataclass(eq=False)

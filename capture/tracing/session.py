@@ -31,6 +31,8 @@ class Session:
         """Why a call no longer gives rows. That is the true cause if a loop then fails at that call."""
         self.tail_readers: set[Site] = set()
         """The loops that were seen to read a list that they append to."""
+        self.carried_lists: set[tuple[Site, str]] = set()
+        """The loops that were seen to replace items of a list at fixed places, each with the list's name."""
         self.ordered: set[Site] = set()
         """The loops that must check that the slices they collect do not overlap."""
         self.stood_in: set[Site] = set()
@@ -93,6 +95,8 @@ class Session:
         cause = declined.where if declined.where and declined.where != site.where and declined.where.line else None
         at = "" if cause is None else f" (line {cause.line})" if cause.file == site.where.file else f" ({cause})"
         self._left[site] = Finding(*site.where, declined.reason + at, "capture", declined.hint)
+        for inner in self._on_trial.get(site, ()):  # The outer loop only stumbles over what was left of this one.
+            self._left[site] = dataclasses.replace(self._left[inner], file=site.where.file, line=site.where.line)
         self.disabled.add(site)
         self.reads_scalars = False
         if outer is not None and site not in self._retried:

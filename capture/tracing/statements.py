@@ -1,6 +1,5 @@
 """Where a function's bytecode can be cut, so that some of its statements run apart from the others."""
 
-import dis
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -15,22 +14,6 @@ class Statements(Flow):
         """The successors, and the handler of an exception."""
         entry = place != self.end and self.instructions[place].exn_tab_entry
         return [*self._successors(place), *([self._positions[id(entry.target)]] if entry else [])]
-
-    @functools.cached_property
-    def _depths(self) -> dict[int, int]:
-        """The size of the stack before each instruction."""
-        depths, pending = {0: 0}, [0]
-        for place in (each for each in pending if each != self.end):
-            instruction, found = self.instructions[place], {}
-            argument = (instruction.arg or 0) if instruction.opcode >= dis.HAVE_ARGUMENT else None
-            for successor in self._successors(place):
-                jumps = instruction.target is not None and successor == self.target(place)
-                found[successor] = depths[place] + dis.stack_effect(instruction.opcode, argument, jump=jumps)
-            if entry := instruction.exn_tab_entry:
-                found[self._positions[id(entry.target)]] = entry.depth + entry.lasti + 1
-            pending += found.keys() - depths.keys()
-            depths |= {at: depth for at, depth in found.items() if at not in depths}
-        return depths
 
     def begins_a_statement(self, place: int) -> bool:
         """Whether the function can be cut there: the stack is empty, and no loop, `with` or `try` is open."""

@@ -13,7 +13,7 @@ from torch._dynamo import exc
 from torch._dynamo.variables import GetAttrVariable, TensorVariable, misc
 
 from jagfuse.capture.as_written import is_tracing_a_region
-from jagfuse.capture.tracing import calls, causes, instructions, logs, values
+from jagfuse.capture.tracing import calls, causes, exits, instructions, logs, values
 from jagfuse.capture.tracing.audit.trace import note_who_learns
 from jagfuse.capture.tracing.bytecode import RETURNS, flow_of
 from jagfuse.capture.tracing.context import Context
@@ -106,26 +106,20 @@ class Tracer(Context):
         return False
 
     def _follow_scopes(self, tx: Any) -> None:
-        """Ends the branches that meet here, and makes sure that the loop has not been left."""
-        flow = flow_of(tx) if self.scopes and self.scopes[-1].tx is tx else None
-        while flow and isinstance(arm := self.scopes[-1], Branch) and arm.tx is tx:
-            place, instruction = tx.instruction_pointer, tx.instructions[tx.instruction_pointer]
-            returns = arm.fork.join == flow.end and instruction.opname in RETURNS
+        """Ends the branches that meet here, and the iteration if the loop is left."""
+        while self.scopes and self.scopes[-1].tx is tx:
+            exits.follow(self, tx)
+            flow, place, arm = flow_of(tx), tx.instruction_pointer, self.scopes[-1]
+            if not isinstance(arm, Branch):
+                return
+            returns = arm.fork.join == flow.end and (instruction := tx.instructions[place]).opname in RETURNS
             if place != arm.fork.join and not returns:
-                break
-            self._check_inside_loop(tx)
+                return
             if returns and instruction.opname == "RETURN_CONST":
                 tx.push(variable(instruction.argval))
             self.join(lambda names: frozenset() if returns else flow.live(place, names))  # noqa: B023
             if returns and not (isinstance(self.scopes[-1], Branch) and self.scopes[-1].fork is arm.fork):
                 tx.instruction_pointer = flow.plain_return()
-        if flow:
-            self._check_inside_loop(tx)
-
-    def _check_inside_loop(self, tx: Any) -> None:
-        loop = next((each for each in reversed(self.loops) if each.tx is tx and each.shape), None)
-        if loop is not None and tx.instruction_pointer not in loop.shape.body:  # type: ignore[union-attr]
-            raise Declined("the loop can stop early, so later rows depend on earlier ones", "use `continue`, or a mask")
 
     def call(self, tx: Any, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """The result of a call that concerns rows, or None. It may also rewrite the arguments."""
@@ -135,6 +129,8 @@ class Tracer(Context):
         self._callee = key
         if key in ("append", "extend") and not isinstance(operands[0], TensorVariable):
             return self._add_to_list(key, *map(plain, operands))
+        if key in ("insert", "reverse") and instructions.is_own_list(target := plain(operands[0])):
+            return self._reorder_list(key, target, *operands[1:])
         may_wait = self.session.reads_scalars and not (
             kwargs or self.scopes or self.body.is_open or tx.output.current_tracer.parent
         )
@@ -194,6 +190,15 @@ class Tracer(Context):
         elif not instructions.extend(self, target, args[0]):
             return None
         self.count_read(target, -1)
+        return variable(None)
+
+    def _reorder_list(self, name: str, target: Any, *args: Any) -> Any:
+        if name == "insert" and len(args) == 2 and plain(args[0]) == 0 and self.loops and not self.owns(target):
+            instructions.insert_first(self, target, args[1])
+        elif name == "reverse" and isinstance(target, RowsVariable) and self.owns(target) and not args:
+            target.parts, target.additions = [target.rows.reversed()], target.additions + 1
+        else:
+            return None
         return variable(None)
 
     def refuse(self, refusal: Refusal) -> NoReturn:

@@ -96,7 +96,7 @@ class RowsVariable(Opaque):
         return self
 
     def var_getattr(self, tx: Any, name: str) -> VariableTracker:
-        return GetAttrVariable(self, name) if name in ("append", "extend") else self.refuse()
+        return GetAttrVariable(self, name) if name in ("append", "extend", "reverse") else self.refuse()
 
     def python_type(self) -> type:  # type: ignore[override]
         return self.kind
@@ -161,6 +161,9 @@ def _flattened(content: RowSequence) -> tuple[lists.Layout, list[values.Value]]:
             content.lengths,
             *flags,
         ]
+    if isinstance(content, rows.Reversed):
+        layout, flat = _flattened(content.rows)
+        return ("reversed", layout), flat
     if isinstance(content, rows.Range):
         return ("range", content.step), [content.start, content.length]
     if isinstance(content, rows.Repeated) and not isinstance(content.value, VariableTracker):

@@ -13,6 +13,7 @@ from torch._inductor import aoti_compile_and_package, list_mode_options
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import noop_registry
 from torch._inductor.pattern_matcher import stable_topological_sort
 

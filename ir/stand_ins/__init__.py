@@ -13,12 +13,12 @@ from torch import Tensor
 from jagfuse.ir.by_row import function_named
 from jagfuse.ir.compat.dispatch import is_fake
 from jagfuse.ir.compat.trees import tree_leaves, tree_map_only
-from jagfuse.ir.stand_ins import layers, operators
+from jagfuse.ir.stand_ins import layers, operators, recurrent
 from jagfuse.ir.stand_ins.probing import probed
 from jagfuse.ir.stand_ins.table import STAND_INS
 from jagfuse.ir.symbols import SYMBOLIC
 
-__all__ = ["STAND_INS", "layers", "operators", "torch_call"]
+__all__ = ["STAND_INS", "layers", "operators", "recurrent", "torch_call"]
 
 
 def torch_call(name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -87,6 +87,7 @@ JF_FROM_LIBM(sqrt)
 JF_FROM_LIBM(erf)
 JF_FROM_LIBM(sin)
 JF_FROM_LIBM(cos)
+JF_FROM_LIBM(floor)
 #undef JF_FROM_LIBM
 
 // Rounds once where the processor can, which is faster too.

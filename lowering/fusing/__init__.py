@@ -23,14 +23,16 @@ from jagfuse.ir.jagged import is_ours, ops
 from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import expression, fake, memory
 from jagfuse.kernels import launches, targets
-from jagfuse.lowering.fusing.description import describe
+from jagfuse.lowering.fusing.description import describe, tensors_of
 from jagfuse.lowering.fusing.gates import remove_gates
 from jagfuse.lowering.fusing.host import ask_on_host, is_catchable
 from jagfuse.lowering.fusing.inline import RULES
 from jagfuse.lowering.fusing.library import launch_library_kernels
+from jagfuse.lowering.fusing.recurrences import launch_recurrences
 from jagfuse.lowering.fusing.regions import STATEMENTS, Region, is_backward, lengths_of
 from jagfuse.lowering.fusing.scatters import set_apart
 from jagfuse.lowering.fusing.statements import ProgramBuilder
+from jagfuse.lowering.fusing.sums import chain_scatters
 from jagfuse.lowering.program import Program
 from jagfuse.lowering.scheduling.tiling import Tiling
 
@@ -49,7 +51,8 @@ def fuse_rows(graph: fx.Graph, options: Options) -> None:
     remove_gates(graph)
     _drop_idle_asserts(graph)
     ask_on_host(graph)
-    devices = {_device(node) for node in graph.nodes if node.target in (*STATEMENTS, *RULES) and is_ours(node.target)}
+    fusable = (*STATEMENTS, *RULES, ops.recur.default)
+    devices = {_device(node) for node in graph.nodes if node.target in fusable and is_ours(node.target)}
     # Beside a GPU, the option speaks of that, and the CPU only answers questions about lengths.
     chosen = {
         device: targets.resolve("auto" if device.type == "cpu" and len(devices) > 1 else options.target, device)
@@ -57,6 +60,8 @@ def fuse_rows(graph: fx.Graph, options: Options) -> None:
     }
     if chosen and "aten" not in chosen.values():
         item_counts = {expression(fake(_items_of(node)).shape[0]) for node in graph.nodes if lengths_of(node)}
+        chain_scatters(graph)
+        launch_recurrences(graph, chosen, options)
         _Fuser(graph, chosen, options).run()
         if "cpp" in chosen.values():
             launch_library_kernels(graph, item_counts)
@@ -216,7 +221,7 @@ class _Fuser:
         lines = [list(line) for line in sorted({Location.of(node) for node in members})]
         twin = self._on_cuda(members, stored, waits) if kernel.target == "cpp" else ""
         kernel = replace(kernel, lines=lines, on_cuda=twin)
-        tensors = _tensors_of(program.inputs)
+        tensors = tensors_of(program.inputs)
         if program.failures and not kernel.failures and not is_backward(last):
             tensors += self._signals
         sizes = [self._size(size.attr) for size in program.sizes]
@@ -248,9 +253,17 @@ class _Fuser:
                 node.replace_all_uses_with(Editor(node).call(aten.clone.default, *node.args))
             elif node.target is ops.starts.default and node.users:
                 if (key := (_origin(node.all_input_nodes[0]), fake(node).dtype, is_backward(node))) not in starts:
-                    ends = (edit := Editor(node)).call(aten.cumsum.default, *node.args, 0)
-                    starts[key] = edit.call(aten.sub.Tensor, ends, *node.args)
+                    starts[key] = _summed_before(node.all_input_nodes[0], Editor(node))
                 node.replace_all_uses_with(starts[key])
+
+
+def _summed_before(lengths: fx.Node, edit: Editor) -> fx.Node:
+    if lengths.target is not aten.full.default:
+        return edit.call(aten.sub.Tensor, edit.call(aten.cumsum.default, lengths, 0), lengths)
+    # Inductor's own short cut for this running sum fails on a symbolic length.
+    options = {"dtype": fake(lengths).dtype, "device": fake(lengths).device, "requires_grad": False}
+    rows = edit.call(torch.ops.prims.iota.default, *lengths.args[0], start=0, step=1, **options)  # type: ignore[misc]
+    return edit.call(aten.mul.Tensor, rows, lengths)
 
 
 def _early_checks(needs: dict[fx.Node, _Needs]) -> set[fx.Node]:
@@ -265,12 +278,6 @@ def _origin(node: fx.Node) -> fx.Node:
     while node.target in (ops.rows.default, aten.clone.default, aten.unsqueeze.default, aten.squeeze.dims):
         node = node.all_input_nodes[0]
     return node
-
-
-def _tensors_of(buffers: list[Any]) -> list[fx.Node]:
-    """A stack is given as its first member. The others follow the last buffer."""
-    groups = [each.key.args[0] if each.members else [each.key] for each in buffers]
-    return [*(group[0] for group in groups), *(member for group in groups for member in group[1:])]
 
 
 def _offsets_behind(lengths: fx.Node) -> Any:

@@ -1,6 +1,9 @@
 """Schedules and renders a program, and describes its launch in a form that can live in a cached graph."""
 
+from typing import Any
+
 import torch
+from torch import fx
 
 from jagfuse.ir.symbols import expression, fake
 from jagfuse.kernels.row_kernel import Result, RowKernel, Schedule, Size
@@ -42,6 +45,12 @@ def describe(program: Program, target: str, device: torch.device, waits: bool, t
         members=[buffer.members for buffer in program.inputs],
         failures=[[failure.error, failure.message] for failure in program.failures] if reports else [],
     )
+
+
+def tensors_of(buffers: list[Any]) -> list[fx.Node]:
+    """A stack is given as its first member. The others follow the last buffer."""
+    groups = [each.key.args[0] if each.members else [each.key] for each in buffers]
+    return [*(group[0] for group in groups), *(member for group in groups for member in group[1:])]
 
 
 def _on_gpu(way: Way) -> Schedule:

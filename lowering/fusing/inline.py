@@ -91,11 +91,25 @@ def checked(index: Expr, bound: Expr, failure: Failure, lead: Expr) -> Expr:
     """`index`, proved to be in `[0, bound)` wherever `lead` runs. A run of items is checked once."""
     if index.is_axis and index.extent is bound:
         return index
-    start, item = run_of(index)
     loops = sorted((axis for axis in lead.axes if axis.op != "lane"), key=lambda axis: len(axis.axes))
+    if loops and loops[-1].op == "item" and (first := _first_if_descending(index, loops[-1])):
+        last = pointwise.sub(count := loops[-1].extent, ONE)
+        window = make("window", pointwise.sub(first, last), count, bound, *loops[:-1], attr=failure)
+        return add(window, pointwise.sub(last, loops[-1]))
+    start, item = run_of(index)
     if item is None or item is not loops[-1]:
         return make("check", index, bound, *loops, attr=failure)
     return add(make("window", start, item.extent, bound, *loops[:-1], attr=failure), item)
+
+
+def _first_if_descending(index: Expr, item: Expr) -> Expr | None:
+    """The value that `index` starts at, if it falls by one with each `item`."""
+    if index.op == "neg" or (index.op == "mul" and const(-1) in index.args):
+        return ZERO if item in index.args else None
+    for part, rest in (index.args, index.args[::-1]) if index.op in ("add", "flat") else ():
+        if item not in rest.axes and (first := _first_if_descending(part, item)):
+            return add(first, rest)
+    return None
 
 
 def buffer_of(node: fx.Node) -> Buffer:
@@ -137,7 +151,7 @@ class Inliner:
             return const(node, {bool: torch.bool, int: torch.int64, float: torch.float64}[type(node)])
         if (node, index) not in self._known:
             inlined = self.compute(node, index) if self._inlines(node, index) else None
-            self._known[node, index] = inlined or self._load(node, index)
+            self._known[node, index] = inlined or self.load(node, index)
             if node in self._lengths and index[0].op in ("row", "flat"):
                 self._rows[self._known[node, index]] = self._lengths[node], index[0]
         return self._known[node, index]
@@ -172,7 +186,7 @@ class Inliner:
         lengths, row = self._rows[start]
         return make("flat", start, item, attr=(lengths, row)) if self.value(lengths, (row,)) is item.extent else None
 
-    def _load(self, node: fx.Node, index: Index) -> Expr:
+    def load(self, node: fx.Node, index: Index) -> Expr:
         buffer = buffer_of(node)
         return make("load", *within(buffer, index), dtype=accumulator(buffer.dtype), attr=buffer)
 

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 # Taylor coefficients of tanh(x) / x in x², and how far from zero they beat the formula in exp.
 _TANH_SERIES = (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925)
 _TANH_SERIES_RANGE = {torch.float32: 0.3, torch.float64: 0.05}
-_POWERS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4)
+POWERS = (-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4)
 
 
 def _primitive(op: str, dtype: torch.dtype | None = None) -> Callable[..., Expr]:
@@ -77,6 +77,16 @@ def _clamp(x: Expr, low: Expr | None = None, high: Expr | None = None) -> Expr:
     return x if high is None else minimum(x, high)
 
 
+def _remainder(x: Expr, divisor: Expr) -> Expr:
+    rest = make("modulo", x, divisor, dtype=x.dtype)
+    return where(lt(rest, 0), add(rest, divisor), rest)
+
+
+def _floor_divide(x: Expr, divisor: Expr) -> Expr:
+    is_rounded_up = lt(make("modulo", x, divisor, dtype=x.dtype), 0)
+    return sub(make("quotient", x, divisor, dtype=x.dtype), cast(is_rounded_up, x.dtype))
+
+
 def _subtract(left: Expr, right: Expr) -> Expr:
     return sub(left, right) if left.dtype != torch.int64 else add(left, neg(right))
 
@@ -108,7 +118,10 @@ _ARITHMETIC: dict[Any, Callable[..., Expr]] = {
     aten.erf: _primitive("erf"),
     aten.sin: _primitive("sin"),
     aten.cos: _primitive("cos"),
+    aten.floor: lambda x: _primitive("floor")(x) if x.dtype.is_floating_point else x,
 }
+# A CPU traps on some other divisors.
+_BY_A_POSITIVE_INTEGER = {aten.remainder: _remainder, aten.floor_divide: _floor_divide}
 _BITWISE: dict[Any, Callable[..., Expr]] = {
     aten.bitwise_and: both,
     aten.bitwise_or: either,
@@ -139,11 +152,14 @@ _COMPARISONS: dict[Any, Callable[..., Expr]] = {
 def formula(node: fx.Node) -> Callable[..., Expr] | None:
     """The function that computes an element of `node` from its operands' elements, if there is one."""
     op, dtype = getattr(node.target, "overloadpacket", None), fake(node).dtype
+    divides = aten.floor_divide if op is aten.div and node.kwargs.get("rounding_mode") == "floor" else op
+    if divides in _BY_A_POSITIVE_INTEGER and dtype == torch.int64 and _is_a_positive_integer(node.args[1]):
+        return lambda *operands: _BY_A_POSITIVE_INTEGER[divides](*(cast(each, dtype) for each in operands))
     if any(value is not None for value in node.kwargs.values()):
         return None
     if node.target is aten.where.self:
         return lambda condition, chosen, other: where(condition, cast(chosen, dtype), cast(other, dtype))
-    if op is aten.pow and not (isinstance(node.args[1], int | float) and node.args[1] in _POWERS):
+    if op is aten.pow and not (isinstance(node.args[1], int | float) and node.args[1] in POWERS):
         return None
     if op is aten.div and fake(node).is_cuda and isinstance(divisor := node.args[1], int | float) and divisor:
         return lambda dividend, _: multiply(cast(dividend, dtype), const(1 / divisor, dtype))  # As eager does there.
@@ -153,6 +169,13 @@ def formula(node: fx.Node) -> Callable[..., Expr] | None:
     if function is None:
         return None
     return lambda *operands: function(*(each and cast(each, dtype) for each in operands))
+
+
+def _is_a_positive_integer(operand: Any) -> bool:
+    while getattr(getattr(operand, "target", None), "is_view", False):
+        operand = operand.args[0]
+    number = operand.args[1] if getattr(operand, "target", None) is aten.full.default else operand
+    return type(number) is int and number > 0
 
 
 def _compared(node: fx.Node, function: Callable[..., Expr]) -> Callable[..., Expr]:

@@ -122,7 +122,7 @@ class Region:
             return False
         if node.target in inline.DENSE_REDUCTIONS:  # Anywhere else, each sum would be taken many times.
             return all(place.op in ("row", "const") for place in index)
-        if node.target in inline.RESHAPES and not _only_moves_ones(node):
+        if node.target in inline.RESHAPES and not only_moves_ones(node):
             return node.args[0] in self.layouts or node.args[0] in self.absorbed
         varies = any(axis.op == "row" for place in index for axis in place.axes)
         return varies or node.target in inline.VIEWS or not fake(node).is_floating_point()
@@ -206,6 +206,6 @@ def _is_cheap(node: fx.Node, only_feeds_region: bool) -> bool:
     return node.target in inline.VIEWS or only_feeds_region or not fake(node).is_floating_point()
 
 
-def _only_moves_ones(node: fx.Node) -> bool:
+def only_moves_ones(node: fx.Node) -> bool:
     before, after = ([extent for extent in fake(each).shape if not is_one(extent)] for each in (node.args[0], node))
     return len(before) == len(after) and all(map(same, before, after))

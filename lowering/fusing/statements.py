@@ -15,6 +15,7 @@ from jagfuse.lowering.fusing import inline
 from jagfuse.lowering.fusing.inline import Index, Inliner
 from jagfuse.lowering.fusing.pairs import with_pairs_side_by_side
 from jagfuse.lowering.fusing.regions import Region
+from jagfuse.lowering.fusing.sums import constant_of, shares_its_buffer
 from jagfuse.lowering.program import ZERO, Buffer, Expr, Failure, Output, Program, Requirement, Store, add, cast, make
 
 aten = torch.ops.aten
@@ -83,10 +84,10 @@ class ProgramBuilder:
     def _add(self, node: fx.Node) -> None:
         arguments: Any = node.args
         views = self._region.rearrangements.get(node, [])
-        buffer, lead = _result_buffer(self._region.stored_as(node)), self._lead(self._region.driver(node))
+        buffer, lead = result_buffer(self._region.stored_as(node)), self._lead(self._region.driver(node))
         initial = None
         if node.target is ops.put.default:
-            initial = self._put(buffer, lead, *arguments)
+            initial = self._put(buffer, node)
         elif node.target is aten.cat.default:
             self._cat(buffer, lead, *arguments)
         else:
@@ -99,23 +100,23 @@ class ProgramBuilder:
             if scans and arguments[2:]:
                 self._stores[-1] = replace(self._stores[-1], combine=REDUCTIONS[arguments[2]].combine)
         returned = self._region.returned_as(node)
-        shape = None if returned is self._region.stored_as(node) else _result_buffer(returned).shape
+        shape = None if returned is self._region.stored_as(node) else result_buffer(returned).shape
         self._outputs.append(Output(buffer, initial, shape))
 
-    def _put(
-        self, buffer: Buffer, lead: Expr, base: fx.Node, indices: list[fx.Node], values: fx.Node, accumulate: bool
-    ) -> Expr | Buffer:
-        index = (lead, *inline.lanes(fake(values).shape[1:]))
+    def _put(self, buffer: Buffer, node: fx.Node) -> Expr | Buffer:
+        """Gives what `buffer` starts as."""
+        arguments: Any = node.args
+        base, indices, values, accumulate = arguments
+        index = (self._lead(self._region.driver(node)), *inline.lanes(fake(values).shape[1:]))
         place = inline.place_of(self._inliner, base, indices, index)
         # The survey can tell where rows write, but not where the items or branches of a row do.
         is_own = (flat := inline.flat_place(self._inliner, indices, index)) and flat.attr[1].op == "flat"
         mode = "add" if accumulate else "set"
         self._store(buffer, place, self._inliner.value(values, index), index, mode, not (is_own and accumulate))
-        source: Any = base
-        while source.target in inline.VIEWS and source.all_input_nodes[:1] == [source.args[0]]:
-            source = source.args[0]
-        if source.target is aten.full.default and not isinstance(source.args[1], fx.Node):
-            return self._inliner.value(source.args[1])
+        if shares_its_buffer(node) and base in self._region.layouts and self._row(base) is self._row(node):
+            return self._put(buffer, base)
+        if (constant := constant_of(base)) is not None:
+            return self._inliner.value(constant)
         self.read_across_rows.add(base)
         return replace(inline.buffer_of(base), members=0)
 
@@ -144,7 +145,7 @@ def _axes(index: Index) -> tuple[Expr, ...]:
     return (*items, *(place for place in index[1:] if place is not ZERO))
 
 
-def _result_buffer(node: fx.Node) -> Buffer:
+def result_buffer(node: fx.Node) -> Buffer:
     tensor = fake(node)
     wide = [dim for dim, extent in enumerate(tensor.shape) if not is_one(extent)]
     return Buffer((node, "result"), tensor.dtype, tuple(map(inline.size, tensor.shape)), wide[-1] if wide else None)

@@ -22,6 +22,7 @@ _FORMATS = {
     "reshape": "tl.reshape({0}, {attr})",
     "dot": 'tl.dot({0}, {1}, {2}, input_precision="{attr}")',
     "largest": "tl.max({0})",
+    "barrier": "tl.debug_barrier()",
     "parts": "tl.num_programs(1)",
     "reinterpret": "{0}.to(tl.pointer_type({type}))",
 }

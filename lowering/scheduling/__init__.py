@@ -54,9 +54,11 @@ def _ways_on_a_gpu(program: Program, tiling: Tiling, reports: bool) -> Iterator[
     blockings: Sequence[blocks.Blocking]
     if tiling.is_needed:
         blockings = block_tiles.WITH_PRODUCTS if block_tiles.dots_of(tiling) else block_tiles.WITHOUT_PRODUCTS
+        blockings = block_tiles.WITH_STEPS if program.steps else blockings
         ways = (_way(BlockTiles(program, tiling, reports, each), TILED_PARTS) for each in blockings)
     else:
         blockings = blocks.BLOCKINGS if tiling.blocked else [blocks.WITHOUT_ITEMS]
+        blockings = blocks.WITH_STEPS if program.steps else blockings
         ways = (_way(BlockScheduler(program, reports, each), 1) for each in blockings)
     yield (usual := next(ways))
     yield from ways

@@ -23,6 +23,7 @@ from jagfuse.lowering.scheduling.tiling import Product, Statement, Tiling, opera
 WITH_PRODUCTS = Blocking(4096, 64, 4), Blocking(2048, 32, 2), Blocking(2048, 16, 2)
 WITHOUT_PRODUCTS = Blocking(2048, 16, 2), Blocking(4096, 32, 4)
 MIN_DOT_SIDE = 16
+WITH_STEPS = Blocking(4096, MIN_DOT_SIDE, 4), Blocking(1024, MIN_DOT_SIDE, 2)
 
 
 def dots_of(tiling: Tiling) -> dict[Expr, Product]:
@@ -48,7 +49,7 @@ class BlockTiles(BlockScheduler):
         statements, blocked = [*map(self._within_a_block, self.program.statements)], self._tiling.blocked
         is_whole = any(expr.op == "reduce" and expr.args[1] in blocked for expr in walk(operands_of(statements)))
         orders = (has_any_order(each, axis) for each in statements for axis in each.axes if axis in blocked)
-        return not is_whole and all(orders)
+        return not (is_whole or self.program.steps) and all(orders)
 
     def lay_out(self) -> tuple[dict[Expr, int], dict[Expr, int]]:
         tiling, exprs = self._tiling, self.program.exprs
@@ -72,9 +73,9 @@ class BlockTiles(BlockScheduler):
         return dims, blocks
 
     def statements(self, scope: BlockScope) -> None:
-        self._statements(self.program.requirements, scope)
+        self.run(self.program.requirements, scope)
         with self.loops(self._tiling.heads, operands_of(self.program.stores), scope) as inner:
-            self._statements(self.program.stores, inner)
+            self.run(self.program.stores, inner)
 
     def _within_a_block(self, statement: Statement) -> Statement:
         """A store that adds a sum over a blocked axis may as well add each block's part of it."""
@@ -91,7 +92,7 @@ class BlockTiles(BlockScheduler):
         axes = (*outer, total.args[1], *(axis for axis in statement.axes if axis not in outer))
         return replace(statement, value=total.args[0], axes=axes)
 
-    def _statements(self, statements: Sequence[Statement], scope: BlockScope) -> None:
+    def run(self, statements: Sequence[Statement], scope: BlockScope) -> None:
         by_axis: dict[Expr | None, list[Statement]] = {}
         for each in statements:
             by_axis.setdefault(self._tiling.next_axis(self._within_a_block(each), scope.axes), []).append(each)
@@ -100,14 +101,14 @@ class BlockTiles(BlockScheduler):
             if axis is not None:
                 is_shared = self.shares_rows and axis in self._tiling.blocked
                 with self.loops([axis], exprs, scope, axis if is_shared else None) as inner:
-                    self._statements(group, inner)
+                    self.run(group, inner)
             elif not self.shares_rows or not scope.axes.isdisjoint(self._tiling.blocked):
-                self._run(group, scope)
+                self._in_open_loops(group, scope)
             else:
                 with self.inside(If(op("eq", PART, 0))):
-                    self._run(group, scope.copy())
+                    self._in_open_loops(group, scope.copy())
 
-    def _run(self, statements: Sequence[Statement], scope: BlockScope) -> None:
+    def _in_open_loops(self, statements: Sequence[Statement], scope: BlockScope) -> None:
         partial: dict[tuple[Expr, ...], list[Store]] = {}
         for each in statements:
             if isinstance(each, Store) and self._within_a_block(each) is not each:

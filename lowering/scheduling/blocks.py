@@ -19,9 +19,9 @@ from jagfuse.ir.reductions import identity_of
 from jagfuse.kernels.tuning import LONG_ROW_ELEMENTS, NARROWEST
 from jagfuse.lowering import loops
 from jagfuse.lowering.loops import Const, If, Loop, Op, Parallel, Update, Value, Var, chained, op
-from jagfuse.lowering.program import INDEX, ZERO, Expr, Failure, Program, Store, walk
+from jagfuse.lowering.program import INDEX, ZERO, Expr, Failure, Program, Steps, Store, walk
 from jagfuse.lowering.scheduling.scheduler import Scheduler, Scope, identity, loses_nan, only_nan
-from jagfuse.lowering.scheduling.tiling import Statement, slope
+from jagfuse.lowering.scheduling.tiling import Statement, operands_of, slope
 
 
 class Blocking(NamedTuple):
@@ -36,6 +36,8 @@ class Blocking(NamedTuple):
 BLOCKINGS = USUAL, *_ = Blocking(512, 16, 2), Blocking(256, 4, 1), Blocking(256, 32, 2), Blocking(1024, 64, 4)
 """Small programs, each on few rows, let the GPU even out the rows' lengths."""
 WITHOUT_ITEMS = Blocking(1024, 1, 4)
+WITH_STEPS = Blocking(128, 1, 1), Blocking(512, 16, 2)
+"""A step waits for the one before, so the more programs there are, the more of those waits overlap."""
 MOST_LANES, MOST_WARPS = 1024, 8
 DYNAMIC_BLOCK_LANES = 64
 
@@ -81,7 +83,7 @@ class BlockScheduler(Scheduler[BlockScope]):
     @property
     def shares_rows(self) -> bool:
         """Whether several programs may be launched for the same rows."""
-        return any(map(self._shared_axis, self.program.statements))
+        return not self.program.steps and any(map(self._shared_axis, self.program.statements))
 
     def _shared_axis(self, statement: Statement) -> Expr | None:
         """The items whose blocks may be taken by different programs."""
@@ -103,7 +105,26 @@ class BlockScheduler(Scheduler[BlockScope]):
             scope = self.open_rows(grid.index)
             if items := self.program.own_items():
                 self.note_long_rows(items, scope)
-            self.statements(scope)
+            self._take_steps(steps, scope) if (steps := self.program.steps) else self.statements(scope)
+
+    def _take_steps(self, steps: Steps, scope: BlockScope) -> None:
+        axis, exprs = steps.axis, operands_of(self.program.stores)
+        if steps.is_last is None:
+            with self.loops([axis], exprs, scope) as inner:
+                return self._one_step(steps, inner)
+        limit = self.declare("limit", self.spread(self.live_extent(axis, scope), [self.program.row]))
+        with (
+            self.loops([axis], exprs, scope) as inner,
+            self.inside(If(op("lt", step := inner.values[axis], op("largest", limit)))),
+        ):
+            is_running = inner.masks[axis] = self.let("mask", op("and", inner.masks[axis], op("lt", step, limit)))
+            self._one_step(steps, inner)
+            self.add(Update(limit, op("where", op("and", is_running, self.value(steps.is_last, inner)), step, limit)))
+
+    def _one_step(self, steps: Steps, scope: BlockScope) -> None:
+        for stage in steps.stages:
+            self.run(stage, scope)
+            self.add(loops.Do(op("barrier")))
 
     def note_long_rows(self, items: Sequence[Expr], scope: BlockScope) -> Value:
         """Tells the tuner if there are any, and gives their mask."""
@@ -120,15 +141,18 @@ class BlockScheduler(Scheduler[BlockScope]):
         return scope
 
     def statements(self, scope: BlockScope) -> None:
+        self.run(self.program.statements, scope)
+
+    def run(self, statements: Sequence[Statement], scope: BlockScope) -> None:
         unshared = []
-        for statements in self.sweeps(self.program.statements):
-            if self.shares_rows and (axis := self._shared_axis(statements[0])):
-                self.sweep(statements, scope, axis)
+        for group in self.sweeps(statements):
+            if self.shares_rows and (axis := self._shared_axis(group[0])):
+                self.sweep(group, scope, axis)
             else:
-                unshared.append(statements)
+                unshared.append(group)
         with self.inside(If(op("eq", PART, 0))) if unshared and self.shares_rows else contextlib.nullcontext():
-            for statements in unshared:
-                self.sweep(statements, scope)
+            for group in unshared:
+                self.sweep(group, scope)
 
     def bounds(self, axis: Expr, stop: Value, exprs: Sequence[Expr], scope: BlockScope) -> tuple[Value, Value, int]:
         """This program's loop over the blocks of `axis`, which ends by `stop` and computes `exprs`."""

@@ -28,7 +28,8 @@ class Plan:
         same_for_all = (expr for expr in program.exprs if expr.op == "reduce" and not expr.axes)
         self.totals = [expr for expr in same_for_all if not expr.dtype.is_floating_point]
         """Reductions that are computed once, before the rows."""
-        scattered = [store for store in program.stores if store.is_scatter and not any(map(_is_own_row, store.index))]
+        scatters = [store for store in program.stores if store.is_scatter and not program.steps]
+        scattered = [store for store in scatters if not any(map(_is_own_row, store.index))]
         self.runs = {store: run for store in scattered if (run := self._run_written(store)) is not None}
         """The scatters whose rows may run at once, if the survey finds that they write runs in order."""
         others = [store for store in scattered if store not in self.runs]
@@ -41,7 +42,7 @@ class Plan:
         self.is_dealt = is_cheap and can_deal and any(map(_is_wide, self.colliding))
         """Whether each thread walks all the rows, and writes only the places that are dealt to it."""
         self.is_serial = bool(self.colliding) and not self.is_dealt
-        self.can_split = not others
+        self.can_split = not (others or program.steps)
         self.shuffle = others[0] if self.is_dealt and self._could_shuffle(others[0]) else None
         """A scatter that may write each place once, as the gradient of a permutation or a group-by does."""
         self.gapless = [store for store in (*self.runs, self.shuffle) if store and self._could_cover(store)]

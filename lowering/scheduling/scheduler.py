@@ -54,6 +54,8 @@ class Scheduler(Generic[S]):
 
     def pointwise(self, expr: Expr, scope: S) -> Op:
         operands = tuple(self.value(arg, scope) for arg in expr.args)
+        if expr.op == "during":
+            return Op("add", (operands[0], 0))
         return Op("add", operands) if expr.op == "flat" else Op(expr.op, operands, expr.dtype, expr.attr)
 
     def parameters(self) -> list[Parameter]:
@@ -64,7 +66,7 @@ class Scheduler(Generic[S]):
         }
         for output in program.outputs:
             shape = tuple(map(self.size, output.returned_shape))
-            copy = program.inputs.index(output.initial) if isinstance(output.initial, Buffer) else None
+            copy = program.inputs.index(output.original) if output.original else None
             tensors[program.names[output.buffer]] = loops.Result(shape, copy)
         written = program.results.values()
         return [Parameter(var, name in written, name in varying, tensors.get(name)) for name, var in self._vars.items()]
@@ -100,20 +102,17 @@ class Scheduler(Generic[S]):
         return self._vars[self.program.names[buffer]]
 
     def strided(self, buffer: Buffer, dim: int, place: Value) -> Value:
-        """The offset of `place` along one dimension of an input."""
+        """The offset of `place` along one dimension."""
+        if buffer in self.program.results:
+            return chained("mul", [place, *(self.size(each) for each in buffer.shape[dim + 1 :] if each is not ONE)])
         stride = self.program.strides(buffer)[dim]
         if buffer.members and dim == 0:  # A place that is masked, or only prefetched, may be any number.
             return op("load", self._vars[str(stride)], op("smaller", op("larger", place, 0), buffer.members - 1))
         return op("mul", place, self._vars[stride]) if stride else place
 
     def offset(self, buffer: Buffer, index: tuple[Expr, ...], scope: S) -> Value:
-        def term(dim: int, place: Expr) -> Value:
-            if buffer not in self.program.results:
-                return self.strided(buffer, dim, self.value(place, scope))
-            factors = [place, *(extent for extent in buffer.shape[dim + 1 :] if extent is not ONE)]
-            return chained("mul", (self.value(factor, scope) for factor in factors))
-
-        return chained("add", (term(dim, place) for dim, place in enumerate(index) if place is not ZERO), 0)
+        places = ((dim, self.value(place, scope)) for dim, place in enumerate(index) if place is not ZERO)
+        return chained("add", (self.strided(buffer, dim, place) for dim, place in places), 0)
 
     def sweeps(self, statements: Sequence[Requirement | Store]) -> list[list[Requirement | Store]]:
         """`statements` in order, with those that can share their loops together."""

@@ -56,17 +56,17 @@ class ThreadTiles(ThreadScheduler):
     def row(self, scope: ThreadScope) -> None:
         requirements = self.program.requirements
         quick = [each for each in requirements if not any(expr.op == "item" for expr in walk(each.operands))]
-        self._statements(quick, scope)
+        self.run(quick, scope)
         for axis, limit in self.plan.split.items():
             extent = self.value(axis.extent, scope)
             partners = [self.value(each.extent, scope) for each in self._tiling.partners if each.partner is axis]
             is_long = op("should_defer", chained("mul", [extent, *partners[:1]]), limit)
             self.add(If(op("and", op("gt", extent, 2 * BLOCK), is_long), [Return(op("deferred"))]))
         self.may_be_shared = True
-        self._statements([each for each in requirements if each not in quick], scope)
-        self.loops(self._tiling.heads, (), scope, lambda inner: self._statements(self.program.stores, inner))
+        self.run([each for each in requirements if each not in quick], scope)
+        self.loops(self._tiling.heads, (), scope, lambda inner: self.run(self.program.stores, inner))
 
-    def _statements(self, statements: Sequence[Statement], scope: ThreadScope, terms: Sequence[Expr] = ()) -> None:
+    def run(self, statements: Sequence[Statement], scope: ThreadScope, terms: Sequence[Expr] = ()) -> None:
         """Runs `statements`, and computes the reductions over items that `terms` need."""
         due: dict[Expr | None, list[Statement]] = {}
         for each in statements:
@@ -78,12 +78,12 @@ class ThreadTiles(ThreadScheduler):
             assert axis is not None
             is_due = axis in due and not self._pending(operands_of(due[axis]), scope)
             self._sweep(axis, [each for each in ready if each.args[1] is axis], due.pop(axis) if is_due else [], scope)
-        self._run(last, scope)
+        self._in_open_loops(last, scope)
 
     def _pending(self, exprs: Iterable[Expr], scope: ThreadScope) -> dict[Expr, bool]:
         return self._tiling.pending_reductions(exprs, {*scope.values, *scope.kept})
 
-    def _run(self, statements: Sequence[Statement], scope: ThreadScope) -> None:
+    def _in_open_loops(self, statements: Sequence[Statement], scope: ThreadScope) -> None:
         for group in self.sweeps(statements):
             opened = [replace(each, axes=self._unopened(each, scope)) for each in group]
             if isinstance(opened[0], Requirement):
@@ -108,7 +108,7 @@ class ThreadTiles(ThreadScheduler):
         totals = {expr: self.start_reduction(expr, scope) for expr in reductions}
 
         def one_place(inner: ThreadScope) -> None:
-            self._statements(statements, inner, terms)
+            self.run(statements, inner, terms)
             for expr, total in totals.items():
                 self.combine(expr, total, inner)
 
@@ -118,7 +118,7 @@ class ThreadTiles(ThreadScheduler):
             with self._blocks(axis, [*terms, *operands_of(statements)], scope) as block:
                 for expr, total in totals.items():
                     self.fold(expr, total, block)
-                self._run(statements, block)
+                self._in_open_loops(statements, block)
         for expr, total in totals.items():
             self.merge(expr, total)
             scope.kept[expr] = total

@@ -5,16 +5,20 @@ from dataclasses import replace
 
 import torch
 
-from jagfuse.ir.reductions import identity_of
+from jagfuse.ir.reductions import accumulator, identity_of
 from jagfuse.lowering import loops
 from jagfuse.lowering.loops import Const, Do, If, Return, Update, Value, Var, op
 from jagfuse.lowering.program import (
     INDEX,
     ZERO,
+    Buffer,
     Expr,
     Output,
     Requirement,
+    Steps,
     Store,
+    add,
+    make,
     run_of,
     walk,
 )
@@ -23,6 +27,9 @@ from jagfuse.lowering.scheduling.plan import (
     may_stream,
 )
 from jagfuse.lowering.scheduling.thread_values import Kept, ThreadScope, ThreadValues
+
+# A step waits for the one before, and so takes as long as many elements of another kernel.
+STEPS_GRAIN = 4096
 
 
 class ThreadScheduler(ThreadValues):
@@ -40,9 +47,11 @@ class ThreadScheduler(ThreadValues):
         is_safe = Const(False, torch.bool) if plan.is_serial else op("runs_in_order")
         private = tuple((self.array(each.buffer), self.count_of(each.buffer.shape, scope)) for each in plan.private)
         with self.inside(loops.Parallel(index, rows, only_if=is_safe, sharing=plan.sharing, private=private)):
-            self.row(known.inside(row, index))
+            scope = known.inside(row, index)
+            self._take_steps(steps, scope) if (steps := self.program.steps) else self.row(scope)
         survey = len(plan.prefixes), len(plan.runs), len(plan.totals)
-        return loops.Nest(self.program.name, self.parameters(), self.block, survey)
+        nest = loops.Nest(self.program.name, self.parameters(), self.block, survey)
+        return replace(nest, grain=STEPS_GRAIN) if self.program.steps else nest
 
     def _start(self, output: Output, scope: ThreadScope) -> None:
         """Gives a result its first value, unless the survey has shown that the rows will write all of it."""
@@ -51,6 +60,24 @@ class ThreadScheduler(ThreadValues):
             fill = Do(op("fill", self.array(output.buffer), count, self.value(output.initial, scope)))
             store = next((each for each in self.plan.gapless if each.buffer == output.buffer), None)
             self.add(If(op("not", self._covers(store)), [fill]) if store else fill)
+        elif output.initial and not output.original:
+            self._copy_to_the_end(output.initial, output.buffer, scope)
+
+    def _copy_to_the_end(self, source: Buffer, buffer: Buffer, scope: ThreadScope) -> None:
+        index = tuple(make("lane", size, attr=dim) for dim, size in enumerate((source.shape[0], *buffer.shape[1:])))
+        place = add(make("sub", buffer.shape[0], source.shape[0]), index[0]), *index[1:]
+        value = make("load", *index, dtype=accumulator(source.dtype), attr=source)
+        self._write([Store(buffer, place, value, index)], "set", (), scope)
+
+    def _take_steps(self, steps: Steps, scope: ThreadScope) -> None:
+        def step(inner: ThreadScope) -> None:
+            for stage in steps.stages:
+                self.run([replace(each, axes=each.axes[1:]) for each in stage], inner)
+            if steps.is_last:
+                self.add(If(self.value(steps.is_last, inner), [Return(0)]))
+
+        windows = [each for each in self.program.exprs if each.op == "window" and each.axes <= scope.axes]
+        self.loops([steps.axis], windows, scope, step)
 
     def _survey(self, scope: ThreadScope) -> None:
         for place, prefix in enumerate(self.plan.prefixes):
@@ -66,9 +93,12 @@ class ThreadScheduler(ThreadValues):
             self.loops([axis for axis in store.axes if axis.op == "item"], (), scope, note)
 
     def row(self, scope: ThreadScope) -> None:
-        for statements in self.sweeps(self.program.statements):
-            first = statements[0]
-            stores = [each for each in statements if isinstance(each, Store)]
+        self.run(self.program.statements, scope)
+
+    def run(self, statements: Sequence[Requirement | Store], scope: ThreadScope) -> None:
+        for group in self.sweeps(statements):
+            first = group[0]
+            stores = [each for each in group if isinstance(each, Store)]
             if not self.may_be_shared and (stores or any(expr.op == "item" for expr in walk(first.operands))):
                 self._defer_if_long(scope)
             if isinstance(first, Requirement):
@@ -130,7 +160,7 @@ class ThreadScheduler(ThreadValues):
                 self.add(loops.Store(self.array(store.buffer), offset, value, "add" if mode == "add" else None))
 
         axes = stores[0].axes
-        if mode == "set" and all(map(may_stream, stores)):
+        if mode == "set" and all(map(may_stream, stores)) and not self.program.steps:
             self.hoist(exprs, frozenset(axes), scope)
             return self.loops(axes[:-1], exprs, scope, lambda outer: self._write_lines(stores, exprs, outer))
         # Two items of a row may be sent to one place, and then their order matters.

@@ -43,7 +43,7 @@ class Tiling:
         reduced = {expr.args[1] for expr in program.exprs if expr.op == "reduce"}
         is_ordered = any(store.is_scatter and store.mode == "set" for store in program.stores)
         shared = set.intersection(self.batch_lanes - reduced, *(set(store.axes) for store in program.stores))
-        shared = set() if is_ordered or not program.stores else shared
+        shared = set() if is_ordered or program.steps or not program.stores else shared
         self.heads = sorted(shared, key=lambda axis: axis.attr)
         """The lanes that every store runs over, and that nothing mixes."""
         self.outer = program.serial | shared

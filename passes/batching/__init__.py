@@ -5,8 +5,8 @@
              items = take(values, [broadcast(starts, lengths) + positions(lengths)])
              out = reduce(items, lengths, "sum")
 
-It is legal when every carried variable is a fold, and no row touches what another
-writes. What depends on data is checked by `jagfuse.require`.
+It is legal when every carried variable is a fold, and no row touches what another writes, or else once `scans` has
+found what each row starts from. What depends on data is checked by `jagfuse.require`.
 """
 
 from jagfuse.passes.batching.loops import batch_loop, batch_loops, called_by_row

@@ -48,6 +48,11 @@ class Batch(Memory):
         """The members of each stack of weights."""
         self.masks: dict[int, Any] = {}
         """What `groups` knows of the tape's tensors, by their `id`."""
+        self.exits: dict[Level, Tensor] = {}
+        """On a loop that can stop early: the way out that each step takes, or 0."""
+        self.scanned: set[tuple[Storage, Level]] = set()
+        """The tensors whose places a scan passes on among the steps of a loop."""
+        self.graph = emitter.editor.graph
         self._pinned = False
 
     @contextlib.contextmanager

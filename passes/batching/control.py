@@ -10,10 +10,11 @@ from torch import Tensor
 
 from jagfuse.ir import body_ops, row_loop, stacks
 from jagfuse.ir.diagnostics import Declined
+from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import expression
 from jagfuse.passes.batching.batch import Batch
-from jagfuse.passes.batching.hazards import separate_rows
 from jagfuse.passes.batching.levels import Level
+from jagfuse.passes.batching.memory import Access
 from jagfuse.passes.batching.rules.pointwise import prepared
 from jagfuse.passes.batching.rules.shapes import position, reshape
 from jagfuse.passes.batching.rules.table import rule
@@ -32,10 +33,14 @@ def level_of(batch: Batch, scope: Any) -> Level:
     return batch.scopes[expression(scope)]
 
 
-@rule(row_loop.each)
-def _each(batch: Batch, step: Step, count: Any) -> None:
-    size = batch.expr(count)
-    level = batch.level.child(batch.on(batch.count(size), batch.level) if batch.varies(size) else batch.number(size))
+def open_loop(batch: Batch, step: Step, size: sympy.Expr, as_ragged: bool = False) -> None:
+    """The numbers of the steps of a loop that is opened `as_ragged` take no memory."""
+    if batch.varies(size):
+        level = batch.level.child(batch.on(batch.count(size), batch.level))
+    elif as_ragged:
+        level = batch.level.child(batch.on(size, batch.level), batch.level.size * batch.number(size))
+    else:
+        level = batch.level.child(batch.number(size))
     _open(batch, step, level)
     index = batch.meanings[expression(step.result)] = batch.name(level, level.positions)
     batch.loops[index], batch.loop_counts[index] = level, size
@@ -52,23 +57,35 @@ def _when(batch: Batch, step: Step, condition: Any, expected: bool) -> None:
     _open(batch, step, batch.level.child(_truth(batch, condition, expected).long()))
 
 
-@rule(row_loop.close)
-def _close(batch: Batch, step: Step, scope: Any) -> None:
+def close(batch: Batch, scope: Any) -> list[Access]:
+    """Gives the accesses that were made in `scope`."""
     accesses, level = batch.accesses[batch.opened.pop() :], level_of(batch, scope)
-    if (index := batch.meanings.get(expression(scope))) is not None:
-        separate_rows(batch, index, accesses)
     assert level.parent is not None
     batch.enter(level.parent)
     # A formula such as min(n, 8) that was a size in there means only itself out here.
     batch.meanings = {traced: meaning for traced, meaning in batch.meanings.items() if traced.is_Symbol}
+    return accesses
+
+
+@rule(row_loop.stop)
+def _stop(batch: Batch, step: Step, loop: Any, exit: int) -> None:
+    level = level_of(batch, loop)
+    taken = batch.level.reduce(batch.on(sympy.Integer(exit), batch.level), level, "sum")
+    batch.exits[level] = torch.maximum(batch.exits[level], taken) if level in batch.exits else taken
+
+
+@rule(row_loop.exit_of)
+def _exit_of(batch: Batch, step: Step, loop: Any) -> sympy.Expr:
+    level = level_of(batch, loop)
+    return batch.name(batch.level, level.reduce(batch.exits[level], batch.level, "sum"))
 
 
 @rule(row_loop.ran)
-def _ran(batch: Batch, step: Step, scope: Any, device: torch.device, *flags: View) -> View:
+def _ran(batch: Batch, step: Step, scope: Any, times: int, device: torch.device, *flags: View) -> View:
     level, here = level_of(batch, scope), batch.level
     counts = [level.reduce(batch.read(flag, Frame(level, flag.shape, {})).long(), here, "sum") for flag in flags]
     first, *others = counts or [level.lengths]
-    return batch.wrap(sum(others, first) > 0, Frame(here, (), {}))
+    return batch.wrap(sum(others, first) >= times, Frame(here, (), {}))
 
 
 @rule(row_loop.member)
@@ -183,8 +200,26 @@ def _concatenate(batch: Batch, step: Step, item: View, scope: Any, dim: int, tot
     return joined(batch, item, level_of(batch, scope), dim)
 
 
-def final(batch: Batch, view: View, level: Level) -> View:
-    """The value of `view` in the last iteration of the loop on `level`."""
+def at_the_end(batch: Batch, history: Tensor, level: Level, outermost: Level) -> View:
+    """Each row's last entry, which is an earlier row's if the loop `outermost` runs over the rows and this has none.
+
+    `history` has one for each step, and behind them one for each row, in case there is no such entry.
+    """
+    assert level.parent is not None
+    steps = level.lengths if outermost is level else level.parent.scan(level.lengths)
+    places = torch.where(steps > 0, level.starts + level.lengths - 1, level.parent.numbers + level.size)
+    with batch.inside(level.parent):
+        return batch.wrap(ops.take(history, [places]), Frame(level.parent, (), {}))
+
+
+def final(batch: Batch, view: View, level: Level, default: View | None = None) -> View:
+    """The value of `view` in the last iteration of the loop on `level`, or `default` if it has none."""
+    is_alike = default and (default.shape, default.dtype) == (view.shape, view.dtype)
+    if default and is_alike and not (level.is_uniform or any(map(batch.varies, view.shape))):
+        parts = [
+            batch.read(each, Frame(scope, view.shape, {})) for each, scope in ((view, level), (default, batch.level))
+        ]
+        return at_the_end(batch, torch.cat(parts), level, level)
     ragged = [dim for dim, size in enumerate(view.shape) if batch.scope([size]).is_within(level)]
     if len(ragged) > 1:
         raise Declined("a variable that is ragged in two dimensions is used after the loop")
@@ -200,8 +235,8 @@ def final(batch: Batch, view: View, level: Level) -> View:
 
 
 @rule(row_loop.last)
-def _last(batch: Batch, step: Step, loop: Any, value: Any, ragged: Sequence[int]) -> Any:
+def _last(batch: Batch, step: Step, loop: Any, value: Any, ragged: Sequence[int], has_run: bool = True) -> Any:
     view = batch.as_view(value)
-    return result_like(
-        batch, step, batch.borrow(batch.copy(final(batch, view, level_of(batch, loop))), view), step.args[1:2]
-    )
+    default = None if has_run or ragged else batch.full(view.shape, 0, view.dtype)
+    last = batch.copy(final(batch, view, level_of(batch, loop), default))
+    return result_like(batch, step, batch.borrow(last, view), step.args[1:2])

@@ -1,30 +1,35 @@
 """Makes sure that running all rows at once is the same as running them in turn.
 
 It is, if no place that one row writes is read or written by another. Where the indices do not prove that,
-each row claims the places that it touches at run time, and the batched code gives up if a claim is lost.
+the rows need a scan. Or else each claims the places that it touches at run time, and the batched code gives up if a
+claim is lost.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from jagfuse.ir.diagnostics import Declined
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.levels import Level
 from jagfuse.passes.batching.memory import Access
 from jagfuse.passes.batching.views import Storage, Term, View
 
 
-def separate_rows(batch: Batch, index: sympy.Symbol, accesses: Sequence[Access]) -> None:
-    """Makes sure that no row of the loop over `index` touches what another writes, among `accesses`."""
+def separate_rows(
+    batch: Batch, index: sympy.Symbol, accesses: Sequence[Access], may_meet: Callable[[Storage, bool], None]
+) -> None:
+    """Makes sure that no row of the loop over `index` touches what another writes, among `accesses`.
+
+    `may_meet` is told of each tensor for which that is not proved, and must raise if it is told that they do.
+    """
     loop = batch.loops[index]
     by_storage: dict[Storage, list[Access]] = defaultdict(list)
     for access in accesses:
-        if not access.view.storage.owner.is_within(loop):
+        if not access.view.storage.owner.is_within(loop) and (access.view.storage, loop) not in batch.scanned:
             by_storage[access.view.storage].append(access)
     for storage, uses in by_storage.items():
         if {use.kind for use in uses} in ({"read"}, {"add"}):
@@ -35,16 +40,10 @@ def separate_rows(batch: Batch, index: sympy.Symbol, accesses: Sequence[Access])
         if any(_is_own_piece(batch, loop, uses, axis) for axis in range(len(columns))):
             continue
         axes = [axis for axis, terms in enumerate(columns) if all(_varies(batch, loop, term) for term in terms)]
-        if not axes:
-            raise Declined(
-                "rows of the loop read or write a part of a tensor that other rows write",
-                "write into a new tensor, at a place that depends on the row",
-            )
-        if (
-            len({column for column in columns[axes[0]] if column.index is None and _is_affine(batch, index, column)})
-            > 1
-        ):
-            raise Declined("a row reads or writes what a neighbouring row writes", "write into a new tensor")
+        shifts = (
+            {each for each in columns[axes[0]] if each.index is None and _is_affine(batch, index, each)} if axes else ()
+        )
+        may_meet(storage, not axes or len(shifts) > 1)
         # The rows of an inner loop may differ by the place that an outer one chose.
         outermost = loop.below(storage.owner)[0]
         axes = [axis for axis, terms in enumerate(columns) if all(_varies(batch, outermost, term) for term in terms)]

@@ -20,7 +20,7 @@ from jagfuse.ir.jagged import ops
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import fake, is_one, memory
-from jagfuse.passes.batching import tape
+from jagfuse.passes.batching import scans, tape
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.batcher import Batcher
 from jagfuse.passes.batching.devices import device_of
@@ -74,24 +74,39 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
 
     While nothing uses the results, `review` may look at the new nodes and decline too.
     """
-    body: fx.GraphModule = node.meta["body"]
-    operands = [fake(operand) for operand in loop_operands(node)]
-    emitter = Emitter(node.graph)
-    has_gradients = mode_of(node).grad
-    with declining(), emitter.editor.all_or_nothing(), faking(node.graph):
-        tensors = [stand_in(value) for value in operands]
-        with autocast_at(node):
-            steps, results = tape.record(body, tensors, decompose, has_gradients)
-        pairs = zip(tensors, operands, strict=True)
-        learning = [tensor for tensor, value in pairs if has_gradients and getattr(value, "requires_grad", False)]
-        with emitter.before(node):
-            outputs = _emit(node, emitter, tensors, steps, results, learning)
-        review(emitter.editor.created)
-        emitter.note_who_learns()
+    with declining(), faking(node.graph):
+        emitter, outputs = _emit_until_settled(node, review)
     paddings = [each.meta[PADDING] for each in node.graph.nodes if PADDING in each.meta]
     emitter.sweep(keep=[*outputs, *(part for each in paddings for part in (each.items, each.lengths))])
     erase_unused([node, *node.users])
     return outputs
+
+
+def _emit_until_settled(node: fx.Node, review: Callable[[list[fx.Node]], None]) -> tuple[Emitter, list[fx.Node]]:
+    """What a loop carries may show only once it has been batched. It is then batched again."""
+    operands, has_gradients = [fake(operand) for operand in loop_operands(node)], mode_of(node).grad
+    tensors, lessons, recorded_with = [stand_in(value) for value in operands], scans.Lessons(), None
+    pairs = zip(tensors, operands, strict=True)
+    learning = [tensor for tensor, value in pairs if has_gradients and getattr(value, "requires_grad", False)]
+    while True:
+        if recorded_with != len(lessons.widened):
+            with autocast_at(node):
+                steps, results = tape.record(node.meta["body"], tensors, decompose, has_gradients, lessons.widened)
+            recorded_with = len(lessons.widened)
+        emitter = Emitter(node.graph)
+        try:
+            with emitter.editor.all_or_nothing():
+                with emitter.before(node):
+                    outputs = _emit(node, emitter, tensors, steps, results, learning, lessons)
+                review(emitter.editor.created)
+        except scans.Again:
+            continue
+        except Declined:
+            if lessons.stop_guessing():
+                continue
+            raise
+        emitter.note_who_learns()
+        return emitter, outputs
 
 
 class WrittenLoop:
@@ -149,11 +164,17 @@ def declining() -> Iterator[None]:
 
 
 def _emit(
-    node: fx.Node, emitter: Emitter, tensors: list[Any], steps: list[tape.Step], results: Any, learning: list[Tensor]
+    node: fx.Node,
+    emitter: Emitter,
+    tensors: list[Any],
+    steps: list[tape.Step],
+    results: Any,
+    learning: list[Tensor],
+    lessons: scans.Lessons,
 ) -> list[fx.Node]:
     batch = _batch_for(emitter, tensors, steps, results, learning)
     used = [*tensors, *_taken_whole(node, steps, results)]
-    batcher, inputs = Batcher(batch, steps, [each for each in used if isinstance(each, Tensor)]), {}
+    batcher, inputs = Batcher(batch, steps, [each for each in used if isinstance(each, Tensor)], lessons), {}
     for operand, tensor in zip(node.all_input_nodes, tensors, strict=True):
         if isinstance(tensor, Tensor):
             data = emitter.tensor(operand)

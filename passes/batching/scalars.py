@@ -1,9 +1,10 @@
 """Python numbers in a loop body. Each is a sympy formula, whose symbols may stand for a tensor on a level."""
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,7 @@ class Scalars:
         """Sizes that are known not to be negative."""
         self.unbounded: set[sympy.Basic] = set()
         """The symbols that may be any 64-bit integer."""
+        self._checks = True
         self._bindings: dict[sympy.Basic, Binding] = {}
         self._names: dict[tuple[Level, int], sympy.Symbol] = {}
         self.meanings: dict[sympy.Basic, sympy.Basic] = {}
@@ -165,10 +167,13 @@ class Scalars:
 
     def magnitude(self, expr: sympy.Basic) -> float:
         """A bound on the absolute value of the integer `expr`."""
-        if expr in self.counts or (expr.is_Symbol and expr not in self.unbounded):
+        if expr.is_Number:
+            return abs(float(expr))
+        running = (count for index, count in self.loop_counts.items() if self.level.is_within(self.loops[index]))
+        if expr in self.counts or (expr.is_Symbol and expr not in self.unbounded) or expr in running:
             return LENGTH_LIMIT
-        if expr.is_Symbol or expr.is_Number:
-            return abs(float(expr)) if expr.is_Number else INTEGER_LIMIT
+        if expr.is_Symbol:
+            return INTEGER_LIMIT
         bounds = [self.magnitude(arg) for arg in expr.args]
         if isinstance(expr, sympy.Pow | functions.PowByNatural):
             return bounds[0] ** bounds[1] if expr.args[1].is_Integer and 0 <= expr.args[1] <= 8 else math.inf
@@ -179,7 +184,15 @@ class Scalars:
         return math.prod(bounds) if expr.is_Mul else sum(bounds) if expr.is_Add else max(bounds, default=1)
 
     def require(self, condition: Tensor, error: str, message: str) -> None:
-        ops.require(condition, error, message)
+        if self._checks:
+            ops.require(condition, error, message)
+
+    @contextlib.contextmanager
+    def unchecked(self) -> Iterator[None]:
+        """For code that runs ahead of the branch which makes it valid, and will run in that branch too."""
+        self._checks = False
+        yield
+        self._checks = True
 
     def checking_level(self, *exprs: sympy.Basic) -> Level:
         return deepest([self.scope(exprs), self.floor])
@@ -193,6 +206,21 @@ class Scalars:
         level = self.checking_level(left, right)
         if (first := self.on(left, level)) is not (second := self.on(right, level)):
             self.require(first == second, "AssumptionFailed", "the sizes of two tensors differ in some row")
+
+    def is_never_negative(self, index: sympy.Expr) -> bool:
+        """As `t + 1` and `n - 1 - t` are, in a loop to `n`."""
+        least, _ = margins(index, index, self.loop_counts)
+        return bool(least.is_Integer and least >= 0)
+
+    def largest_in_its_loop(self, index: sympy.Expr, size: sympy.Expr) -> tuple[Level, sympy.Expr, sympy.Expr] | None:
+        """If one check of `index` can stand for all the steps of a loop: that loop, its count and the largest index."""
+        loop = self.checking_level(index, size)
+        step = next((each for each in index.free_symbols if self.loops.get(each) is loop), None)
+        if step is None or not self.is_never_negative(index):
+            return None
+        count = self.loop_counts[step]
+        largest = -1 - margins(index, sympy.Integer(0), {step: count})[1]
+        return None if self.scope([largest, size]) is loop else (loop, count, largest)
 
     def is_below(self, index: sympy.Expr, bound: sympy.Expr) -> bool:
         """Whether `0 <= index < bound` in every iteration. It may add guards on shapes."""

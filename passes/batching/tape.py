@@ -24,6 +24,7 @@ from jagfuse.ir.diagnostics import Declined, Location
 from jagfuse.ir.jagged import PLAIN_DTYPES
 from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import SYMBOLIC, memory
+from jagfuse.passes.batching.widening import Widened, widened_call
 from jagfuse.passes.shared.emit import is_query
 
 aten = torch.ops.aten
@@ -41,6 +42,8 @@ class Step:
     kwargs: dict[str, Any]
     result: Any
     where: Location
+    node: fx.Node | None = None
+    """For a marker: the node of the body that made it."""
     is_droppable: bool = False
     """Whether a row may compute this and then never use it."""
     is_read_whole: bool = True
@@ -53,11 +56,11 @@ class Step:
 
 
 def record(
-    body: fx.GraphModule, operands: Sequence[Any], decompose: Decomposer, has_gradients: bool
+    body: fx.GraphModule, operands: Sequence[Any], decompose: Decomposer, has_gradients: bool, widened: Widened
 ) -> tuple[list[Step], Any]:
     """The steps, and the body's result. `decompose` calls other ops in place of one, or gives NotImplemented."""
     with sdpa_kernel(SDPBackend.MATH), Tape(decompose) as tape:
-        return tape.steps, _Runner(body, tape, has_gradients).run(*operands)
+        return tape.steps, _Runner(body, tape, has_gradients, widened).run(*operands)
 
 
 def refuse_exotic(value: Any) -> None:
@@ -72,6 +75,7 @@ class Tape(TorchDispatchMode):
         super().__init__()
         self.steps: list[Step] = []
         self.where = Location()
+        self.node: fx.Node | None = None
         self.call_start = 0
         """The number of steps before those of the body's current call."""
         self.differentiable = True
@@ -92,7 +96,7 @@ class Tape(TorchDispatchMode):
         finally:
             self._in_marker = not outermost
         if outermost:
-            self.steps.append(Step(marker, args, {}, result, self.where))
+            self.steps.append(Step(marker, args, {}, result, self.where, self.node))
         return result
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -161,14 +165,18 @@ class _Reentry(TorchDispatchMode):
 
 
 class _Runner(fx.Interpreter):
-    def __init__(self, body: fx.GraphModule, tape: Tape, has_gradients: bool) -> None:
+    def __init__(self, body: fx.GraphModule, tape: Tape, has_gradients: bool, widened: Widened) -> None:
         super().__init__(body)
+        self._widened = widened
         self._tape, self._has_gradients, self.extra_traceback = tape, has_gradients, False
 
     def run_node(self, node: fx.Node) -> Any:
         if node.stack_trace:
             self._tape.where = Location.of(node)
-        self._tape.call_start = len(self._tape.steps)
+        self._tape.call_start, self._tape.node = len(self._tape.steps), node
+        if self._widened and node.op == "call_function":
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            return self.call_function(*widened_call(node, args, self._widened), kwargs)
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

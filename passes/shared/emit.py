@@ -100,6 +100,11 @@ class Emitter(TorchDispatchMode):
                 self._results[node] = self._track(fake(node).detach(), node)
         return self._results[node]
 
+    def input(self, value: Any) -> fx.Node:
+        """Gives the graph one more placeholder."""
+        self.editor.sizes.learn(node := self.editor.add("placeholder", "operand", (), {}, value))
+        return node
+
     def read_from(self, size: Any) -> Tensor | None:
         """The tensor whose `item()` the symbol `size` is. Computing with that needs no synchronisation."""
         node = self.editor.sizes.source(size)

@@ -26,7 +26,7 @@ _SPELLINGS: dict[Any, str] = {
 _ORIGINALS = {body_ops.assign: operator.setitem, body_ops.narrow: torch.narrow, body_ops.logsumexp: torch.logsumexp}
 _KEPT = (row_loop.either, row_loop.carry_out, row_loop.last)
 """Each gives one of the body's own values, of which a loop returns a copy."""
-_RESULTS = (*_KEPT, row_loop.collect, row_loop.concatenate, row_loop.ran)
+_RESULTS = (*_KEPT, row_loop.collect, row_loop.concatenate, row_loop.ran, row_loop.exit_of)
 
 
 def joined(items: list[Tensor], dim: int, empty: Tensor) -> Tensor:
@@ -40,10 +40,11 @@ class _Block:
     parent: "_Block | None" = None
     before: list[str] = field(default_factory=list)
     statements: "list[str | _Block]" = field(default_factory=list)
+    ending: list[str] = field(default_factory=list)
 
     def lines(self) -> list[str]:
         inner = [line for each in self.statements for line in ([each] if isinstance(each, str) else each.lines())]
-        return [*self.before, self.header, *(f"    {line}" for line in inner or ["pass"])]
+        return [*self.before, self.header, *(f"    {line}" for line in inner + self.ending or ["pass"])]
 
     def holds(self, other: "_Block | None") -> bool:
         return other is not None and (other is self or self.holds(other.parent))
@@ -77,6 +78,11 @@ class Listing:
             elif node.target is row_loop.carried:
                 scopes[node.args[0]].before.append(f"next_{node.name} = {self._text(node.args[1])}")
                 block.statements.append(f"{_name(node)} = next_{node.name}")
+            elif node.target is row_loop.stop:
+                loop, way_out = scopes[node.args[0]], f"exit_from_{node.all_input_nodes[0].name}"
+                loop.before += [] if loop.ending else [f"{way_out} = 0"]
+                loop.ending = [f"if {way_out}:", "    break"]
+                block.statements.append(f"{way_out} = {node.args[1]}")
             elif node.target in _RESULTS:
                 block.statements += self._result(node, scopes)
             elif node.op == "output" and is_loop:
@@ -104,9 +110,11 @@ class Listing:
             scopes[args[0]].statements.append(f"{name} = {self._text(args[1])}")
             return []
         if node.target is row_loop.ran:
-            scopes[args[0]].before.append(f"{name} = torch.tensor(False, device={str(args[1])!r})")
-            scopes[args[0]].statements.append(f"{name} = {name} | {' | '.join(map(_name, args[2:])) or True}")
-            return []
+            scopes[args[0]].before.append(f"{name} = torch.tensor(0, device={str(args[2])!r})")
+            scopes[args[0]].statements.append(f"{name} = {name} + {' + '.join(map(_name, args[3:])) or 1}")
+            return [f"{name} = {name} >= {args[1]}"]
+        if node.target is row_loop.exit_of:
+            return [f"{name} = exit_from_{args[0].name}"]
         if node.target is row_loop.carry_out:
             scopes[args[0]].statements.append(f"next_{args[1].name} = {self._text(args[2])}")
             return [f"{name} = next_{args[1].name}"]

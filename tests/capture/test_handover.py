@@ -111,7 +111,7 @@ def makes_its_lists_first(values, lengths):
 
 
 def recurrent(values, lengths):
-    state = torch.zeros(4)
+    state = torch.zeros(1)
     for row in values.split(lengths.tolist()):
         state = (state + row.sum(0)).tanh()
     return state

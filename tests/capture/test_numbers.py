@@ -115,7 +115,7 @@ CASES = {
     "accumulator of tensors and numbers": (total_of_means, given(WITH_EMPTY, True), True),
     "inner accumulator": (item_by_item, given(PLAIN, True), True),
     "inner accumulator stays a number": (item_by_item, given(WITH_EMPTY, True), False),
-    "accumulator that is read": (running_total, given(PLAIN, True), False),
+    "accumulator that is read": (running_total, given(PLAIN, True), True),
     "integers and floats returned": (halves, given(PLAIN), True),
     "integers and floats": (lambda x, n: torch.tensor(halves(x, n)), given(PLAIN), True),
     "integers alone": (lambda x, n: torch.tensor(halves(x, n)), given(TIED), False),

@@ -11,32 +11,25 @@ import jagfuse
 from jagfuse.lowering import inductor
 
 
-def recurrence(x):
-    state = torch.zeros(3)
+def changes_its_shape(x):
+    state = torch.zeros(1)
     for row in x:
         state = (state + row).tanh()
     return state
 
 
-def reads_the_row_before(x):
-    for i in range(1, len(x)):
-        x[i] = x[i] + x[i - 1]
-    return x.sum(0)
-
-
 def reads_all_rows(x):
+    x = x.repeat(1, 100)
     for i in range(len(x)):
         x[i] = x[i] - x.mean(0)
     return x.sum(0)
 
 
-def stops_early(x):
-    out = []
+def returns_from_a_row(x):
     for row in x:
         if row[0] > 1:
-            break
-        out.append(row * 2)
-    return out
+            return row * 2
+    return x[0] * 3
 
 
 def reads_its_own_list(x):
@@ -71,10 +64,9 @@ def has_no_rule(x):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (recurrence, "`state` is carried"),
-        (reads_the_row_before, "neighbouring row"),
+        (changes_its_shape, "`state` changes its type or shape"),
         (reads_all_rows, "other rows write"),
-        (stops_early, "stop early"),
+        (returns_from_a_row, "a row can end the function"),
         (reads_its_own_list, "reads a list"),
         (returns_views, "views"),
         (changes_what_it_collected, "views"),
@@ -282,15 +274,15 @@ def test_a_dropped_value_that_is_not_finite_spoils_no_gradient(function):
 
 
 def test_strict_makes_a_loop_that_is_left_an_error():
-    with pytest.raises(jagfuse.UnbatchedLoopError, match="`state` is carried"):
-        torch.compile(recurrence, backend="jagfuse", options={"strict": True})(torch.randn(5, 3))
+    with pytest.raises(jagfuse.UnbatchedLoopError, match="`state` changes"):
+        torch.compile(changes_its_shape, backend="jagfuse", options={"strict": True})(torch.randn(5, 3))
 
 
 def test_a_good_loop_survives_a_bad_one():
     def function(x):
-        return recurrence(torch.stack([row.softmax(0) for row in x]))
+        return changes_its_shape(torch.stack([row.softmax(0) for row in x]))
 
-    assert assert_left(function, (torch.randn(5, 3),), "`state` is carried").rewrites
+    assert assert_left(function, (torch.randn(5, 3),), "`state` changes").rewrites
 
 
 class Layers(nn.Module):

@@ -32,7 +32,7 @@ def pool(values, offsets):
 
 
 def recur(rows):
-    state = torch.zeros(rows.shape[1])
+    state = torch.zeros(1)
     for row in rows:
         state = torch.tanh(state + row)
     return state

@@ -38,7 +38,7 @@ def test_a_loop_that_is_left_says_why_and_what_to_change(passes_only):
     report = jagfuse.explain(pool_and_recur, *batch())
     (left,) = report.declined
     assert left.line == loop_line(recur)
-    assert "`state` is carried" in left.reason
+    assert "`state` changes its type or shape" in left.reason
     assert f"try  {left.hint}" in str(report)
     assert str(report).startswith("jagfuse: 1 rewritten, 1 left as written")
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same, only_our_kernels, ragged, threads
+from support import assert_same, observe, only_our_kernels, ragged, threads
 
 from jagfuse.ir.jagged import ops
 from jagfuse.kernels import watch
@@ -121,3 +121,18 @@ def test_runs_that_cover_a_gradient_need_no_zeros_only_if_they_fill_each_item(pa
         actual = gradient(torch.compile(loop, backend="jagfuse", fullgraph=True))
     assert any(".cover(" in kernel.source for kernel in kernels) == skips_zeros
     assert_same(actual, gradient(loop))
+
+
+def test_two_reads_of_a_row_add_their_gradients_to_one_buffer(target, device):
+    def differences(padded, lengths):
+        out = []
+        for i, n in enumerate(lengths.tolist()):
+            out.append(sum((padded[i, t + 1] * padded[i, n - 1 - t] for t in range(n)), padded.new_zeros(2)))
+        return torch.stack(out)
+
+    args = torch.randn(4, 6, 2, device=device), torch.tensor([5, 1, 2, 3], device=device)
+    compiled = torch.compile(differences, backend="jagfuse", options={"target": target, "strict": True})
+    with only_our_kernels(), watch.launches() as kernels:
+        assert_same(observe(compiled, args), observe(differences, args))
+    (backward,) = (kernel for kernel in kernels if "put" in kernel.name)
+    assert "out1" not in backward.source

@@ -56,7 +56,6 @@ def test_unrolled_loop_without_source_is_batched(lines):
             "carried",
         ),
         (["return torch.stack([row * (0.5 if i == 2 else 2.0) for i, row in enumerate(x)])"], "same operations"),
-        (["for i in range(1, 5): x[i] += x[i - 1]", "return x * 1"], "neighbouring row"),
         (["for i, j in enumerate([0, 1, 1, 4, 2]): x[j] = values[i].exp()", "return x * 1"], "same place"),
         (["return torch.stack([(values[i : i + n] * x).sum(0) for i, n in enumerate([5, 1, 5, 1])])"], "sizes of two"),
         (

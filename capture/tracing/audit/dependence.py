@@ -8,24 +8,25 @@ both arms, and would give zeros.
 """
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, fx
 
+from jagfuse.capture.tracing.audit.doubts import may_gain_a_history
 from jagfuse.capture.tracing.audit.trace import Scopes, Trace, learns, write_targets
-from jagfuse.ir import row_loop
-from jagfuse.ir.replay import tensors_in
+from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.symbols import fake, memory
 
 
 @dataclass(frozen=True)
 class Ran:
-    """The loop or branch `scope` ran at least once with `condition` true."""
+    """The loop or branch `scope` ran at least once with `condition` true, or else `times` on end."""
 
     scope: fx.Node
     condition: "Condition"
+    times: int = 1
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Unknown:
 Condition = frozenset[Ran | Chosen | InSomeRow | Picked | Unknown | bool]
 """A condition holds if one of its terms does."""
 Sources = dict[fx.Node, Condition]
-"""When a value is computed from each input. A `carried` marker stands for what earlier rows left in its variable."""
+"""When a value is computed from each input. A `carried` marker stands for what earlier rows left in its
+variable, and a loop's own marker says that one of its variables is read after it."""
 
 ALWAYS: Condition = frozenset([True])
 
@@ -101,6 +103,11 @@ class Dependence:
         self._every_item: dict[int, Sources] = {}
         """For the tensor that holds a list, what each one of its items comes from."""
         self._left_by_rows: dict[fx.Node, Sources] = {}
+        self._loops_in_use: set[Any] = set()
+        """Those of whose variables a result has been seen to read some."""
+        self._read_in_loops: set[tuple[int | None, Scopes]] = set()
+        self._read_then_written: list[fx.Node] = []
+        """The tensors through which a step may hand a gradient to an earlier line of the next."""
         for node in trace.nodes:
             if node.op != "placeholder":
                 self._values[node] = self._compute(node)
@@ -111,13 +118,49 @@ class Dependence:
         written = [node for node in trace.graph.find_nodes(op="placeholder") if memory(fake(node)) in self._writes]
         return [self._resolved(self._read(node, ())) for node in (*trace.tensor_inputs(trace.output), *written)]
 
+    def of_all(self, results: Sequence[Sources]) -> Sources:
+        """When any of `results` is computed from each input, or may seem to autograd to be."""
+        found = merged(results)
+        overlooked = merged(self._resolved(self._read(node, ())) for node in self._read_then_written)
+        found = merged([found, {key: terms for key, terms in overlooked.items() if key in found}])
+        # A loop's variables share one operator, so an input that only an unused one takes in would get zeros.
+        for start, left in self._left_by_rows.items():
+            if start.args[0] in self._loops_in_use:
+                taken_in = (key for key in left | self._values[start] if key.op == "placeholder" and key not in found)
+                found = found | {key: frozenset([Unknown(start)]) for key in taken_in}
+        return found
+
     def _resolved(self, found: Sources) -> Sources:
         """Puts inputs in place of carried variables."""
-        resolved: set[fx.Node] = set()
-        while pending := (found.keys() & self._left_by_rows.keys()) - resolved:
-            resolved |= pending
-            found = merged([found, *(_unknown(self._left_by_rows[start], start) for start in pending)])
-        return {source: found[source] for source in sorted(found.keys() - resolved)}
+        delays = dict.fromkeys(sorted(found.keys() & self._left_by_rows.keys()), 1)
+        for start in (pending := [*delays]):
+            left = self._left_by_rows[start]
+            found = merged([found, self._from_earlier_steps(start, delays[start], found)])
+            pending += (new := sorted(left.keys() & self._left_by_rows.keys() - delays.keys()))
+            delays |= dict.fromkeys(new, delays[start] + 1)
+        self._loops_in_use |= {
+            *(start.args[0] for start in delays),
+            *(key for key in found if key.target is row_loop.each),
+        }
+        return {source: found[source] for source in sorted(found) if source.op == "placeholder"}
+
+    def _from_earlier_steps(self, start: fx.Node, delay: int, found: Sources) -> Sources:
+        """What a result gains, beyond `found`, by reading the variable of `start` as it was `delay` steps before."""
+        *outer, loop = self._trace.scopes[start]
+
+        def outside(condition: Condition, scopes: Sequence[fx.Node] = (*outer, loop)) -> Condition:
+            return functools.reduce(lambda inner, scope: self._leave(scope, inner), scopes[::-1], {start: condition})[
+                start
+            ]
+
+        is_always_read = found[start] in (outside(ALWAYS), outside(frozenset([Ran(loop, ALWAYS, delay)]), outer))
+        gained: Sources = {}
+        for key, terms in self._left_by_rows[start].items():
+            known = found.get(key, frozenset())
+            if not (known == ALWAYS or found[start] <= known or outside(terms) <= known):
+                is_sure = is_always_read and terms == ALWAYS
+                gained[key] = outside(frozenset([Ran(loop, ALWAYS, delay + 1) if is_sure else Unknown(start)]), outer)
+        return gained
 
     def _compute(self, node: Any) -> Sources:
         scopes = self._trace.scopes[node]
@@ -135,16 +178,20 @@ class Dependence:
             return self._member(node, scopes)
         if IS_A_CHOICE in node.meta:
             return self._choice(*node.args)
-        sources = merged(self._read(each, scopes) for each in self._trace.tensor_inputs(node))
+        sources = merged(self._read(each, scopes) for each in node.all_input_nodes)
         for target in write_targets(node):
             self._writes.setdefault(memory(fake(self._trace.source(target))), []).append((sources, scopes))
+            if (memory(fake(target)), scopes[:1]) in self._read_in_loops:
+                self._read_then_written.append(target)
+        if scopes and node.target is body_ops.subscript:
+            self._read_in_loops.add((memory(fake(node.args[0])), scopes[:1]))
         if id(fake(node)) in self._picks:
             return self._pick(node, sources)
         if learns(node):
             return sources
         # A carried tensor is traced as it began, and may have gained a history since.
-        is_float = any(each.is_floating_point() for each in tensors_in(fake(node))) and node.target != "detach"
-        return {key: terms for key, terms in sources.items() if is_float and key.target is row_loop.carried}
+        carried = {key: terms for key, terms in sources.items() if key.target is row_loop.carried}
+        return carried if may_gain_a_history(node) else {}
 
     def _read(self, value: Any, scopes: Scopes) -> Sources:
         """What `value` comes from, as seen from within `scopes`."""
@@ -227,8 +274,6 @@ class Dependence:
         }
 
     def _carried(self, node: fx.Node, loop: fx.Node, initial: Any) -> Sources:
-        if not isinstance(fake(node), Tensor):
-            return {}
         first = self._read_in(loop, initial)
         if self._trace.is_replaced(node):
             first = {key: frozenset([InSomeRow(loop, terms, node)]) for key, terms in first.items()}
@@ -238,8 +283,19 @@ class Dependence:
         sources = self._left_by_rows[start] = self._read_in(loop, end)
         if self._trace.is_replaced(start):
             return self._last(node, loop, sources)
-        added = self._leave(loop, {key: terms for key, terms in sources.items() if key is not start})
-        return merged([self._read_in(loop, start.args[1]), added])
+        first, added = (
+            self._read_in(loop, start.args[1]),
+            {key: terms for key, terms in sources.items() if key is not start},
+        )
+        if sources.get(start) != ALWAYS:
+            first, added = _unknown(first, node), _unknown(added, node) | self._never_lost(start, end, added)
+        return merged([first, self._leave(loop, added), {loop: ALWAYS}])
+
+    def _never_lost(self, start: fx.Node, end: Any, added: Sources) -> Sources:
+        """Some steps replace the variable. These are the sources that every such step gives it again."""
+        arms = zip(end.args[::2], end.args[1::2], strict=True) if end.target is row_loop.either else ()
+        replacing = [each for arm in arms if (each := self._read_in(*arm)).get(start) != ALWAYS] or [added]
+        return {key: terms for key, terms in added.items() if all(each.get(key) == ALWAYS for each in replacing)}
 
     def _last(self, node: fx.Node, loop: fx.Node, sources: Sources) -> Sources:
-        return _unknown(sources, node) | self._in_every_run(loop, sources)
+        return _unknown(sources, node) | self._leave(loop, self._in_every_run(loop, sources))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.variables import SymNodeVariable, TensorVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from jagfuse.capture.tracing import values
@@ -21,6 +22,7 @@ from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.diagnostics import Declined, Location
+from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import fake
 
 UNKNOWN = "unknown"
@@ -64,7 +66,7 @@ class Doubts:
             self._noted[trait, id(found)] = found, _version(found), flag
 
     def flag(self, trait: Trait, value: Value) -> Value:
-        if not hasattr(value := values.plain(value), "proxy"):
+        if not isinstance(value := values.plain(value), TensorVariable | SymNodeVariable):
             return trait is Trait.WIDE
         flag, node = self._flags(trait), self.body_start
         while node is not None and node < values.node_of(value):  # In order, so that the recursion stays shallow.
@@ -102,11 +104,17 @@ class Doubts:
         flags = [each for each in map(flag, node.all_input_nodes) if each is not False]
         if not any(getattr(each, "requires_grad", False) for each in tree_leaves(fake(node))):
             # A carried tensor is traced as it began, and may have gained a history since.
-            may_gain = isinstance(fake(node), Tensor) and fake(node).is_floating_point() and node.target != "detach"
-            return UNKNOWN if may_gain and any(each is UNKNOWN for each in flags) else False
+            return UNKNOWN if may_gain_a_history(node) and any(each is UNKNOWN for each in flags) else False
         if not flags:  # A write gave it its history.
             return UNKNOWN if self.has_branched else True
         return True if any(each is True for each in flags) else _common(flags)
+
+
+def may_gain_a_history(node: fx.Node) -> bool:
+    """Whether it would pass a gradient on, were a carried variable behind it to become a tensor that needs one."""
+    if tensors := tensors_in(fake(node)):
+        return any(each.is_floating_point() for each in tensors) and node.target != "detach"
+    return node.target in _ARITHMETIC and row_loop.IS_A_CONVERSION not in node.meta
 
 
 def _version(value: Any) -> int:

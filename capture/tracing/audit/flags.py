@@ -72,7 +72,7 @@ class _Writer:
         if isinstance(term, Picked):
             return [self._trace.nodes.index(term.member), True, []]
         inner = [] if term.condition == ALWAYS else sorted(map(self.order, term.condition))
-        node, expected = (term.scope, True) if isinstance(term, Ran) else (term.test, term.expected)
+        node, expected = (term.scope, term.times) if isinstance(term, Ran) else (term.test, term.expected)
         return [self._trace.nodes.index(node), expected, inner]
 
     def flag(self, term: Any, device: torch.device) -> fx.Node:
@@ -82,7 +82,7 @@ class _Writer:
         if term not in self._made:
             inner = () if term.condition == ALWAYS else self.flags(term.condition, device)
             self._made[term] = (
-                self._ran(term.scope, inner, device) if isinstance(term, Ran) else self._chosen(term, inner)
+                self._ran(term.scope, term.times, inner, device) if isinstance(term, Ran) else self._chosen(term, inner)
             )
         return self._made[term]
 
@@ -91,7 +91,7 @@ class _Writer:
         flag = edit.call(torch.eq, term.test, term.expected)
         return edit.call(torch.logical_and, flag, *inner) if inner else flag
 
-    def _ran(self, scope: fx.Node, inner: tuple[fx.Node, ...], device: torch.device) -> fx.Node:
+    def _ran(self, scope: fx.Node, times: int, inner: tuple[fx.Node, ...], device: torch.device) -> fx.Node:
         body, loop = scope.graph, self._trace.loops[scope.graph]
         operands = [each if each.graph is body else self._trace.operand(body, each) for each in inner]
         place = next(user for user in scope.users if user.target is row_loop.close).next
@@ -99,7 +99,12 @@ class _Writer:
             place = place.next
         with fake_mode_of(self._trace.nodes):
             flag = Editor(place, like=scope).call(
-                row_loop.ran, scope, device, *operands, value=row_loop.ran(None, device, *map(fake, inner))
+                row_loop.ran,
+                scope,
+                times,
+                device,
+                *operands,
+                value=row_loop.ran(None, times, device, *map(fake, inner)),
             )
         loop.meta["body"].recompile()
         if len(self._trace.scopes[scope]) > 1:

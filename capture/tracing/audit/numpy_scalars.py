@@ -17,8 +17,6 @@ from jagfuse.ir import body_ops, row_loop
 from jagfuse.ir.symbols import SYMBOLIC, fake
 
 SHOWS = "a NumPy scalar is used where it differs from a Python number", "convert it with `int()` or `float()`"
-IS_CONVERTED = "jagfuse_is_converted"
-"""In the `meta` of a node that gives a Python number, whatever it is given."""
 
 _OPENERS = (row_loop.each, row_loop.when)
 _SHOW_THE_TYPE = (row_loop.collect, torch.tensor, torch.as_tensor)
@@ -46,7 +44,7 @@ class NumpyScalars:
             sources = [each for each in map(trace.source, node.all_input_nodes) if each in is_narrow]
             if id(fake(node)) in read and not sources:
                 is_narrow[node] = read[id(fake(node))]
-            elif sources and IS_CONVERTED not in node.meta:
+            elif sources and row_loop.IS_A_CONVERSION not in node.meta:
                 narrow = any(is_narrow[each] for each in sources)
                 if _shows(node, sources) or (narrow and node.target in _MAY_PASS_32_BITS and _is_number(node)):
                     return True

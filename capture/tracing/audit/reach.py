@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from jagfuse.capture.entry.unreached import Flags
 from jagfuse.capture.tracing.audit import flags
-from jagfuse.capture.tracing.audit.dependence import ALWAYS, Dependence, Unknown, merged
+from jagfuse.capture.tracing.audit.dependence import ALWAYS, Dependence, Unknown
 from jagfuse.capture.tracing.audit.trace import Scopes, Trace, write_targets
 from jagfuse.capture.tracing.sites import Site
 from jagfuse.ir import body_ops, row_loop
@@ -81,10 +81,10 @@ class Reach:
             if not isinstance(part, fx.GraphModule) or not any("body" in node.meta for node in part.graph.nodes):
                 continue
             trace, packed = Trace(part), {id(each.tensor) for each in self._packed}
-            results = Dependence(trace, self._picks).of_each_result()
+            results = (dependence := Dependence(trace, self._picks)).of_each_result()
             inputs = {
                 node: terms
-                for node, terms in merged(results).items()
+                for node, terms in dependence.of_all(results).items()
                 if terms != ALWAYS and id(fake(node)) not in packed
             }
             if causes := [term.cause for terms in inputs.values() for term in terms if isinstance(term, Unknown)]:
@@ -107,7 +107,7 @@ class _Walk:
 
     def paths(self) -> Iterator[_Path]:
         """Every write counts as a result, so no path that autograd has is missed."""
-        writes = [node for node in self._trace.nodes if node.target is row_loop.carry_out or write_targets(node)]
+        writes = [node for node in self._trace.nodes if write_targets(node)]
         pending, seen = [_Path(node) for node in (self._trace.output, *writes)], set()
         while pending:
             if (path := pending.pop()) not in seen:
@@ -115,6 +115,14 @@ class _Walk:
                 yield path
                 sources = self._trace.tensor_inputs(path.node)
                 pending += [each for source in sources if _may_learn(source) for each in self._to(path, source)]
+            pending = pending or self._to_earlier_steps(seen)
+
+    def _to_earlier_steps(self, seen: set[_Path]) -> list[_Path]:
+        """A variable that is read may have been left by the step before, and so have gained a history."""
+        reached, in_every_row = {each.node for each in seen}, {each.node for each in seen if not each.needs}
+        outs: Any = [node for node in self._trace.nodes if node.target is row_loop.carry_out and node not in reached]
+        read = (out for out in outs if out.args[1] in reached or not _may_learn(out.args[1]))
+        return [_Path(out, is_partial=True) for out in read if out.args[2] not in in_every_row]
 
     def _to(self, path: _Path, source: fx.Node) -> Iterator[_Path]:
         node, needs, is_partial, _ = path

@@ -61,7 +61,8 @@ class Trace:
             count, place = self.value(counted).shape[0], self.value(index)
             for loop in (each for each in self.scopes[pick] if each.target is row_loop.each):
                 if same(place, fake(loop)) or same(place, self.value(loop.args[0]) - 1 - fake(loop)):
-                    return (loop if guard_or_false(self.value(loop.args[0]) == count) else None), index
+                    can_stop = any(user.target is row_loop.stop for user in loop.users)
+                    return (loop if not can_stop and guard_or_false(self.value(loop.args[0]) == count) else None), index
         return None, None
 
     @staticmethod

@@ -130,6 +130,25 @@ def _quantile(context: Context, *args: Value, **kwargs: Value) -> Any:
     return call(stand_ins.torch_call, "torch.quantile", *args, **kwargs) if context.body.is_open else NotImplemented
 
 
+def _recurrent(name: str) -> Handler:
+    """Torch would unroll a layer, and spell a cell with writes."""
+
+    def handler(context: Context, *args: Value, **kwargs: Value) -> Any:
+        if not context.body.is_open:
+            if not (name.endswith("_cell") or torch._dynamo.config.allow_rnn):
+                values.variable(torch._dynamo.graph_break).call_function(values.translator(), [], {})
+            return NotImplemented
+        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+            raise Declined("the loop calls a recurrent layer under autocast", "turn autocast off around it")
+        return call(stand_ins.torch_call, f"torch.{name}", *args, **kwargs)
+
+    return handler
+
+
+for _name in (each + ending for each in stand_ins.recurrent.CELLS for ending in ("", "_cell")):
+    handles(getattr(torch, _name))(_recurrent(_name))
+
+
 @handles(F.embedding_bag)
 def _embedding_bag(context: Context, input: Value, *args: Value, **kwargs: Value) -> Any:
     """Newer versions of torch can trace a ragged matrix of ids, but into a range whose step differs by row."""

@@ -12,7 +12,6 @@ from torch._dynamo.variables import SymNodeVariable
 from jagfuse.capture.tracing import values
 from jagfuse.capture.tracing.audit.dependence import IS_A_CHOICE
 from jagfuse.capture.tracing.audit.doubts import UNKNOWN, type_of
-from jagfuse.capture.tracing.audit.numpy_scalars import IS_CONVERTED
 from jagfuse.capture.tracing.calls.table import Handler, handles
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.merging import note_choice
@@ -60,9 +59,9 @@ def _conversion(convert: Callable[[Value], Value]) -> Handler:
         if not context.body.is_open or not (values.is_tensor(value) or isinstance(value, SymNodeVariable)):
             return NotImplemented
         result = convert(as_number(context, value))
-        if context.ledger.numpy_scalars.sites and isinstance(result, SymNodeVariable):
+        if (context.ledger.numpy_scalars.sites or not values.is_tensor(value)) and isinstance(result, SymNodeVariable):
             result = call(operator.and_, result, True) if _is_a(bool, result) else call(operator.mul, result, 1)
-            values.node_of(result).meta[IS_CONVERTED] = True
+            values.node_of(result).meta[row_loop.IS_A_CONVERSION] = True
         return result
 
     return handler

@@ -162,10 +162,11 @@ def _reversed(context: Context, sequence: Value) -> Any:
         context.as_rows(sequence)
     if isinstance(sequence, RangeVariable) and context.may_lift() and (content := context.as_rows(sequence)):
         sequence = context.lifted(content, range)
+    if context.body.is_open and context.is_rows(sequence) and values.is_tensor(sequence):
+        return values.method(sequence, "flip", 0)  # Older versions of torch would first ask for its length.
     if not isinstance(sequence, RowsVariable):
         return NotImplemented
-    count = sequence.rows.count()
-    return sequence.derived(sequence.take().part(values.subtract(count, 1), count, -1), reversed)
+    return sequence.derived(sequence.take().reversed(), reversed)
 
 
 @handles(itertools.accumulate)

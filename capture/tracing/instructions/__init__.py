@@ -4,7 +4,7 @@ A handler returns True if it has carried the instruction out. Otherwise Dynamo d
 """
 
 from jagfuse.capture.tracing.instructions import flow, queries, subscripts
-from jagfuse.capture.tracing.instructions.appends import extend, is_own_list
+from jagfuse.capture.tracing.instructions.appends import extend, insert_first, is_own_list
 from jagfuse.capture.tracing.instructions.table import HANDLERS, NotOverRows
 
-__all__ = ["HANDLERS", "NotOverRows", "extend", "flow", "is_own_list", "queries", "subscripts"]
+__all__ = ["HANDLERS", "NotOverRows", "extend", "flow", "insert_first", "is_own_list", "queries", "subscripts"]

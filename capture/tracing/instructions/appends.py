@@ -14,6 +14,7 @@ from jagfuse.capture.tracing import calls, rows, values
 from jagfuse.capture.tracing.bytecode import flow_of
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.instructions.table import handles, is_rows, replace, top
+from jagfuse.capture.tracing.scopes import Variables
 from jagfuse.capture.tracing.values import Value, example, plain
 from jagfuse.capture.tracing.variables import RowsVariable
 from jagfuse.ir import body_ops
@@ -48,6 +49,8 @@ def extend(context: Context, target: Value, addition: Value) -> bool:
 def fill_slot(context: Context, target: Value, index: Value, item: Value) -> bool:
     """`target[index] = item`. If every row fills its own slot once, the list is as good as appended to."""
     loop = context.loops[-1]
+    if type(index) is int and type(target) is ListVariable:
+        _carry_items(context, target)
     length = target.length() if isinstance(target, RowsVariable) else len(target.items)
     is_own_slot = values.is_number(index) and same(example(index), example(loop.handle))
     if not (is_own_slot and guard_or_false(length == example(loop.count))):
@@ -63,6 +66,33 @@ def fill_slot(context: Context, target: Value, index: Value, item: Value) -> boo
     context.count_read(target, -1)
     context.append(loop.hidden_list(f"slots of {id(target)}", finish, target.mutation_type.scope), item)
     return True
+
+
+def _carry_items(context: Context, target: Value) -> None:
+    """Starts the trace again with the items of `target` carried by the loops that it outlives."""
+    found = {
+        (loop.site, name)
+        for loop in context.loops
+        for name, value in Variables(loop.tx).snapshot().items()
+        if value is target and loop.shape and name not in loop.shape.stored and not loop.has_made(target)
+    }
+    if new := dict(found).items() - context.session.carried_lists:
+        context.session.carried_lists |= new
+        context.session.restart(context.output)
+
+
+def insert_first(context: Context, target: Value, item: Value) -> None:
+    """`target.insert(0, item)`. The loop collects the items as usual, and they are then turned round."""
+    loop = context.loops[-1]
+
+    def finish(inserted: RowsVariable) -> None:
+        is_used = loop.list_reads.get(id(target), 0) > 0 or id(target) in loop.appends
+        if is_used or not context.owns(target) or type(target) is not ListVariable or target.items:
+            raise Declined("the loop inserts into a list that is not its own alone", "append, and reverse afterwards")
+        context.append(target, inserted.rows.reversed(), [loop.site])
+
+    context.count_read(target, -1)
+    context.append(loop.hidden_list(f"front of {id(target)}", finish, target.mutation_type.scope), item)
 
 
 @handles("LIST_APPEND")

@@ -14,21 +14,22 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.base import ValueMutationNew
 
 from jagfuse.capture.entry.continuation import is_continuation
-from jagfuse.capture.tracing import calls, groups, values
-from jagfuse.capture.tracing.bytecode import flow_of
+from jagfuse.capture.tracing import calls, exits, groups, values
+from jagfuse.capture.tracing.bytecode import LoopShape, flow_of
 from jagfuse.capture.tracing.calls import numbers
 from jagfuse.capture.tracing.context import Context
 from jagfuse.capture.tracing.handover import MAX_UNROLLED_ITEMS, MAX_UNROLLED_ROWS
 from jagfuse.capture.tracing.instructions.table import NotOverRows, handles, is_rows, replace, top
 from jagfuse.capture.tracing.rows import Range
-from jagfuse.capture.tracing.scopes import Loop, State, Variables
+from jagfuse.capture.tracing.scopes import Counter, Loop, State, Variables
 from jagfuse.capture.tracing.statements import statements_of
-from jagfuse.capture.tracing.values import Value, call, example, variable
+from jagfuse.capture.tracing.values import Value, call, example
 from jagfuse.capture.tracing.variables import RowsVariable, wrap
 from jagfuse.ir import row_loop
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.symbols import expression, same
 
+# An inner loop of up to this many steps is unrolled, which leaves a product with each step's own weight to BLAS.
+MAX_UNROLLED_STEPS = 32
 SUMMARY = "the loop over rows became batched operators"
 _COMPARISONS = {
     "<": operator.lt,
@@ -59,13 +60,13 @@ def _for_iter(context: Context, tx: Any, place: int) -> bool | None:
     is_over = bool(context.loops) and context.loops[-1].tx is tx and context.loops[-1].end == place
     has_begun = is_over and context.loops[-1].is_first_row
     if is_over:
-        _close(context)
-        is_over = not has_begun
+        closed, is_over = _close(context), not has_begun
     elif not context.may_lift() or (tx.f_code.co_flags & inspect.CO_GENERATOR and id(tx) not in context.drained):
         iterator.refuse()
     if is_over or values.holds(operator.le, count := iterator.rows.count(), 0):
         replace(tx, 1, ListIteratorVariable([], mutation_type=ValueMutationNew()))
-        return None
+        tx.instruction_pointer = place
+        return is_over and exits.resume(context, closed)
     content = iterator.take()
     is_first_row = not has_begun and context.site() in context.session.peeled
     if is_first_row:
@@ -81,41 +82,57 @@ def _for_iter(context: Context, tx: Any, place: int) -> bool | None:
         limit = MAX_UNROLLED_ITEMS if type(count) is int else MAX_UNROLLED_ROWS
         counts_only = not context.session.handovers.follows_the_batch(context.site().where, example(count), limit)
     counts_only &= context.site().where not in context.session.routed
-    if counts_only and ignores_the_index:
+    if counts_only and ignores_the_index and not (context.scopes and _may_need_a_scan(shape, count)):
         raise NotOverRows(context.site(), iterator.sites)
     if not has_begun:
         context.note_loop(iterator.sites, count)
     loop = context.open_loop(tx, context.site(), 1 if is_first_row else count, not counts_only, SUMMARY)
     loop.sources, loop.is_first_row = iterator.sites, is_first_row
     loop.list_reads |= {id(source): math.inf for source, _ in iterator.reads}
-    context.enter_variables(loop, shape, place)
+    context.enter_variables(loop, shape)
     tx.push(wrap(content.item(0) if is_first_row else context.item(loop, content), iterator.sites))
     return True
 
 
-def _close(context: Context) -> None:
+def _may_need_a_scan(shape: LoopShape, count: Value) -> bool:
+    return bool(shape.breaks or shape.exits or (shape.carried and _is_long(count)))
+
+
+def _is_long(count: Value) -> bool:
+    return values.holds(operator.gt, count, MAX_UNROLLED_STEPS)
+
+
+def _close(context: Context) -> Loop:
     loop = context.loops[-1]
     if context.body.draws_random_numbers():
         raise Declined(
             "the loop draws random numbers, which depend on the order of the rows", "draw them before the loop"
         )
+    is_inner = len(context.loops) > 1
+    loop.is_row_loop |= is_inner and bool(loop.exits)
     if not loop.is_row_loop and not (type(loop.count) is not int and loop.picks_slices):
-        raise NotOverRows(loop.site, loop.sources)
+        if not (is_inner and (loop.carried or loop.picks_slices) and _is_long(loop.count)):
+            raise NotOverRows(loop.site, loop.sources)
+        context.unrollable |= {loop.site, *loop.sources}
     context.close_loop()
+    return loop
 
 
 @handles("COMPARE_OP")
 def _compare(context: Context, tx: Any, place: int) -> bool | None:
-    """Python floats, and a counted `while` loop: `while i < n`, with `i` one larger each time round."""
-    if context.loops and (loop := context.loops[-1]).tx is tx and loop.end == place:
-        return _end_while(context, tx, loop)
+    """Python floats, and a counted `while` loop: `while i < n` or `while i >= 0`, with `i` moving by one."""
+    if context.loops and (loop := context.loops[-1]).tx is tx and loop.shape and loop.end == place:
+        tx.instruction_pointer = loop.shape.after
+        exits.resume(context, _close(context))
+        return True
     if (
         context.scopes
         and all(map(values.is_number, pair := (top(tx, 2), top(tx))))
         and any(map(numbers.may_be_nan, pair))
     ):
         return replace(tx, 2, numbers.compare(_COMPARISONS[tx.instructions[place].argval], *pair))
-    if tx.instructions[place].argval != "<" or not (found := flow_of(tx).while_loop(place)) or not context.may_lift():
+    sign = tx.instructions[place].argval
+    if sign[0] not in "<>" or not (found := flow_of(tx).while_loop(place)) or not context.may_lift():
         return None
     (first, repeat, after), (start, bound) = found, (top(tx, 2), top(tx))
     shape, variables = flow_of(tx).loop(first, repeat, after), Variables(tx)
@@ -124,31 +141,17 @@ def _compare(context: Context, tx: Any, place: int) -> bool | None:
     ]
     if len(names) != 1 or not all(values.is_integer(each) and values.is_number(each) for each in (start, bound)):
         return None
-    if values.holds(operator.le, count := values.subtract(bound, start), 0):
+    step = 1 if sign[0] == "<" else -1
+    count = values.add(values.subtract(*(bound, start)[::step]), int(sign[-1] == "="))
+    if values.holds(operator.le, count, 0):
         return None
     context.has_lifted = True
     context.note_loop((), count)
     loop = context.open_loop(tx, context.site(), values.at_least_zero(count), False, SUMMARY)
-    loop.counter = (names[0], values.add(start, loop.handle), bound, after)
-    context.enter_variables(loop, shape, repeat)
-    loop.final_count = start
+    loop.counter = Counter(names[0], Range(start, loop.count, step), bound)
     replace(tx, 2)
+    context.enter_variables(loop, shape)
     tx.instruction_pointer = first
-    return True
-
-
-def _end_while(context: Context, tx: Any, loop: Loop) -> bool:
-    assert loop.counter is not None
-    name, counter, bound, after = loop.counter
-    steps = values.is_number(top(tx, 2)) and expression(example(top(tx, 2))) - expression(example(counter)) == 1
-    if not (steps and values.is_number(top(tx)) and same(example(top(tx)), example(bound))):
-        raise Declined(
-            "the `while` loop does not count up by one to a fixed bound", "write it as `for ... in range(...)`"
-        )
-    replace(tx, 2)
-    _close(context)
-    Variables(tx).set(name, variable(values.add(loop.final_count, loop.count)))
-    tx.instruction_pointer = after
     return True
 
 
@@ -192,7 +195,7 @@ def _branch(context: Context, tx: Any, place: int) -> bool | None:
             call(row_loop.assume, condition, truth, _error_kind(tx), "the loop raises an exception for some row")
             tx.instruction_pointer, tx.stack[:] = state.place, state.stack
             return True
-    context.fork(tx, condition, flow.join(place), states[True], states[False])
+    context.fork(tx, condition, states[True], states[False])
     return True
 
 

@@ -148,7 +148,7 @@ def _checks_its_index(content: RowSequence) -> bool:
 def _part(content: RowSequence, start: Value, stop: Value, step: Value) -> RowSequence:
     count = content.count()
     if step == -1 and start is None and stop is None:
-        return content.part(values.subtract(count, 1), count, -1)
+        return content.reversed()
     if step not in (None, 1) or not all(bound is None or values.is_number(bound) for bound in (start, stop)):
         raise Declined("a list of rows is sliced with a step")
 

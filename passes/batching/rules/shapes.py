@@ -76,15 +76,22 @@ def position(batch: Batch, index: sympy.Expr, size: sympy.Expr) -> sympy.Expr:
             return candidate
     if index in batch.loops and batch.loop_counts[index] == size:
         return index
+    message = "index out of range in a batched loop"
+    if (last := batch.largest_in_its_loop(index, size)) is not None:
+        loop, count, largest = last
+        with batch.inside(loop.parent or loop):
+            batch.require_that(
+                lambda n, at, bound: (n <= 0) | (at < bound), [count, largest, size], "IndexError", message
+            )
+        return index
     if index.is_Integer:
         index = index + size if index < 0 else index
-    else:
+    elif not batch.is_never_negative(index):
         index = batch.derive(lambda at, n: torch.where(at < 0, at + n, at), index, size)
-    message = "index out of range in a batched loop"
     batch.require_that(lambda at, n: (at >= 0) & (at < n), [index, size], "IndexError", message)
     # Reads through this index must not move out of the branch that makes it valid.
     level = batch.checking_level(index, size)
-    return batch.name(level, batch.on(index, level))
+    return index if batch.varies(index) and batch.scope([index]) is level else batch.name(level, batch.on(index, level))
 
 
 @rule(aten.select.int)
