@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from models import MODELS
 from padded import PADDED
+from recurrences import RECURRENCES
 from table_steps import OPTIONS, Call, take_turns
 from torch.utils._pytree import tree_leaves
 from workloads import HAS_FBGEMM, WORKLOADS, Workload
@@ -24,7 +25,7 @@ from workloads import HAS_FBGEMM, WORKLOADS, Workload
 from jagfuse.capture import records
 from jagfuse.kernels import watch
 
-BUILDERS = PADDED | MODELS | WORKLOADS
+BUILDERS = PADDED | MODELS | RECURRENCES | WORKLOADS
 EAGER, STOCK, OURS = "eager", "stock torch.compile", "jagfuse"
 TOLERANCES = {torch.float32: 2e-4, torch.bfloat16: 1e-1}
 PEER_SLACK = 10

@@ -135,10 +135,13 @@ def int8_lookup(work: Workload) -> Contest:
 
 PRODUCTS = {"self_attention": 1.5, "gated_attention": 2.0, "experts": 1.5, "large_experts": 0.95}
 PRODUCTS |= {"pairwise_loss": 1.5, "target_attention": 1.5, "maxsim": 2.0, "group_by": 1.0}
+WITH_STATE = {"recurrent": 1.5, "discounted_returns": 3.0}
 
 TARGETS = [
     *(Target(name, speed) for name, speed in PRODUCTS.items()),
     *(Target(name, speed, "with backward", with_backward, gradients=True) for name, speed in PRODUCTS.items()),
+    *(Target(name, speed) for name, speed in WITH_STATE.items()),
+    *(Target(name, speed, "with backward", with_backward, gradients=True) for name, speed in WITH_STATE.items()),
     Target("padded_attention", 1.3),
     Target("sentence_encoder", 1.15),
     Target("padded_attention", 1.3, "with backward", with_backward, gradients=True),
