@@ -1,7 +1,6 @@
 """Opens and closes lifted loops and branches."""
 
 import contextlib
-import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -9,13 +8,13 @@ from typing import Any
 from torch._dynamo.current_scope_id import current_scope_id
 from torch._dynamo.variables import ListVariable, VariableTracker
 
-from jagfuse.capture.tracing import carrying, rows, values
+from jagfuse.capture.tracing import carrying, loop_variables, rows, values
 from jagfuse.capture.tracing.audit.doubts import MIXED_TYPES, Trait
 from jagfuse.capture.tracing.audit.ledger import Ledger, ledger
 from jagfuse.capture.tracing.body import Body
-from jagfuse.capture.tracing.bytecode import LoopShape, flow_of
-from jagfuse.capture.tracing.collect import Collector, ragged_dims
-from jagfuse.capture.tracing.merging import is_identical, merged
+from jagfuse.capture.tracing.bytecode import flow_of
+from jagfuse.capture.tracing.collect import Collector
+from jagfuse.capture.tracing.merging import merged
 from jagfuse.capture.tracing.rows import Pieces, RowSequence, Stacked
 from jagfuse.capture.tracing.scopes import Appended, Branch, Fork, Loop, Scope, State, Variables
 from jagfuse.capture.tracing.session import Session
@@ -72,33 +71,6 @@ class Control:
         self.scopes.append(loop)
         return loop
 
-    def enter_variables(self, loop: Loop, shape: LoopShape) -> None:
-        """Each variable that the body assigns starts as what the row before may have left."""
-        loop.shape, loop.end, loop.depth, variables = shape, shape.test, len(loop.tx.stack), Variables(loop.tx)
-        if loop.is_first_row:
-            loop.at_start = variables.snapshot()
-            return
-        # Past the first row, `if total is None: total = x` is no longer run, and `total += x` is.
-        in_place = shape.updated_in_place | (shape.also_in_place if loop.site in self.session.peeled else set())
-        for name in shape.stored:
-            value = variables.get(name)
-            if name in shape.carried and (value is None or plain(value) is None):
-                loop.lacks_a_start = True
-            if name not in shape.carried or value is None:
-                variables.set(name, Opaque([loop.site], f"`{name}` may be read before the row has assigned it"))
-            elif loop.counter and name == loop.counter.name:
-                if shape.breaks or shape.exits:
-                    carrying.carry_in(loop, name, value)
-                variables.set(name, variable(loop.counter.values.item(loop.handle)))
-            elif values.is_number(value):
-                variables.set(name, carrying.carry_in(loop, name, value))
-            elif name not in in_place and carrying.holds_data(value):
-                variables.set(name, carrying.with_parts(name, value, functools.partial(carrying.carry_in, loop)))
-            else:
-                loop.before[name] = value
-        for name in sorted(name for site, name in self.session.carried_lists if site == loop.site):
-            carrying.carry_list_in(loop, name, variables.get(name))
-
     def close_loop(self) -> None:
         loop = self.closing = self.loops[-1]
         if any(loop.list_reads.get(key, 0) > 0 for key in loop.appends):
@@ -126,10 +98,10 @@ class Control:
             for key, entries in ends.items():
                 call(row_loop.carry_out, loop.handle, loop.tails[key], entries[-1])
             for name, (items, scope) in loop.carried_lists.items():
-                items.items[:] = self._carry_out(loop, name, variable(tuple(items.items)), finals).items
+                items.items[:] = loop_variables.carry_out(self, loop, name, variable(tuple(items.items)), finals).items
                 items.mutation_type.scope = scope
             for name in loop.shape.stored if loop.shape else ():
-                variables.set(name, self._after(loop, name, variables.get(name), finals))
+                variables.set(name, loop_variables.after(self, loop, name, variables.get(name), finals))
         self.closing = None
         for target, content in extensions:
             self.append(target, content, [loop.site])
@@ -166,44 +138,6 @@ class Control:
         call(row_loop.close, scope.handle)
         self.scopes.pop().leave()
         self.body.is_ending = not self.scopes
-
-    def _after(self, loop: Loop, name: str, value: Value, finals: dict[str, Value]) -> VariableTracker:
-        """The variable `name` after the loop. An iteration leaves it `value`, and the carried ones `finals`."""
-        assert loop.shape is not None
-        lost = Opaque([loop.site], f"`{name}` is used after the loop, and holds neither a tensor nor a number")
-        if loop.counter and name == loop.counter.name and name not in loop.carried:
-            return variable(loop.counter.values.item(loop.count))
-        if name in loop.at_start and is_identical(value, loop.at_start[name]):
-            return value
-        if name in loop.before:
-            if not is_identical(value, loop.before[name]):
-                raise Declined(f"`{name}` is carried from one row to the next, and is neither a tensor nor a number")
-            return loop.before[name]
-        if name in loop.carried_names:
-            return self._carry_out(loop, name, value, finals)
-        needed = loop.shape.used_after | (loop.shape.carried if loop.is_first_row else set())
-        must_have_run = name in needed or name in loop.tx.f_code.co_freevars
-        if not (must_have_run or name in loop.shape.used_at_exits):
-            return lost
-        if not isinstance(plain(value), VariableTracker):
-            if must_have_run and self.scopes and not values.is_known(operator.gt, loop.count, 0):
-                ran = call(operator.gt, loop.count, 0)
-                call(row_loop.assume, ran, True, "AssumptionFailed", "a variable is used after a loop that did not run")
-            return value
-        if not carrying.holds_data(value):
-            return lost
-        return carrying.with_parts(name, value, lambda _, part: self._last(loop, part, must_have_run))
-
-    def _carry_out(self, loop: Loop, name: str, value: Value, finals: dict[str, Value]) -> Any:
-        if not carrying.holds_data(value):
-            raise Declined(f"`{name}` is carried from one row to the next, and changes its type")
-        return carrying.with_parts(name, value, lambda key, _: carrying.carry_out(self.body, loop, key, finals))
-
-    def _last(self, loop: Loop, value: Value, must_have_run: bool) -> Value:
-        self.require_one_type(value)
-        result = self.body.result(row_loop.last, loop.handle, value, ragged_dims(value, loop), must_have_run)
-        self.body.note_copy(loop.site, result, value, is_list=False)
-        return result
 
     def loop_of(self, tx: Any) -> Loop | None:
         """The innermost open loop that is written in the frame of `tx`."""

@@ -13,21 +13,19 @@ from torch import Tensor
 from jagfuse.ir import row_loop
 from jagfuse.ir.compat.trees import tree_map_only
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.reductions import REDUCTIONS, accumulator
 from jagfuse.ir.symbols import expression, memory
 from jagfuse.passes.batching import control, groups, scans
 from jagfuse.passes.batching.batch import Batch
-from jagfuse.passes.batching.carries import Carry, Dataflow
+from jagfuse.passes.batching.carries import Dataflow
 from jagfuse.passes.batching.dropped import Gates, find_droppable, find_unread
+from jagfuse.passes.batching.folds import Folds
 from jagfuse.passes.batching.hazards import separate_rows
 from jagfuse.passes.batching.levels import Level
 from jagfuse.passes.batching.overlap import require_apart
 from jagfuse.passes.batching.rules import rule_for
-from jagfuse.passes.batching.rules.shapes import cat
-from jagfuse.passes.batching.scalars import INTEGER_LIMIT
 from jagfuse.passes.batching.scans.lessons import CONFLICT, CONFLICT_HINT
 from jagfuse.passes.batching.tape import SHARES_MEMORY, Step
-from jagfuse.passes.batching.views import Frame, Storage, View
+from jagfuse.passes.batching.views import Storage, View
 
 
 @dataclass
@@ -54,7 +52,7 @@ class Batcher:
     def _begin(self, batch: Batch, is_one_step: bool) -> None:
         self.batch, self._gates, self._is_one_step = batch, Gates(batch, self._view), is_one_step
         self._views: dict[int, View] = {}
-        self._carries: dict[int, tuple[Carry, View, View | None]] = {}
+        self._folds = Folds(self)
         self._open: list[_Open] = []
         self._finals: dict[int, View] = {}
         self._written: dict[Step, Storage] = {}
@@ -204,52 +202,7 @@ class Batcher:
         batch = self.batch
         if found := next((each.scan.found[step] for each in self._open if each.scan and step in each.scan.found), None):
             return self._state(step, batch.borrow(found, batch.as_view(self.view(step.args[1]))))
-        carry = self.dataflow.analyse(step)
-        assert carry is not None
-        initial = self.first_value(step)
-        # A fold that starts from its identity leaves just the row's own share.
-        if carry.fold == "cat":
-            empty = batch.copy(initial.resized(min(carry.dim, initial.rank - 1), sympy.Integer(0)))
-        else:
-            empty = batch.full(initial.shape, REDUCTIONS[carry.fold or "sum"].identity(initial.dtype), initial.dtype)
-        share, is_large = self._look_ahead(step, carry, empty) if carry.is_read else (None, False)
-        self._carries[id(step.result)] = (carry, initial, share)
-        value = self._before(step, carry, initial, share) if share else initial if carry.is_handed_on else empty
-        result = control.result_like(batch, step, batch.borrow(value, initial), step.args[1:2] if carry.is_read else ())
-        if is_large and isinstance(result, sympy.Expr):
-            batch.unbounded.add(result)
-        return result
-
-    def _state(self, step: Step, view: View) -> Any:
-        """`view` as the result of a marker. An integer that a scan has computed may be any."""
-        if isinstance(result := control.result_like(self.batch, step, view), sympy.Expr):
-            self.batch.unbounded.add(result)
-        return result
-
-    def _look_ahead(self, step: Step, carry: Carry, empty: View) -> tuple[View, bool]:
-        """The row's own share, and whether that may be a large integer."""
-        with self.looking_ahead():
-            self.define(step.result, control.result_like(self.batch, step, empty))
-            self.run(carry.prelude)
-            return self.batch.as_view(self.marked(carry.end)), control.may_be_large(self.batch, [carry.end])
-
-    def _before(self, step: Step, carry: Carry, initial: View, share: View) -> View:
-        """The value that each iteration finds."""
-        batch, level = self.batch, self.batch.level
-        changes_kind = initial.dtype.is_floating_point != share.dtype.is_floating_point
-        gains_a_history = not isinstance(step.result, Tensor) and batch.learns(carry.end)
-        if changes_kind or gains_a_history or share.shape != initial.shape or any(map(batch.varies, share.shape)):
-            self.lessons.widen(step, carry.end)
-        frame = Frame(level, share.shape, {})
-        first, own = batch.read(initial, frame), batch.read(share, frame)
-        if carry.fold is not None and not own.is_floating_point():
-            return batch.wrap(first + level.prefix(own.long()), frame)
-        values = batch.wrap(own if carry.fold is None else first + level.scan(own), frame)
-        index = batch.name(level, level.positions)
-        previous = control.stacked(batch, values, level).selected(
-            0, batch.derive(lambda at: (at - 1).clamp(min=0), index)
-        )
-        return batch.map(lambda at, old, new: torch.where(at == 0, old, new), batch.scalar(index), initial, previous)
+        return self._folds.carry_in(step)
 
     def _carry_out(self, step: Step) -> Any:
         batch, level = self.batch, control.level_of(self.batch, step.args[0])
@@ -257,43 +210,10 @@ class Batcher:
             with batch.inside(level):  # Python's arithmetic is checked as it is computed.
                 end = batch.as_view(self.view(step.args[2]))
             return self._state(step, batch.borrow(final, end))
-        carry, initial, share = self._carries[id(step.args[1])]
-        share = share or batch.as_view(self.marked(carry.end))
-        if carry.fold == "cat":
-            return cat(batch, step, [initial, control.joined(batch, share, level, carry.dim)], carry.dim)
-        if carry.fold is None:
-            last = batch.borrow(batch.copy(control.final(batch, share, level, initial)), share)
-            return control.result_like(batch, step, last, [carry.end])
-        if any(map(batch.varies, share.shape)):
-            raise Declined("the loop accumulates tensors whose size differs from row to row")
-        data = batch.read(share, Frame(level, share.shape, {}))
-        data = data.to(accumulator(data.dtype))
-        total = batch.wrap(level.reduce(data, batch.level, carry.fold), Frame(batch.level, share.shape, {}))
-        combine: Any = {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}[carry.fold]
-        result = batch.map(lambda old, new: combine(old.to(new), new), initial, total)
-        sources = [self.dataflow.initial(step), carry.end]
-        if carry.fold != "sum" and data.is_floating_point():
-            self._require_one_extreme(step, level, result, initial, share)
-        elif carry.fold == "sum" and isinstance(step.result, torch.SymInt) and control.may_be_large(batch, sources):
-            self._require_sum_fits(level, initial, data)
-        return control.result_like(batch, step, result, sources)
+        return self._folds.carry_out(step)
 
-    def _require_one_extreme(self, step: Step, level: Level, extreme: View, initial: View, share: View) -> None:
-        """In eager a tie halves the gradient from row to row, and Python's `max` may or may not keep a NaN."""
-        batch = self.batch
-        if not isinstance(step.result, Tensor):
-            batch.require_all(batch.map(torch.eq, extreme, extreme), "AssumptionFailed", "a running maximum meets NaN")
-        elif batch.learns(step.result):
-            with batch.inside(level):
-                attains = batch.map(lambda own, best: (own == best).long(), share, extreme)
-                rows = level.reduce(batch.read(attains, Frame(level, attains.shape, {})), level.parent or level, "sum")
-            count = batch.wrap(rows, Frame(batch.level, attains.shape, {}))
-            is_single = batch.map(lambda n, old, best: n + (old == best) == 1, count, initial, extreme)
-            batch.require_all(is_single, "AssumptionFailed", "rows tie for a running maximum that needs a gradient")
-
-    def _require_sum_fits(self, level: Level, initial: View, shares: Tensor) -> None:
-        """Python's integers do not wrap. Each row is held to its part of the range, which needs no sum over rows."""
-        batch, frame = self.batch, Frame(level, (), {})
-        rows = level.lift(level.lengths, level.parent or level)
-        reach = shares.double().abs() * rows + batch.read(initial, frame).double().abs()
-        batch.require(reach < float(INTEGER_LIMIT // 2), "AssumptionFailed", "a sum of integers may not fit 64 bits")
+    def _state(self, step: Step, view: View) -> Any:
+        """`view` as the result of a marker. An integer that a scan has computed may be any."""
+        if isinstance(result := control.result_like(self.batch, step, view), sympy.Expr):
+            self.batch.unbounded.add(result)
+        return result

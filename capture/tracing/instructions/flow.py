@@ -14,7 +14,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.base import ValueMutationNew
 
 from jagfuse.capture.entry.continuation import is_continuation
-from jagfuse.capture.tracing import calls, exits, groups, values
+from jagfuse.capture.tracing import calls, exits, groups, loop_variables, values
 from jagfuse.capture.tracing.bytecode import LoopShape, flow_of
 from jagfuse.capture.tracing.calls import numbers
 from jagfuse.capture.tracing.context import Context
@@ -89,7 +89,7 @@ def _for_iter(context: Context, tx: Any, place: int) -> bool | None:
     loop = context.open_loop(tx, context.site(), 1 if is_first_row else count, not counts_only, SUMMARY)
     loop.sources, loop.is_first_row = iterator.sites, is_first_row
     loop.list_reads |= {id(source): math.inf for source, _ in iterator.reads}
-    context.enter_variables(loop, shape)
+    loop_variables.enter(context, loop, shape)
     tx.push(wrap(content.item(0) if is_first_row else context.item(loop, content), iterator.sites))
     return True
 
@@ -150,7 +150,7 @@ def _compare(context: Context, tx: Any, place: int) -> bool | None:
     loop = context.open_loop(tx, context.site(), values.at_least_zero(count), False, SUMMARY)
     loop.counter = Counter(names[0], Range(start, loop.count, step), bound)
     replace(tx, 2)
-    context.enter_variables(loop, shape)
+    loop_variables.enter(context, loop, shape)
     tx.instruction_pointer = first
     return True
 
