@@ -146,6 +146,25 @@ def test_a_carried_integer_does_not_wrap():
     assert_falls_back(function, (torch.ones(4, 40, dtype=torch.long),), "64 bits")
 
 
+def test_dropout_of_the_state_is_drawn_once_for_each_step():
+    def function(values, lengths):
+        seen = []
+        for row in values.split(lengths.tolist()):
+            state = row.new_ones(4)
+            for _ in row:
+                dropped = nn.functional.dropout(state, 0.25)
+                seen.append(torch.stack([state, dropped]))
+                state = dropped * 0.5 + 1
+        return torch.stack(seen)
+
+    found, dropped = torch.compile(function, backend="jagfuse", options={"strict": True})(*ragged([300, 1])[:2]).unbind(
+        1
+    )
+    assert_same(found[1:300], dropped[:299] * 0.5 + 1)
+    assert_same(dropped, torch.where(dropped == 0, 0, found / 0.75))
+    assert 0.2 < (dropped == 0).float().mean() < 0.3
+
+
 def ragged_state(row):
     state = row
     for item in row:
@@ -182,7 +201,7 @@ def draws_from_its_state(row):
         (ragged_state, "its size differs from row to row"),
         (nested_search, "part of a step of another"),
         (endless, "too high a limit"),
-        (draws_from_its_state, "drawn from the state"),
+        (draws_from_its_state, "random numbers that need the state"),
     ],
 )
 @pytest.mark.slow

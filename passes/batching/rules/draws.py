@@ -40,6 +40,15 @@ def _each_element(batch: Batch, step: Step, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(Tensor, lambda data: batch.wrap(data, frame), batch.draws[key])
 
 
+@composite(aten.native_dropout.default)
+def _dropout(tensor: Tensor, p: Any, train: bool | None) -> Any:
+    """A dense mask owes nothing to `tensor`, so it can be drawn ahead of a scan whose state that is."""
+    if train is False or isinstance(p, SYMBOLIC) or not 0 < p < 1 or row_loop.is_data_dependent(tensor.numel()):
+        return NotImplemented
+    kept = torch.rand(tensor.shape, dtype=torch.float32, device=tensor.device) >= p
+    return tensor * kept * (1 / (1 - p)), kept
+
+
 @precondition(aten.bernoulli.default, aten.bernoulli.Tensor)
 def _probabilities(*operands: Tensor, **_: Any) -> None:
     row_loop.require((operands[-1] >= 0) & (operands[-1] <= 1), "a probability is outside [0, 1]")

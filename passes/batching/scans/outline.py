@@ -97,7 +97,10 @@ class Outline:
         self._graph.eliminate_dead_code(lambda node: node.op != "call_function")
         for op in (node.target for node in self._graph.nodes if isinstance(node.target, OpOverload)):
             if torch.Tag.nondeterministic_seeded in op.tags:
-                raise Declined("the next step depends on numbers that are drawn from the state", "draw them beforehand")
+                raise Declined(
+                    "random numbers that need the state, or decide an exit, are drawn step by step",
+                    "draw them beforehand",
+                )
         for name, _ in self.batch.by_row.values():
             raise Declined(f"the next step depends on {name}, which has no batching rule", "give it one")
 
