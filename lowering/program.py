@@ -190,11 +190,8 @@ class Output:
     @property
     def original(self) -> Buffer | None:
         """The buffer that all of it starts as a copy of."""
-        return (
-            self.initial
-            if isinstance(self.initial, Buffer) and self.initial.shape[:1] == self.buffer.shape[:1]
-            else None
-        )
+        source = self.initial
+        return source if isinstance(source, Buffer) and source.shape[:1] == self.buffer.shape[:1] else None
 
     @property
     def returned_shape(self) -> tuple[Expr, ...]:

@@ -105,7 +105,10 @@ class BlockScheduler(Scheduler[BlockScope]):
             scope = self.open_rows(grid.index)
             if items := self.program.own_items():
                 self.note_long_rows(items, scope)
-            self._take_steps(steps, scope) if (steps := self.program.steps) else self.statements(scope)
+            if self.program.steps:
+                self._take_steps(self.program.steps, scope)
+            else:
+                self.statements(scope)
 
     def _take_steps(self, steps: Steps, scope: BlockScope) -> None:
         axis, exprs = steps.axis, operands_of(self.program.stores)

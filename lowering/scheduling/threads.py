@@ -47,8 +47,10 @@ class ThreadScheduler(ThreadValues):
         is_safe = Const(False, torch.bool) if plan.is_serial else op("runs_in_order")
         private = tuple((self.array(each.buffer), self.count_of(each.buffer.shape, scope)) for each in plan.private)
         with self.inside(loops.Parallel(index, rows, only_if=is_safe, sharing=plan.sharing, private=private)):
-            scope = known.inside(row, index)
-            self._take_steps(steps, scope) if (steps := self.program.steps) else self.row(scope)
+            if self.program.steps:
+                self._take_steps(self.program.steps, known.inside(row, index))
+            else:
+                self.row(known.inside(row, index))
         survey = len(plan.prefixes), len(plan.runs), len(plan.totals)
         nest = loops.Nest(self.program.name, self.parameters(), self.block, survey)
         return replace(nest, grain=STEPS_GRAIN) if self.program.steps else nest

@@ -85,6 +85,22 @@ def test_a_new_number_of_rows_compiles_nothing(target, device):
             assert_same(observe(compiled, args, grad=False), observe(function, args, grad=False))
 
 
+def test_places_past_the_last_step_are_not_checked(target, device):
+    def function(scores, table):
+        out = []
+        for row in scores:
+            for t in range(100):
+                if row[t] > torch.embedding(table, torch.tensor(t, device=device)).sum():
+                    break
+            out.append(t)
+        return out
+
+    args = torch.eye(5, device=device)[[4, 0, 2]], torch.full((5, 2), 0.25, device=device)
+    seen, kernels = run(function, args, target, grad=False)
+    assert seen[0] == [4, 0, 2]
+    assert kernels
+
+
 def test_a_nan_stays_in_its_row():
     x, *rest = arguments()
     x[1, 2, 0] = x[0, 5] = torch.nan

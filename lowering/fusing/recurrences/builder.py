@@ -61,7 +61,7 @@ class StepBuilder(Inliner):
         has_weights = any(_multiplies_by_a_weight(node, step.varying) for node in step.varying)
         self._sequences = (in_groups if has_weights and not step.plan.stops else apart)(step.lengths, edit, target)
         self._operands = Operands(outside, step.lengths, self._sequences)
-        self._place = self._sequences.step(step.lengths, is_reversed=bool(step.plan.learning))
+        self._place = self._sequences.step(step.lengths, step.plan)
         self._outside = dict(step.shared)
         self._worth_storing = _reduced_reductions(step.graph) | region.cuts
         self._buffers = {node: result_buffer(node) for node in step.histories}

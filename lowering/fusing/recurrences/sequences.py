@@ -7,6 +7,7 @@ from torch import fx
 
 from jagfuse.ir.editor import Editor
 from jagfuse.ir.jagged import ops
+from jagfuse.ir.recurrence import Recurrence
 from jagfuse.ir.symbols import fake
 from jagfuse.lowering.fusing import inline, pointwise
 from jagfuse.lowering.program import Expr, add, cast, const, make, multiply
@@ -29,9 +30,13 @@ class Sequences:
     start: Expr
     length: Expr
 
-    def step(self, lengths: fx.Node, is_reversed: bool) -> Expr:
+    def step(self, lengths: fx.Node, plan: Recurrence) -> Expr:
         """The place of the current step among all steps."""
-        position = add(add(self.length, const(-1)), pointwise.neg(self.time)) if is_reversed else self.time
+        position = self.time
+        if plan.learning:
+            position = add(add(self.length, const(-1)), pointwise.neg(self.time))
+        elif plan.stops:  # A run of places would be checked at once, with those of steps that are never taken.
+            position = make("during", self.time, self.time)
         return make("flat", self.start, position, attr=(lengths, self.number))
 
 
