@@ -713,3 +713,22 @@ def adds_the_place_before(x, lengths, tokens, weight):
         for t in range(1, lengths[i]):
             x[i, t] += x[i, t - 1]
     return x.sum(1)
+
+
+@for_each_row
+def fills_a_list_backwards(row, tokens, weight):
+    running, returns = 0, [0] * len(row)
+    for t in reversed(range(len(row))):
+        returns[t] = running = row[t, 0] + 0.9 * running
+    return torch.stack(returns) @ row
+
+
+@program
+def traces_a_path_back(x, lengths, tokens, weight):
+    paths = []
+    for i, n in enumerate(lengths.tolist()):
+        path = [tag := int(tokens[i, 0])]
+        for scores in reversed(x[i, :n]):
+            path.insert(0, tag := int((scores + weight[tag]).argmax()))
+        paths.append(path)
+    return paths

@@ -141,6 +141,11 @@ class Stacked(Held):
             return self._inner(row)
         return self._taken(method(row, "item") if self.listed else row)
 
+    def reversed(self) -> RowSequence:
+        if not self.listed or self.flags:
+            return super().reversed()
+        return replace(self, tensor=method(self.tensor, "flip", 0))
+
     def _inner(self, numbers: Value) -> RowSequence:
         return Stacked(numbers, True, flags=dict.fromkeys(self.flags, UNKNOWN))
 

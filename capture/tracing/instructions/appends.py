@@ -52,8 +52,11 @@ def fill_slot(context: Context, target: Value, index: Value, item: Value) -> boo
     if type(index) is int and type(target) is ListVariable:
         _carry_items(context, target)
     length = target.length() if isinstance(target, RowsVariable) else len(target.items)
-    is_own_slot = values.is_number(index) and same(example(index), example(loop.handle))
-    if not (is_own_slot and guard_or_false(length == example(loop.count))):
+    step = example(loop.handle)
+    is_forwards, is_backwards = (
+        values.is_number(index) and same(example(index), place) for place in (step, example(loop.count) - 1 - step)
+    )
+    if not ((is_forwards or is_backwards) and guard_or_false(length == example(loop.count))):
         raise Declined(*_NOT_ONE_SLOT_EACH)
 
     def finish(filled: RowsVariable) -> None:
@@ -61,10 +64,10 @@ def fill_slot(context: Context, target: Value, index: Value, item: Value) -> boo
         if is_read or not context.owns(target) or not same(filled.length(), example(loop.count)):
             raise Declined(*_NOT_ONE_SLOT_EACH)
         (target.parts if isinstance(target, RowsVariable) else target.items).clear()
-        context.append(target, filled.rows, [loop.site])
+        context.append(target, filled.rows if is_forwards else filled.rows.reversed(), [loop.site])
 
     context.count_read(target, -1)
-    context.append(loop.hidden_list(f"slots of {id(target)}", finish, target.mutation_type.scope), item)
+    context.append(loop.hidden_list(f"slots of {id(target), is_forwards}", finish, target.mutation_type.scope), item)
     return True
 
 
@@ -87,9 +90,11 @@ def insert_first(context: Context, target: Value, item: Value) -> None:
 
     def finish(inserted: RowsVariable) -> None:
         is_used = loop.list_reads.get(id(target), 0) > 0 or id(target) in loop.appends
-        if is_used or not context.owns(target) or type(target) is not ListVariable or target.items:
+        if is_used or not context.owns(target) or type(target) is not ListVariable:
             raise Declined("the loop inserts into a list that is not its own alone", "append, and reverse afterwards")
-        context.append(target, inserted.rows.reversed(), [loop.site])
+        later, target.items = target.items, []
+        for entry in (inserted.rows.reversed(), *later):
+            context.append(target, entry, [loop.site])
 
     context.count_read(target, -1)
     context.append(loop.hidden_list(f"front of {id(target)}", finish, target.mutation_type.scope), item)
