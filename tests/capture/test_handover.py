@@ -149,7 +149,7 @@ def test_other_loops_are_batched_and_new_batches_compile_nothing(function):
 
 
 def recurrence(x):
-    state = torch.zeros(4)
+    state = torch.zeros(1)
     for row in x:
         state = (state + row).tanh()
     return state
@@ -160,7 +160,7 @@ def test_a_few_rows_are_unrolled_until_their_number_changes():
     for size, unrolled in ((3, 3), (5, 0), (7, 0)):
         report = jagfuse.explain(compiled, torch.randn(size, 4))
         assert sum(stage.code.count(".tanh(") for stage in report.stages[:1]) == unrolled
-        assert "carried" in report.declined[0].reason
+        assert "changes its type or shape" in report.declined[0].reason
 
 
 def test_a_whole_graph_is_still_unrolled():

@@ -105,7 +105,7 @@ def test_batch_norm_is_updated_once_when_a_call_falls_back():
     def program(norm, rows, places):
         out = norm(rows).detach().clone()
         for i in range(len(places)):
-            out[places[i]] = out[places[i]] * 2
+            out[places[i]] = rows[i] * 2
         return out
 
     own, eager, arguments = (
