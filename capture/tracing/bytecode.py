@@ -106,7 +106,8 @@ class Flow:
         routes = {(first := within(starts)[0]): [first]}
         for place in (frontier := [first]):
             new = {at: [*routes[place], at] for at in onward(place) if at not in routes}
-            routes, frontier[len(frontier) :] = routes | new, new
+            routes |= new
+            frontier += new
         passed = (at for at in routes[goal] if goal not in reach(within(starts), functools.partial(onward, barrier=at)))
         return next(passed, goal)
 

@@ -149,9 +149,9 @@ class Dependence:
         *outer, loop = self._trace.scopes[start]
 
         def outside(condition: Condition, scopes: Sequence[fx.Node] = (*outer, loop)) -> Condition:
-            return functools.reduce(lambda inner, scope: self._leave(scope, inner), scopes[::-1], {start: condition})[
-                start
-            ]
+            for scope in reversed(scopes):
+                condition = self._leave(scope, {start: condition})[start]
+            return condition
 
         is_always_read = found[start] in (outside(ALWAYS), outside(frozenset([Ran(loop, ALWAYS, delay)]), outer))
         gained: Sources = {}
