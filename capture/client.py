@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, Protocol
 
 from torch import Tensor, fx
@@ -31,3 +32,9 @@ class Client:
     verifier_for: Callable[[fx.GraphModule, Journal], Verifier | None]
     """Is given each graph before the passes change it."""
     wants_sparse_gradient: Callable[[Tensor], bool]
+    export_frame: Callable[[CodeType], None] | None = None
+    """Is given the compiled code of a frame that must run with no code as written behind it."""
+
+    @property
+    def exports(self) -> bool:
+        return self.export_frame is not None

@@ -125,9 +125,11 @@ class Journal:
         if all((known.file, known.line) != where for known in self.declined):
             self.declined.append(Finding(*where, reason, pass_name, hint))
 
+    def unbatched_loops(self) -> list[Finding]:
+        return [finding for finding in self.declined if finding.pass_name in ("capture", "reroll")]
+
     def raise_if_unbatched(self, strict: bool) -> None:
-        loops = [str(finding) for finding in self.declined if finding.pass_name in ("capture", "reroll")]
-        if strict and loops:
+        if strict and (loops := [*map(str, self.unbatched_loops())]):
             raise UnbatchedLoopError("\n".join(["the option strict is on, and row loops were left unbatched:", *loops]))
 
 
@@ -142,7 +144,7 @@ class Declined(Exception):
 
 
 class UnbatchedLoopError(RuntimeError):
-    """A row loop was left as written under `options={"strict": True}`."""
+    """A row loop was left as written under `options={"strict": True}`, or in an export."""
 
 
 class VerificationError(RuntimeError):

@@ -5,8 +5,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 
-@custom_op("jagfuse::group", mutates_args=())
-def group(labels: Tensor, keys: Tensor, kept: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def grouped(labels: Tensor, keys: Tensor, kept: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """`order`, `starts` and `counts`. The places that are `kept` and have the label `keys[r]` are, in rising order,
     the `counts[r]` entries of `order` from `starts[r]`. Its other entries mean nothing. Labels and keys are int64.
     """
@@ -18,4 +17,5 @@ def group(labels: Tensor, keys: Tensor, kept: Tensor | None) -> tuple[Tensor, Te
     return order, starts, (ends if kept is None else ends.minimum(kept.sum())) - starts
 
 
+group = custom_op("jagfuse::group", grouped, mutates_args=())
 group.register_fake(lambda labels, keys, kept: tuple(each.new_empty(each.shape) for each in (labels, keys, keys)))

@@ -14,7 +14,7 @@ for all steps at once.
 import functools
 import json
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -64,12 +64,14 @@ class Recurrence:
     def parse(text: str) -> "Recurrence":
         return Recurrence(**json.loads(text))
 
-    def step(self, sizes: Sequence[int], operands: Sequence[Tensor]) -> list[Tensor]:
-        """The first of `sizes` is the number of steps."""
+    def step(
+        self, sizes: Sequence[int], operands: Sequence[Tensor], spell: Callable[[Any], Any] = lambda function: function
+    ) -> list[Tensor]:
+        """The first of `sizes` is the number of steps. `spell` gives what is called in the place of each function."""
         values: list[Any] = [*sizes, *operands]
         for name, args, kwargs in self.calls:
             options = {key: _filled(each, values) for key, each in kwargs.items()}
-            values.append(_resolved(name)(*_filled(args, values), **options))
+            values.append(spell(_resolved(name))(*_filled(args, values), **options))
         return _filled(self.results, values)
 
     def pull_back(

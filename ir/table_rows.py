@@ -63,8 +63,22 @@ def quantized_bag(
     if offsets is not None and include_last_offset:
         stop = int(offsets[-1])
         input, per_sample_weights = input[:stop], None if per_sample_weights is None else per_sample_weights[:stop]
+    rows = dequantize(F.embedding(input.flatten(), weight), bits, width)
+    return pool_rows(rows, input, offsets, per_sample_weights, mode, include_last_offset, padding_idx)
+
+
+def pool_rows(
+    rows: Tensor,
+    input: Tensor,
+    offsets: Tensor | None,
+    per_sample_weights: Tensor | None,
+    mode: str,
+    include_last_offset: bool,
+    padding_idx: int | None,
+) -> Tensor:
+    """`F.embedding_bag`, given the row of each id."""
     # One more row stands for the padding, so that it is left out of the count as well.
-    rows = F.pad(dequantize(F.embedding(input.flatten(), weight), bits, width), (0, 0, 0, 1))
+    rows = F.pad(rows, (0, 0, 0, 1))
     places = torch.arange(input.numel(), device=input.device).view(input.shape)
     spare = None if padding_idx is None else input.numel()
     if padding_idx is not None:

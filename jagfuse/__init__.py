@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from jagfuse import ops
+from jagfuse._deploy import export, package
 from jagfuse._explain import explain, rewrite
 from jagfuse._extend import Rows, batching_rule
 from jagfuse._report.report import Report
@@ -23,7 +24,9 @@ __all__ = [
     "backend",
     "batching_rule",
     "explain",
+    "export",
     "ops",
+    "package",
     "rewrite",
 ]
 

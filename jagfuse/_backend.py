@@ -39,19 +39,19 @@ def backend(
         return compile_it()
     if parsed.lift and (problem := capture.lifting_problem()):
         warn_once(f"loops cannot be lifted on torch {torch.__version__} ({problem}), so only unrolled ones are batched")
-    return compile_unhooked(module, _client(parsed), compile_it)
+    return compile_unhooked(module, client_for(parsed), compile_it)
 
 
 def _client_of(compiler: Any) -> Client | None:
     """None unless `compiler` is this backend, or what `torch.compile` wraps it in."""
     if compiler is backend:
-        return _client(Options())
+        return client_for(Options())
     return (
-        _client(_parse(compiler.kwargs.get("options"))) if getattr(compiler, "compiler_fn", None) is backend else None
+        client_for(_parse(compiler.kwargs.get("options"))) if getattr(compiler, "compiler_fn", None) is backend else None
     )
 
 
-def _client(options: Options) -> Client:
+def client_for(options: Options) -> Client:
     return Client(
         options,
         functools.partial(run_passes, options=options),

@@ -54,6 +54,11 @@ def slow_product_dtypes() -> tuple[torch.dtype, ...]:
     return tuple(filter(is_slow.get, is_slow))
 
 
+def macros() -> set[str]:
+    """The names that the compiler defines for a kernel. They tell which instructions it may use."""
+    return {line.split()[1] for line in _run([*_command(), "-dM", "-E", "-x", "c++", "-"], "").stdout.splitlines()}
+
+
 def load(source: str) -> ctypes.CDLL:
     """The library built from `source`, which may include the headers in `include/`."""
     try:

@@ -6,7 +6,6 @@ needs nothing else to run. Inputs beyond those that a kernel reads only make it 
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from torch import Tensor
 
 from jagfuse.ir.compat.runtime import is_watched, shorten
 from jagfuse.ir.tables import Plan
-from jagfuse.kernels import cpp, native
 from jagfuse.kernels.row_kernel import RowKernel
 from jagfuse.kernels.row_launchers import CppLauncher, TritonLauncher
 from jagfuse.kernels.tables.operator import LookupOperator
@@ -27,7 +25,7 @@ _dispatchers: dict[str, Any] = {}
 
 @functools.cache
 def launcher_for(description: str) -> Any:
-    if description.startswith("lookup_tables "):
+    if description.startswith("["):  # A plan is a list, and a row kernel a dict.
         return LookupOperator.parse(description)
     kernel = RowKernel.parse(description)
     return CppLauncher(kernel) if kernel.target == "cpp" else TritonLauncher(kernel)
@@ -43,13 +41,6 @@ def for_lookup(plan: Plan) -> tuple[Any, str, list[int]]:
     """The operator, the description and the sizes that launch a grouped lookup on the CPU."""
     lookup = LookupOperator(plan)
     return _LAUNCH, lookup.description(), lookup.words
-
-
-def build_for_packages() -> Path:
-    """A library that defines the operators in a process with no Python."""
-    names = ", ".join(f'"{op.name().partition("::")[2]}"' for op in OPERATORS)
-    source = f'#include "package_host.h"\nconst bool defined = jf::define_operators({{{names}}}, "{_SIGNATURE}");\n'
-    return cpp.build(source, f"-I{native.TORCH_LIBRARIES.with_name('include')}")
 
 
 def bind(op: Any, description: str) -> Callable[[list[Tensor], list[int]], list[Tensor]]:

@@ -23,6 +23,7 @@ DTYPE_NUMBERS = {
     **{torch.float16: 5, torch.float32: 6, torch.float64: 7, torch.bool: 11, torch.bfloat16: 15},
 }
 """The number of each dtype in torch's C interface."""
+DEVICE_NUMBERS = {"cpu": 0, "cuda": 1}
 
 _TORCH_FUNCTIONS = (
     *(f"get_{name}" for name in ("data_ptr", "dim", "sizes", "strides", "dtype", "device_type", "device_index")),

@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from jagfuse.ir.diagnostics import Kernel, Location
-from jagfuse.kernels.descriptions import body_of, described
 
 TRITON_OPTIONS = {"num_stages": 1, "enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
 _TRITON_TYPES = {
@@ -102,12 +101,11 @@ class RowKernel:
         )
 
     def description(self) -> str:
-        messages = [message for _, message in self.failures]
-        return described(self.name, self.source, len(self.results), messages, json.dumps(asdict(self)))
+        return json.dumps(asdict(self))
 
     @classmethod
     def parse(cls, description: str) -> "RowKernel":
-        fields = json.loads(body_of(description))
+        fields = json.loads(description)
         fields["results"] = [Result(**each) for each in fields["results"]]
         fields["schedules"] = [Schedule(**each) for each in fields["schedules"]]
         return cls(**fields)

@@ -25,6 +25,7 @@ class RowLauncher:
     def __init__(self, kernel: RowKernel) -> None:
         self._kernel, self.record, self._device = kernel, kernel.record(), torch.device(kernel.device)
         self._names = list(kernel.parameters)
+        self.result_count, self.messages = len(kernel.results), [message for _, message in kernel.failures]
 
     def __call__(self, inputs: list[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         raise NotImplementedError

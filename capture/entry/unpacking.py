@@ -24,6 +24,7 @@ FLAGGED = "flagged"
 
 @torch.compiler.disable
 def unpack(kind: str, layout: Layout, *leaves: Any) -> Sequence[Any]:
+    _refuse_in_export("list with an item for each row")
     items = _unpack(layout, iter(leaves))
     return list(items) if kind == "list" else tuple(items) if kind == "tuple" else items
 
@@ -31,10 +32,16 @@ def unpack(kind: str, layout: Layout, *leaves: Any) -> Sequence[Any]:
 @torch.compiler.disable
 def nest(items: Tensor, lengths: Tensor) -> Tensor:
     """What `torch.nested.as_nested_tensor` makes of the pieces of `items`."""
+    _refuse_in_export("nested tensor")
     offsets = torch.nn.functional.pad(lengths.to(items.device).cumsum(0), (1, 0))
     shortest, longest = map(int, lengths.aminmax())
     with torch.enable_grad():
         return torch.nested.nested_tensor_from_jagged(items, offsets, min_seqlen=shortest, max_seqlen=longest)
+
+
+def _refuse_in_export(result: str) -> None:
+    if torch.compiler.is_exporting():
+        raise TypeError(f"an export cannot return a {result}; return the items joined, and their lengths")
 
 
 def _unpack(layout: Layout, leaves: Iterator[Any]) -> Sequence[Any]:

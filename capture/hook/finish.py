@@ -56,7 +56,8 @@ def audit(tracer: Tracer, module: fx.GraphModule) -> None:
     is_unchecked = bool(retry.written_inputs(module)) and not retry.may_retry(module, True)
     if session.packed_sites and (is_unchecked or packing.changes_a_container(tracer.output, session.packing)):
         _leave(tracer, session.packed_sites, Declined("the function may change a list argument by another name"))
-    if tracer.finished and (loss := weighing.loses_to_eager(trace, _packed_tensors(tracer), session.packed_sites)):
+    has_rival = tracer.finished and not session.client.exports
+    if has_rival and (loss := weighing.loses_to_eager(trace, _packed_tensors(tracer), session.packed_sites)):
         _leave(tracer, session.handovers.choose_loops(loss[0]), loss[1])
     if cause := book.reach.flag(module):
         reason = "only some rows are kept, and it is not known whether they use each tensor that needs a gradient"
@@ -95,7 +96,7 @@ def compile_graph(tracer: Tracer, module: fx.GraphModule, compile_rewritten: Cal
     reads_data = _reads_data(module, session, output)
     flags, is_ours = tracer.ledger.reach.flags, journal.rewrites or tracer.selects_groups
     has_checks = (changed and (tracer.finished or session.packed_sites)) or (reads_data and is_ours) or flags
-    can_retry = retry.may_retry(module, bool(has_checks))
+    can_retry = retry.may_retry(module, bool(has_checks)) and not session.client.exports
     drawn = generators_of(module) if can_retry else []
     session.allow_data_dependence(output, bool(is_ours or tracer.finished))
     try:

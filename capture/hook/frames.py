@@ -29,6 +29,8 @@ from jagfuse.capture.tracing.body import inline_constants
 from jagfuse.capture.tracing.packing import Packing
 from jagfuse.capture.tracing.session import Session
 from jagfuse.capture.tracing.tracer import Tracer
+from jagfuse.capture.whole import Exporter
+from jagfuse.ir.compat.export import exporting
 from jagfuse.ir.compat.tensors import version_of
 from jagfuse.ir.diagnostics import is_inside_torch
 from jagfuse.ir.effects import expose_writes
@@ -175,8 +177,9 @@ class FrameCompiler:
         session = Session(client, self._packing_for(code), versions, may_hand_over)
         # Guards that are to be filtered or saved must stay of Dynamo's own kinds.
         is_watched = getattr(arguments.get("hooks"), "guard_filter_fn", None) or arguments.get("package")
-        frame = _Frame(session, owns_guards=not is_watched)
-        with records.paused(), _patched(frame), finish.reporting(session, code), _without_profiler_marks():
+        frame = _Frame(session, owns_guards=not (is_watched or client.exports))
+        mode = exporting() if client.exports else contextlib.nullcontext()
+        with records.paused(), _patched(frame), finish.reporting(session, code), _without_profiler_marks(), mode:
             result = _compile(session, stock, arguments)
         if (guarded := result.guarded_code) is None:
             records.keep(code, session.journal)
@@ -202,6 +205,8 @@ class FrameCompiler:
             self._packings[id(session.packing.code)] = self._packings.pop(id(original))
             return packs
         records.keep(compiled, session.journal)
+        if session.client.export_frame:
+            session.client.export_frame(compiled)
         return (
             stubs.with_retry(original, compiled, namespace, session) if session.may_retry or session.check else compiled
         )
@@ -231,6 +236,8 @@ def _compile(session: Session, compile_frame: Callable[[], Any], arguments: Mapp
 def _client(compiler: Any, recognise: Callable[[Any], Client | None]) -> Client | None:
     """Dynamo wraps a backend several times, and once more under DDP."""
     while compiler is not None:
+        if isinstance(backend := getattr(compiler, "compiler_fn", None), Exporter):
+            return backend.client
         if client := recognise(compiler):
             return client
         owner = getattr(compiler, "__self__", None)

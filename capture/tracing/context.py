@@ -85,7 +85,7 @@ class Context(Control):
             return members.Members(options, self.site())
         if type(value) not in (ListVariable, TupleVariable):
             return None
-        if value.source is not None:
+        if value.source is not None and not self.session.client.exports:  # An export fixes the length of each list.
             request_packing(self.session, self.output, value, self.site(), beside_rows)
             self._leave_if_unpacked(value)
         if beside_rows and 0 < len(value.items) <= MAX_JOINED_ITEMS:

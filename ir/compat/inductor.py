@@ -9,12 +9,13 @@ from torch import fx
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
-from torch._inductor import aoti_compile_and_package, list_mode_options
+from torch._inductor import aot_compile, list_mode_options
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import noop_registry
+from torch._inductor.package import package_aoti
 from torch._inductor.pattern_matcher import stable_topological_sort
 
 
@@ -26,6 +27,12 @@ def boxed(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def compile_ahead_of_time(program: Any, settings: dict[str, Any]) -> list[Any]:
+    """The files of an AOTInductor package for the exported `program`."""
+    module = program.module(check_guards=False)
+    return aot_compile(module, *program.example_inputs, options=settings | {"aot_inductor.package": True})  # type: ignore
 
 
 def passed_on_by(node: fx.Node) -> fx.Node | None:

@@ -43,3 +43,10 @@ def uncompiled(module: Any) -> Any:
 def is_compiled(function: Any) -> bool:
     marks = ("_torchdynamo_orig_callable", "_orig_mod", "_compiled_call_impl")
     return any(getattr(function, mark, None) is not None for mark in marks)
+
+
+def sharing_state(module: nn.Module) -> nn.Module:
+    """A bare module. To give it another parameter, buffer or submodule is to give that to `module`."""
+    twin, names = nn.Module(), ("training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+    vars(twin).update({name: vars(module)[name] for name in names})
+    return twin

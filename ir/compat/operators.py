@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions
+from torch._higher_order_ops.while_loop import while_loop_op
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 

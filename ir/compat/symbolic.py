@@ -3,6 +3,8 @@
 from typing import Any
 
 from torch.utils._sympy import functions
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.printers import CppPrinter
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
 

@@ -50,8 +50,9 @@ struct Tensor {
   int64_t bytes() const { return elements() * element_bytes(); }
 
   // Whether its elements are the `bytes()` at `data`, in order.
-  bool can_be_copied() const {
-    if (rank < 0 || device_type != kCpu || !element_bytes()) return false;
+  bool can_be_copied() const { return rank >= 0 && device_type == kCpu && element_bytes() && is_contiguous(); }
+
+  bool is_contiguous() const {
     for (int64_t dim = rank - 1, stride = 1; dim >= 0; stride *= sizes[dim--]) {
       if (sizes[dim] != 1 && strides[dim] != stride) return !elements();
     }

@@ -1,24 +1,34 @@
-// Defines the launch operators for a process that has no Python, so that an AOTInductor package can call them.
-// The kernels' libraries lie beside the one that is built from this.
-//
-// A description starts with lines for this reader: the kernel's name, its library, its number of results, and then
-// the message for each status from 1.
+// The part of an AOTInductor package that checks its arguments and calls our kernels. It is compiled into the model's
+// library, and the kernels' libraries lie beside that. `kernels/packaged.py` writes the three functions left open here.
 #pragma once
 
 #include <dlfcn.h>
 #include <omp.h>
-#include <torch/csrc/stable/c/shim.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
-#include <map>
-#include <mutex>
-#include <sstream>
+#include <cstdarg>
+#include <memory>
 #include <stdexcept>
 #include <string>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "launch.h"
 
+// With this note, glibc refuses to load the model on a narrower processor, before any of its instructions can run.
+#if defined(__x86_64__) && defined(__linux__) && defined(__AVX2__)
+#ifdef __AVX512F__
+#define JF_ISA_LEVEL "8"
+#else
+#define JF_ISA_LEVEL "4"
+#endif
+asm(".pushsection .note.gnu.property, \"a\"; .p2align 3; .long 4, 16, 5; .asciz \"GNU\";"
+    ".long 0xc0008002, 4, " JF_ISA_LEVEL ", 0; .popsection");
+#endif
+
 namespace jf {
+namespace {  // Nothing may be shared with another package in the same process.
 
 template <class Function>
 struct AsAny {
@@ -29,16 +39,18 @@ struct AsAny {
   }
 };
 #define JF_TORCH(name) AsAny<decltype(&aoti_torch_##name)>{aoti_torch_##name}
-inline const Torch kTorch{JF_TORCH(get_data_ptr), JF_TORCH(get_dim), JF_TORCH(get_sizes), JF_TORCH(get_strides),
-                          JF_TORCH(get_dtype), JF_TORCH(get_device_type), JF_TORCH(get_device_index),
-                          JF_TORCH(empty_strided), JF_TORCH(copy_), JF_TORCH(delete_tensor_object)};
+const Torch kTorch{JF_TORCH(get_data_ptr), JF_TORCH(get_dim), JF_TORCH(get_sizes), JF_TORCH(get_strides),
+                   JF_TORCH(get_dtype), JF_TORCH(get_device_type), JF_TORCH(get_device_index),
+                   JF_TORCH(empty_strided), JF_TORCH(copy_), JF_TORCH(delete_tensor_object)};
 #undef JF_TORCH
 
-struct Loaded {
-  std::string name;
-  int (*entry)(Call&);
+struct Kernel {
+  std::string_view key;
+  std::string file, name;
   int64_t results;
-  std::vector<std::string> messages;
+  std::vector<std::string> messages;  // For each status from 1.
+  std::shared_ptr<void> library = nullptr;
+  int (*entry)(Call&) = nullptr;
 
   std::string explain(int status) const {
     if (status == kOutOfMemory) return name + " could not allocate memory";
@@ -46,71 +58,108 @@ struct Loaded {
   }
 };
 
-inline const Loaded& load(const char* description) {
-  static std::mutex lock;
-  static std::map<std::string, Loaded, std::less<>> known;
-  const std::lock_guard<std::mutex> held(lock);
-  if (const auto found = known.find(description); found != known.end()) return found->second;
+// The package's arguments. The handles are its own, so one can be pointed at a copy.
+struct Given {
+  const AtenTensorHandle* handles;
 
-  std::istringstream text(description);
-  Loaded kernel;
-  std::string file;
-  text >> kernel.name >> file >> kernel.results >> std::ws;
-  for (std::string line; text.peek() == '"' && std::getline(text, line);) kernel.messages.push_back(line);
+  // A `dtype` of -1 is one that torch's C interface has no fixed number for.
+  void take(int place, int32_t dtype, int64_t rank, int32_t device_type, const char* expected) {
+    const Tensor found = Call{&kTorch}.describe(handles[place]);
+    if (found.rank != rank || (dtype >= 0 && found.dtype != dtype) || found.device_type != device_type)
+      throw std::runtime_error(expected);
+    if (found.is_contiguous()) return;
+    int32_t device_index;
+    Handle copy = nullptr;
+    const Temporaries made{&kTorch, &copy, 1};
+    std::vector<int64_t> strides(rank, 1);
+    for (int64_t dim = rank - 1; dim > 0; --dim) strides[dim - 1] = strides[dim] * found.sizes[dim];
+    if (kTorch.get_device_index(handles[place], &device_index) ||
+        kTorch.empty_strided(rank, found.sizes, strides.data(), found.dtype, device_type, device_index, &copy) ||
+        kTorch.copy_(copy, handles[place], 0) || aoti_torch_assign_tensors(AtenTensorHandle(copy), handles[place]))
+      throw std::runtime_error("an argument could not be made contiguous");
+  }
+
+  // For an argument that the model changes, which a copy would hide from the caller.
+  void require_contiguous(int place, const char* expected) const {
+    const Tensor found = Call{&kTorch}.describe(handles[place]);
+    if (found.rank >= 0 && !found.is_contiguous()) throw std::runtime_error(expected);
+  }
+
+  int64_t size(int place, int dim) const {
+    int64_t* sizes;
+    kTorch.get_sizes(handles[place], &sizes);
+    return sizes[dim];
+  }
+};
+
+[[noreturn, maybe_unused]] void refuse_sizes(const char* needed, std::initializer_list<std::pair<const char*, int64_t>> sizes) {
+  std::string message = std::string("the package needs ") + needed + ", but";
+  for (const auto& [name, size] : sizes) message += std::string(" ") + name + " is " + std::to_string(size) + ",";
+  throw std::runtime_error(message.substr(0, message.size() - 1));
+}
+
+const char* missing_extension();
+std::vector<Kernel> listed_kernels();
+void check_arguments(Given& given);
+
+std::unordered_map<std::string_view, Kernel> load_kernels() {
+  if (const char* name = missing_extension())
+    throw std::runtime_error(std::string("the package was built for a vector unit with ") + name +
+                             ", which this processor lacks; build it again for this one");
   Dl_info own;
   dladdr(&kTorch, &own);
   const std::string path = own.dli_fname, folder = path.substr(0, path.rfind('/') + 1);
-  void* library = dlopen((folder + file).c_str(), RTLD_NOW);
-  kernel.entry = reinterpret_cast<int (*)(Call&)>(library ? dlsym(library, kernel.name.c_str()) : nullptr);
-  if (!kernel.entry) throw std::runtime_error(dlerror());
-  return known[description] = kernel;
+  std::unordered_map<std::string_view, Kernel> loaded;
+  for (Kernel& kernel : listed_kernels()) {
+    void* library = dlopen((folder + kernel.file).c_str(), RTLD_NOW);
+    if (!library) throw std::runtime_error(dlerror());
+    kernel.library.reset(library, dlclose);
+    kernel.entry = reinterpret_cast<int (*)(Call&)>(dlsym(library, kernel.name.c_str()));
+    loaded.emplace(kernel.key, kernel);
+  }
+  return loaded;
 }
 
-// The items of a list, which this takes over.
-inline std::vector<StableIValue> take_items(StableIValue value) {
-  const auto list = reinterpret_cast<StableListHandle>(value);
-  size_t count;
-  torch_list_size(list, &count);
-  std::vector<StableIValue> items(count);
-  for (size_t place = 0; place < count; ++place) torch_list_get_item(list, place, &items[place]);
-  torch_delete_list(list);
-  return items;
+const std::unordered_map<std::string_view, Kernel>& kernels() {
+  static const auto loaded = load_kernels();
+  return loaded;
 }
 
-// launch(str kernel, Tensor[] inputs, SymInt[] sizes) -> Tensor[]
-inline void launch(StableIValue* stack, uint64_t, uint64_t) {
-  std::vector<StableIValue> tensors = take_items(stack[1]), words = take_items(stack[2]);
-  const Temporaries inputs{&kTorch, reinterpret_cast<Handle*>(tensors.data()), int64_t(tensors.size())};
-  const char* description;
-  torch_string_c_str(reinterpret_cast<StringHandle>(stack[0]), &description);
-  const Loaded& kernel = load(description);
-  torch_delete_string(reinterpret_cast<StringHandle>(stack[0]));
-
-  std::vector<int64_t> memory{int64_t(&kTorch), omp_get_max_threads(), kernel.results, inputs.count, int64_t(words.size())};
+// After `word_count` comes the address of a handle for each result. Inductor passes one even if there are none.
+[[maybe_unused]] AOTITorchError launch(const char* key, const AtenTensorHandle* inputs, int64_t input_count,
+                                       const int64_t* words, int64_t word_count, ...) {
+  const Kernel& kernel = kernels().at(key);
+  std::vector<int64_t> memory{int64_t(&kTorch), omp_get_max_threads(), kernel.results, input_count, word_count};
+  memory.reserve(memory.size() + kernel.results + input_count + word_count);
   memory.resize(memory.size() + kernel.results);
-  for (StableIValue handle : tensors) memory.push_back(*reinterpret_cast<int64_t*>(handle));
-  memory.insert(memory.end(), words.begin(), words.end());
+  for (int64_t place = 0; place < input_count; ++place) memory.push_back(*reinterpret_cast<int64_t*>(inputs[place]));
+  memory.insert(memory.end(), words, words + word_count);
   Call& call = *reinterpret_cast<Call*>(memory.data());
   if (const int status = kernel.entry(call)) {
     const Temporaries results{&kTorch, call.results(), kernel.results};
     throw std::runtime_error(kernel.explain(status));
   }
-  StableListHandle results;
-  torch_new_list_reserve_size(kernel.results, &results);
-  for (int64_t place = 0; place < kernel.results; ++place) torch_list_push_back(results, StableIValue(call.results()[place]));
-  stack[0] = StableIValue(results);
+  va_list places;
+  va_start(places, word_count);
+  if (!kernel.results) *va_arg(places, Handle*) = nullptr;
+  for (int64_t place = 0; place < kernel.results; ++place) *va_arg(places, Handle*) = call.results()[place];
+  va_end(places);
+  return AOTI_TORCH_SUCCESS;
 }
 
-// Call this once, from the library's initialiser.
-inline bool define_operators(std::initializer_list<const char*> names, const char* signature) {
-  TorchLibraryHandle schemas, kernels;
-  aoti_torch_library_init_fragment("jagfuse", __FILE__, __LINE__, &schemas);
-  aoti_torch_library_init_impl("jagfuse", "CompositeExplicitAutograd", __FILE__, __LINE__, &kernels);
-  for (const char* name : names) {
-    aoti_torch_library_def(schemas, (std::string(name) + signature).c_str());
-    torch_library_impl(kernels, name, launch, TORCH_ABI_VERSION);
-  }
-  return true;
+[[maybe_unused]] AOTITorchError accept(const AtenTensorHandle* handles, int64_t, AtenTensorHandle* no_result) {
+  *no_result = nullptr;
+  kernels();
+  Given given{handles};
+  check_arguments(given);
+  return AOTI_TORCH_SUCCESS;
 }
 
+}  // namespace
 }  // namespace jf
+
+// The names by which AOTInductor calls the operators.
+#define aoti_torch_cpu_packaged_call jf::launch
+#define aoti_torch_cpu_packaged_check jf::launch
+#define aoti_torch_cpu_packaged_accept jf::accept
+#define aoti_torch_cuda_packaged_accept jf::accept

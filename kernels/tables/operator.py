@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from jagfuse.ir.diagnostics import Kernel
-from jagfuse.ir.tables import Plan, lookup_tables
-from jagfuse.kernels.descriptions import body_of, described
+from jagfuse.ir.tables import Plan
 from jagfuse.kernels.tables.on_cpp import CppLauncher
 
 _BAD_INPUT = "a table was given a bad id or offset"
@@ -20,14 +19,14 @@ class LookupOperator:
         self._plan, self._launcher = plan, CppLauncher(plan)
         self.record: Kernel = self._launcher.lookup_kernel
         self.words = list(self._launcher.words)
+        self.result_count, self.messages = len(plan.results), [_BAD_INPUT]
 
     def description(self) -> str:
-        body = json.dumps(self._plan.plain(), default=str)
-        return described(self.record.name, self.record.source, len(self._plan.results), [_BAD_INPUT], body)
+        return json.dumps(self._plan.plain(), default=str)
 
     @classmethod
     def parse(cls, description: str) -> "LookupOperator":
-        tables, features, results = Plan.of(json.loads(body_of(description)))
+        tables, features, results = Plan.of(json.loads(description))
 
         def typed(record: Any) -> Any:
             return record._replace(dtype=getattr(torch, str(record.dtype).removeprefix("torch.")))
@@ -38,4 +37,10 @@ class LookupOperator:
         return self._launcher.pool(inputs, False)[0]
 
     def allocate(self, inputs: list[Tensor], words: Sequence[int]) -> list[Tensor]:
-        return list(lookup_tables(self._plan.plain(), inputs))
+        calls = list(self._plan.calls(inputs))
+        return [
+            inputs[0].new_empty(
+                (calls[members[0]].bag_count, sum(calls[k].table.width for k in members)), dtype=result.dtype
+            )
+            for result, members in zip(self._plan.results, self._plan.members(), strict=True)
+        ]

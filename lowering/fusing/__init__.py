@@ -226,7 +226,10 @@ class _Fuser:
             tensors += self._signals
         sizes = [self._size(size.attr) for size in program.sizes]
         op = launches.operator_for(kernel, bool(program.requirements))
-        launch = (edit := Editor.after(last)).call(op, launches.prepare(kernel), tensors, sizes)
+        edit = Editor.after(last)
+        if not (tensors or program.outputs):  # Inductor tells the device of a call from its tensors.
+            tensors = [edit.call(aten.empty.memory_format, [0], device=device)]
+        launch = edit.call(op, launches.prepare(kernel), tensors, sizes)
         outputs, results = [node for node in stored if node.target is not ops.require.default], {}
         for place, node in enumerate(outputs):
             results[self._region.returned_as(node)] = edit.move(edit.place, node).call(operator.getitem, launch, place)

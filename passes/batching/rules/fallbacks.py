@@ -70,9 +70,12 @@ def unless_tied(has_ties: Tensor, found: Sequence[Tensor], op: Any, *args: Any) 
 
 @rule(unless_tied)
 def _unless_tied(batch: Batch, step: Step, has_ties: View, found: Sequence[View], op: Any, *args: Any) -> list[View]:
-    """Eager breaks ties in a way of its own, which shows in the places and in the gradient. So it gets those rows."""
+    """Eager breaks ties in a way of its own, which shows in the places and in the gradient. So it gets those rows.
+
+    An export has no eager to ask. There the first of equal items wins, which torch's contract allows.
+    """
     results = [*map(batch.copy, found)]
-    if batch.learns(step.result[0]) or id(step.result[1]) in batch.referenced:
+    if not torch.compiler.is_exporting() and (batch.learns(step.result[0]) or id(step.result[1]) in batch.referenced):
         with batch.inside(batch.level.child(batch.read(has_ties, batch.frame((), batch.level)).long())):
             exact = _row_by_row(batch, step, f"torch.ops.{op}", args, {}, is_exception=True)
             for result, own in zip(results, exact, strict=True):

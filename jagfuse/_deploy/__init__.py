@@ -1,0 +1,47 @@
+"""`jagfuse.export` and `jagfuse.package`: a model for a process in which jagfuse is not installed."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.export import ExportedProgram
+
+from jagfuse.ir.options import Options
+
+
+def export(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    *,
+    dynamic_shapes: Any = None,
+    options: Mapping[str, Any] | Options | None = None,
+) -> ExportedProgram:
+    """The model for inference, in ATen operators, with its loops batched.
+
+    `dynamic_shapes` is as for `torch.export.export`. By default, the numbers of rows and of items may vary.
+    """
+    from jagfuse._deploy.tracing import traced
+    from jagfuse.lowering.portable import spell_in_aten
+
+    # To group lookups would only hide them: ATen has no operator for several at once.
+    return traced(model, args, dynamic_shapes, options, spell_in_aten, without=("tables",))
+
+
+def package(
+    model: Callable[..., Any],
+    args: tuple[Any, ...],
+    path: str | os.PathLike[str],
+    *,
+    dynamic_shapes: Any = None,
+    options: Mapping[str, Any] | Options | None = None,
+) -> str:
+    """Writes the model for inference, with its fused kernels, for `torch._inductor.aoti_load_package`. Gives `path`."""
+    from jagfuse._deploy.tracing import traced
+    from jagfuse.capture.small_sizes import serving_small_sizes
+    from jagfuse.lowering.package import check_request, prepare_for_package, write_package
+
+    check_request(args, path := os.fspath(path))
+    program = traced(model, args, dynamic_shapes, options, prepare_for_package)
+    with serving_small_sizes():
+        write_package(program, path, Options.parse(options))
+    return path
