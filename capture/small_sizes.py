@@ -5,36 +5,36 @@ answers are not kept as guards. An answer that the program itself acts on is: th
 """
 
 import contextlib
-import inspect
 import threading
+import traceback
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import sympy
 from torch import fx
-from torch._dynamo.variables.tensor import SymNodeVariable
 
 from jagfuse.ir.compat.export import with_sizes_from_zero, without_guards_on
 from jagfuse.ir.compat.symbolic import functions
 from jagfuse.ir.compat.targets import check_that
 from jagfuse.ir.compat.trees import tree_leaves
+from jagfuse.ir.diagnostics import is_users
 from jagfuse.ir.effects import name_of
 from jagfuse.ir.row_loop import is_data_dependent
 from jagfuse.ir.symbols import fake
 
-_BRANCH = SymNodeVariable.evaluate_expr.__code__
-# How many calls lie at most between a branch and the question that it asks.
-_BRANCH_DEPTH = 12
+# Files through which every question passes.
+_MESSENGERS = ("/torch/fx/experimental/", "/torch/__init__.py", "/compat/export.py")
+# Beside the user's own, the files that ask for the program: Dynamo's interpreter, and those that make guards.
+_DECIDERS = ("/_dynamo/variables/", "/_dynamo/symbolic_convert.py", "/capture/whole.py", __file__)
+# Functions that compare strides, to find their order or a view.
+_ABOUT_STRIDES = ("argsort_sym.", "_compute_stride")
 
 
 @contextlib.contextmanager
 def serving_small_sizes() -> Iterator[None]:
     thread = threading.get_ident()
-
-    def is_idle(answer: Any) -> bool:
-        return threading.get_ident() == thread and _holds_when_large(answer) and not _is_for_a_branch()
-
-    with with_sizes_from_zero(), without_guards_on(is_idle):
+    with with_sizes_from_zero(), without_guards_on(lambda answer: threading.get_ident() == thread and _is_idle(answer)):
         yield
 
 
@@ -49,14 +49,21 @@ def guard_squeezes(module: fx.GraphModule) -> None:
                     check_that(size != 1)
 
 
+def _is_idle(answer: Any) -> bool:
+    asker = _asker()
+    if is_users(asker.co_filename) or any(name in asker.co_filename for name in _DECIDERS):
+        return False
+    return asker.co_qualname.startswith(_ABOUT_STRIDES) or _holds_when_large(answer)
+
+
+def _asker() -> CodeType:
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    next(code for code in callers if code.co_filename.endswith("/compat/export.py"))
+    return next(code for code in callers if not any(name in code.co_filename for name in _MESSENGERS))
+
+
 def _holds_when_large(answer: Any) -> bool:
-    general = answer.replace(functions.Max, lambda *sizes: functions.Max(*(each for each in sizes if each not in (0, 1))))
-    return general.replace(sympy.Ne, lambda *_: sympy.true) is sympy.true
+    def largest(*sizes: Any) -> Any:
+        return functions.Max(*(each for each in sizes if each not in (0, 1)))
 
-
-def _is_for_a_branch() -> bool:
-    frame: Any = inspect.currentframe()
-    for _ in range(_BRANCH_DEPTH):
-        if (frame := frame.f_back).f_code is _BRANCH:
-            return True
-    return False
+    return answer.replace(functions.Max, largest).replace(sympy.Ne, lambda *_: sympy.true) is sympy.true

@@ -5,6 +5,7 @@ So `torch.export` can run it on fake tensors, and then knows the arguments, the 
 """
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -24,7 +25,10 @@ from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.diagnostics import Journal
 
 _SETTINGS = {"automatic_dynamic_shapes": False, "specialize_int": True, "specialize_float": True}
-_GUARD_NAMES = SYMPY_INTERP | {"max": torch.sym_max, "min": torch.sym_min}
+_GUARD_NAMES = SYMPY_INTERP | {
+    "max": lambda *sizes: functools.reduce(torch.sym_max, sizes),
+    "min": lambda *sizes: functools.reduce(torch.sym_min, sizes),
+}
 
 
 class _Traced(Exception):
@@ -81,7 +85,10 @@ class Exporter:
             input_contexts=[each.symbolic_context for each in tracked],
             ignore_static=False,
         )
-        self.module, self._guards = module, [each for each in guards if ".stride()" not in each and ".storage_" not in each]
+        self.module, self._guards = (
+            module,
+            [each for each in guards if ".stride()" not in each and ".storage_" not in each],
+        )
         self.sizes = {id(each.example): each.fake_tensor.shape for each in output.graphargs if each.is_tensor}
         self.written = {id(inputs[place]) for place in retry.written_inputs(module)}
         return self._run_graph
@@ -89,6 +96,8 @@ class Exporter:
     def _run_graph(self, *inputs: Any) -> Any:
         if not self._has_traced:
             raise _Traced
+        for node in self.module.graph.nodes:  # Dynamo's names for the modules mean nothing outside its frame.
+            node.meta.pop("nn_module_stack", None)
         with fx.traceback.preserve_node_meta():  # So the nodes of the export name the user's lines.
             return fx.Interpreter(self.module).run(*inputs)
 

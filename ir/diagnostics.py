@@ -25,6 +25,11 @@ def is_inside_torch(file: str) -> bool:
     return file.startswith(_TORCH)
 
 
+def is_users(file: str) -> bool:
+    """FX's generated code makes only calls, and counts as torch's."""
+    return not file.startswith((_TORCH, _JAGFUSE, "<eval_with_key>"))
+
+
 class Location(NamedTuple):
     file: str = "<unknown>"
     line: int = 0
@@ -36,7 +41,7 @@ class Location(NamedTuple):
     def of(cls, node: fx.Node) -> "Location":
         """The innermost line outside torch itself that produced `node`."""
         frames = [cls(m["file"], int(m["line"])) for m in _FRAME.finditer(node.stack_trace or "")]
-        own = [frame for frame in frames if not is_inside_torch(frame.file) and not frame.file.startswith(_JAGFUSE)]
+        own = [frame for frame in frames if is_users(frame.file)]
         return (own or frames or [cls()])[-1]
 
 

@@ -77,14 +77,20 @@ def pool_rows(
     padding_idx: int | None,
 ) -> Tensor:
     """`F.embedding_bag`, given the row of each id."""
-    # One more row stands for the padding, so that it is left out of the count as well.
-    rows = F.pad(rows, (0, 0, 0, 1))
     places = torch.arange(input.numel(), device=input.device).view(input.shape)
-    spare = None if padding_idx is None else input.numel()
-    if padding_idx is not None:
-        places = places.masked_fill(input == padding_idx, input.numel())
+
+    def pooled(values: Tensor, mode: str, factors: Tensor | None = None) -> Tensor:
+        return F.embedding_bag(places, values, offsets, None, 2.0, False, mode, False, factors, include_last_offset)
+
     factors = None if per_sample_weights is None else per_sample_weights.float()
-    return F.embedding_bag(places, rows, offsets, None, 2.0, False, mode, False, factors, include_last_offset, spare)
+    if padding_idx is None:
+        return pooled(rows, mode, factors)
+    # torch's own `padding_idx` would fix the number of ids in a trace.
+    counts = pooled((is_kept := (input != padding_idx).flatten()[:, None]).float(), "sum")
+    if mode == "max":
+        return pooled(rows.where(is_kept, -torch.inf), "max").where(counts > 0, 0)
+    sums = pooled(rows.where(is_kept, 0), "sum", None if factors is None else factors.where(input != padding_idx, 0))
+    return sums / counts.clamp(min=1) if mode == "mean" else sums
 
 
 @quantized_bag.register_fake

@@ -47,7 +47,9 @@ def _client_of(compiler: Any) -> Client | None:
     if compiler is backend:
         return client_for(Options())
     return (
-        client_for(_parse(compiler.kwargs.get("options"))) if getattr(compiler, "compiler_fn", None) is backend else None
+        client_for(_parse(compiler.kwargs.get("options")))
+        if getattr(compiler, "compiler_fn", None) is backend
+        else None
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -24,7 +25,7 @@ def export(
     from jagfuse.lowering.portable import spell_in_aten
 
     # To group lookups would only hide them: ATen has no operator for several at once.
-    return traced(model, args, dynamic_shapes, options, spell_in_aten, without=("tables",))
+    return traced(model, args, dynamic_shapes, _without_groups(Options.parse(options)), spell_in_aten)
 
 
 def package(
@@ -41,7 +42,11 @@ def package(
     from jagfuse.lowering.package import check_request, prepare_for_package, write_package
 
     check_request(args, path := os.fspath(path))
-    program = traced(model, args, dynamic_shapes, options, prepare_for_package)
+    program = traced(model, args, dynamic_shapes, options := Options.parse(options), prepare_for_package)
     with serving_small_sizes():
-        write_package(program, path, Options.parse(options))
+        write_package(program, path, options)
     return path
+
+
+def _without_groups(options: Options) -> Options:
+    return replace(options, disable=(*options.disable, "tables"))

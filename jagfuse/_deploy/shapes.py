@@ -1,63 +1,99 @@
-"""Decides which sizes of an export's arguments may vary."""
+"""Decides which sizes of an export's arguments may vary, and which of them are equal."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ShapesCollection
 
+from jagfuse.ir.compat.symbolic import functions
 from jagfuse.ir.compat.trees import tree_leaves
 from jagfuse.ir.jagged import is_ours, ops
 from jagfuse.ir.symbols import expression, fake
 
-Dims = dict[int, set[int]]
-"""Some dimensions of each tensor, by the tensor's place among the leaves of the arguments."""
+Size = tuple[int, int]
+"""A tensor's place among the leaves of the arguments, and one of its dimensions."""
+
+
+@dataclass(frozen=True)
+class Shapes:
+    dynamic: frozenset[Size]
+    equal: tuple[tuple[Size, Size], ...] = ()
+    limits: tuple[tuple[Size, int], ...] = ()
+
+    @classmethod
+    def of_examples(cls, args: Sequence[Any]) -> "Shapes":
+        """All sizes may vary, but for the later ones that are 1, which are there to be broadcast."""
+        return cls(frozenset((place, dim) for (place, dim), size in _sizes(args) if size != 1 or not dim))
+
+    @classmethod
+    def named_by(cls, dynamic_shapes: Any, args: tuple[Any, ...], as_module: Callable[[Any], nn.Module]) -> "Shapes":
+        """torch has many ways to spell them, so it is asked: this exports a function that does nothing."""
+        program = torch.export.export(as_module(lambda *_: None), args, dynamic_shapes=dynamic_shapes)
+        given = [*map(fake, program.graph.find_nodes(op="placeholder")[-len(tree_leaves(args)) :])]
+        symbolic = {at: expression(size) for at, size in _sizes(given) if expression(size).free_symbols}
+        return cls(frozenset(symbolic), _pairs(symbolic.items()))
+
+    def without_widths(self, args: Sequence[Any], is_width: Callable[[Tensor], bool] = lambda _: True) -> "Shapes":
+        """Fixes the last size of each floating tensor of two dimensions or more, if it `is_width`."""
+        floating = ((place, each) for place, each in tensors_in(args) if each.dim() > 1 and each.is_floating_point())
+        return replace(self, dynamic=self.dynamic - {(at, each.dim() - 1) for at, each in floating if is_width(each)})
+
+    def padded_alike(self, args: Sequence[Any]) -> "Shapes":
+        """Takes tensors whose first two sizes agree, as those of tokens and their mask do, to agree always."""
+        fronts = [(place, each.shape[:2]) for place, each in tensors_in(args) if each.dim() > 1]
+        return replace(self, equal=_pairs(((place, dim), (front, dim)) for place, front in fronts for dim in (0, 1)))
+
+    def within_slices(self, args: Sequence[Any], module: fx.GraphModule, traced: Mapping[int, Any]) -> "Shapes":
+        """Takes a size that cuts a longer tensor, as in `positions[:length]`, never to pass the end of that."""
+        values = (
+            value for node in module.graph.nodes for value in tree_leaves(fake(node)) if isinstance(value, Tensor)
+        )
+        cuts = {cut.args for value in values for size in value.shape for cut in expression(size).atoms(functions.Min)}
+        return replace(
+            self,
+            limits=tuple(
+                ((place, dim), int(cut[0]))
+                for place, tensor in tensors_in(args)
+                for dim, size in enumerate(traced.get(id(tensor), ()))
+                for cut in cuts
+                if cut[1:] == (expression(size),) and cut[0].is_Integer and tensor.shape[dim] <= cut[0]
+            ),
+        )
+
+    def dims_of(self, place: int) -> list[int]:
+        return sorted(dim for own, dim in self.dynamic if own == place)
+
+    def for_export(self, args: Sequence[Any]) -> ShapesCollection:
+        shapes = ShapesCollection()
+        for place, tensor in tensors_in(args):
+            shapes[tensor] = dict.fromkeys(self.dims_of(place), Dim.AUTO)
+        return shapes
 
 
 def tensors_in(args: Sequence[Any]) -> Iterator[tuple[int, Tensor]]:
     return ((place, leaf) for place, leaf in enumerate(tree_leaves(args)) if isinstance(leaf, Tensor))
 
 
-def all_dims(args: Sequence[Any]) -> Dims:
-    """But for the later ones of size 1, which are there to be broadcast."""
-    return {
-        place: {dim for dim, size in enumerate(tensor.shape) if size != 1 or not dim} for place, tensor in tensors_in(args)
-    }
-
-
-def dims_named_by(dynamic_shapes: Any, args: tuple[Any, ...], as_module: Callable[[Any], nn.Module]) -> Dims:
-    """torch has many ways to spell them, so it is asked: this exports a function that does nothing."""
-    program = torch.export.export(as_module(lambda *_: None), args, dynamic_shapes=dynamic_shapes)
-    values = dict(enumerate(map(fake, program.graph.find_nodes(op="placeholder")[-len(tree_leaves(args)) :])))
-    return {
-        place: {dim for dim, size in enumerate(values[place].shape) if expression(size).free_symbols}
-        for place, _ in tensors_in(args)
-    }
-
-
-def without_widths(args: Sequence[Any], is_width: Callable[[Tensor], bool] = lambda tensor: True) -> Dims:
-    """All dimensions but the last of those floating matrices, or tensors of higher rank, that `is_width` picks."""
-    dims = all_dims(args)
-    for place, tensor in tensors_in(args):
-        if tensor.dim() > 1 and tensor.is_floating_point() and is_width(tensor):
-            dims[place].discard(tensor.dim() - 1)
-    return dims
-
-
 def widths_in(module: fx.GraphModule, sizes: Mapping[int, Sequence[Any]]) -> Callable[[Tensor], bool]:
     """Whether a tensor's last size is free, and yet a dense dimension of jagged items. Kernels are built for those."""
-    calls = [node for node in module.graph.nodes if is_ours(node.target) and node.target not in _OF_WHOLE_ROWS]
+    of_whole_rows = ops.rows.default, ops.put.default
+    calls = [node for node in module.graph.nodes if is_ours(node.target) and node.target not in of_whole_rows]
     values = (value for node in calls for value in tree_leaves(fake(node)) if isinstance(value, Tensor))
     lanes = {symbol for value in values for size in value.shape[1:] for symbol in expression(size).free_symbols}
     return lambda tensor: id(tensor) in sizes and expression(sizes[id(tensor)][-1]) in lanes
 
 
-_OF_WHOLE_ROWS: Collection[Any] = (ops.rows.default, ops.put.default)
+def _sizes(args: Sequence[Any]) -> Iterator[tuple[Size, Any]]:
+    return (((place, dim), size) for place, tensor in tensors_in(args) for dim, size in enumerate(tensor.shape))
 
 
-def as_dynamic_shapes(dims: Dims, args: Sequence[Any]) -> ShapesCollection:
-    shapes = ShapesCollection()
-    for place, tensor in tensors_in(args):
-        shapes[tensor] = dict.fromkeys(dims[place], Dim.AUTO)
-    return shapes
+def _pairs(labelled: Iterable[tuple[Size, Any]]) -> tuple[tuple[Size, Size], ...]:
+    """Chains the sizes that have one label."""
+    groups: dict[Any, list[Size]] = {}
+    for size, label in labelled:
+        groups.setdefault(label, []).append(size)
+    return tuple(pair for group in groups.values() for pair in itertools.pairwise(group))

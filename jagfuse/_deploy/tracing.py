@@ -1,98 +1,134 @@
 """Traces a model twice: with Dynamo, to batch its loops, and then that batched frame with `torch.export`."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ShapesCollection
 
 from jagfuse import capture
 from jagfuse._backend import client_for
-from jagfuse._deploy import shapes
+from jagfuse._deploy.shapes import Shapes, tensors_in, widths_in
 from jagfuse.capture import records
 from jagfuse.capture.small_sizes import serving_small_sizes
 from jagfuse.capture.whole import Exporter
 from jagfuse.ir.compat.modules import sharing_state, uncompiled
-from jagfuse.ir.compat.trees import tree_flatten, tree_map_only, tree_unflatten
-from jagfuse.ir.diagnostics import Location, UnbatchedLoopError
+from jagfuse.ir.compat.targets import check_that
+from jagfuse.ir.compat.trees import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from jagfuse.ir.diagnostics import Finding, Location, UnbatchedLoopError
 from jagfuse.ir.options import Options
 from jagfuse.passes.batching.loops import called_by_row
+
+
+@dataclass(frozen=True)
+class _Batched:
+    frame: Exporter
+    shapes: Shapes
+    examples: Any
+    """The copies of the arguments that it was traced on."""
+    left: Sequence[Finding]
 
 
 def traced(
     model: Callable[..., Any],
     args: tuple[Any, ...],
     dynamic_shapes: Any,
-    options: Mapping[str, Any] | Options | None,
+    options: Options,
     prepare: Callable[[fx.GraphModule], None],
-    without: Sequence[str] = (),
 ) -> ExportedProgram:
-    """`prepare` edits the graph between the two traces. The passes `without` are left out."""
+    """`prepare` edits the graph between the two traces."""
     if not callable(model):
         raise TypeError(f"expected a module or a function, not {model!r}")
     if not isinstance(args, tuple):
         raise TypeError(f"expected a tuple of example arguments, not a {type(args).__name__}")
-    if any(each.is_nested or each.layout != torch.strided for _, each in shapes.tensors_in(args)):
+    if any(each.is_nested or each.layout != torch.strided for _, each in tensors_in(args)):
         raise TypeError("an export takes dense tensors; give a nested or sparse one as its values and its offsets")
     if problem := capture.lifting_problem():
         raise UnbatchedLoopError(f"loops cannot be lifted on torch {torch.__version__} ({problem})")
-    model, given = uncompiled(model), Options.parse(options)
-    batched = functools.partial(_batched, model, args, replace(given, disable=(*given.disable, *without)))
-    as_module = functools.partial(_as_module, model)
+
+    model = uncompiled(model)
+    batch, as_module = functools.partial(_batched, model, args, options), functools.partial(_as_module, model)
     with torch.no_grad(), serving_small_sizes():
         if dynamic_shapes is None:
-            (frame, examples, dims) = _with_default_shapes(batched, args)
+            batched = _with_default_shapes(batch, args)
         else:
-            frame, examples = batched(dims := shapes.dims_named_by(dynamic_shapes, args, as_module))
-        prepare(frame.module)
-        written = {place for place, tensor in shapes.tensors_in(examples) if id(tensor) in frame.written}
-        examples = _copied(args)
+            dynamic_shapes = _by_place(dynamic_shapes, as_module(lambda *_: None), args)
+            batched = batch(Shapes.named_by(dynamic_shapes, _copied(args), as_module))
+        batched, examples = _skipping_padding(batch, batched, dynamic_shapes is None), _copied(args)
+        prepare(batched.frame.module)
+        written = {place for place, tensor in tensors_in(batched.examples) if id(tensor) in batched.frame.written}
         return torch.export.export(
-            as_module(lambda *args: frame.replay(_contiguous(args, written))),
+            as_module(lambda *args: batched.frame.replay(_contiguous(args, written))),
             examples,
-            dynamic_shapes=shapes.as_dynamic_shapes(dims, examples) if dynamic_shapes is None else dynamic_shapes,
+            dynamic_shapes=batched.shapes.for_export(examples) if dynamic_shapes is None else dynamic_shapes,
             strict=False,
             prefer_deferred_runtime_asserts_over_guards=True,
         )
 
 
-def _with_default_shapes(batched: Callable[[shapes.Dims], tuple[Exporter, Any]], args: Any) -> Any:
+def _with_default_shapes(batch: Callable[[Shapes], _Batched], args: Any) -> _Batched:
     """Every size may vary that the model leaves free, but for the widths of the items."""
-    dims = shapes.all_dims(args)
+    free = Shapes.of_examples(args)
     try:
-        frame, examples = batched(dims)
-        narrower = shapes.without_widths(examples, shapes.widths_in(frame.module, frame.sizes))
+        batched = batch(free)
     except UnbatchedLoopError:
-        if (narrower := shapes.without_widths(args)) == dims:
+        if (shapes := free.without_widths(args)) == free:
             raise
-    return (frame, examples, dims) if narrower == dims else (*batched(narrower), narrower)
+        batched = batch(shapes)
+    else:
+        if (
+            shapes := free.without_widths(batched.examples, widths_in(batched.frame.module, batched.frame.sizes))
+        ) != free:
+            batched = batch(shapes)
+    return batched
 
 
-def _batched(model: Callable[..., Any], args: Any, options: Options, dims: shapes.Dims) -> tuple[Exporter, Any]:
-    """The frame, and the copies of `args` that it was traced on."""
-    frame, examples = Exporter(client_for(options), model), _copied(args)
-    marks = {id(tensor): dims[place] for place, tensor in shapes.tensors_in(examples)}
+def _skipping_padding(batch: Callable[[Shapes], _Batched], batched: _Batched, may_tie: bool) -> _Batched:
+    """If padding is computed, tries again knowing more about the sizes, and keeps that if it helps."""
+    if all(each.pass_name != "padding" for each in batched.left):
+        return batched
+    shapes = batched.shapes.within_slices(batched.examples, batched.frame.module, batched.frame.sizes)
+    shapes = shapes.padded_alike(batched.examples) if may_tie else shapes
+    return batched if shapes == batched.shapes else min(batched, batch(shapes), key=lambda each: len(each.left))
+
+
+def _batched(model: Callable[..., Any], args: Any, options: Options, shapes: Shapes) -> _Batched:
+    equal, limits = shapes.equal, shapes.limits
+
+    def with_known_sizes(*args: Any) -> Any:
+        leaves = tree_leaves(args)
+        for (first, dim), (second, other_dim) in equal:
+            check_that(leaves[first].shape[dim] == leaves[second].shape[other_dim])
+        for (place, dim), limit in limits:
+            check_that(leaves[place].shape[dim] <= limit)
+        return model(*args)
+
+    frame, examples = Exporter(client_for(options), with_known_sizes if equal or limits else model), _copied(args)
+    dims = {id(tensor): shapes.dims_of(place) for place, tensor in tensors_in(examples)}
     with records.compilations() as journals:
         try:
-            frame.trace(examples, lambda tensor: marks[id(tensor)])
-        finally:
-            _refuse_loops([str(each) for journal in journals for each in journal.unbatched_loops()])
-    _refuse_loops(
-        [
-            f"{Location.of(node)}: {name} has no batching rule, and is called on each row from Python"
-            for node in frame.module.graph.nodes
-            for name in called_by_row([node])
-        ]
-    )
-    return frame, examples
+            frame.trace(examples, lambda tensor: dims[id(tensor)])
+        finally:  # A refused loop is the cause of whatever else went wrong.
+            _refuse([str(each) for journal in journals for each in journal.unbatched_loops()])
+    by_row = ((node, name) for node in frame.module.graph.nodes for name in called_by_row([node]))
+    _refuse([f"{Location.of(node)}: {name} has no batching rule, and runs row by row" for node, name in by_row])
+    return _Batched(frame, shapes, examples, [each for journal in journals for each in journal.declined])
 
 
-def _refuse_loops(reasons: Sequence[str]) -> None:
+def _refuse(reasons: Sequence[str]) -> None:
     if reasons:
-        raise UnbatchedLoopError("\n".join(["an export cannot run a loop as Python:", *dict.fromkeys(reasons)])) from None
+        lines = ["an export cannot run a loop as Python:", *dict.fromkeys(reasons)]
+        raise UnbatchedLoopError("\n".join(lines)) from None
+
+
+def _by_place(dynamic_shapes: Any, module: nn.Module, args: Any) -> Any:
+    """A `ShapesCollection` knows the caller's own tensors, and not the copies."""
+    return (
+        dynamic_shapes.dynamic_shapes(module, args) if isinstance(dynamic_shapes, ShapesCollection) else dynamic_shapes
+    )
 
 
 def _copied(args: Any) -> Any:
@@ -103,7 +139,7 @@ def _copied(args: Any) -> Any:
 def _contiguous(args: Any, written: set[int]) -> Any:
     """The batched graph takes views that suit the strides of the examples."""
     leaves, structure = tree_flatten(args)
-    for place, tensor in shapes.tensors_in(args):
+    for place, tensor in tensors_in(args):
         leaves[place] = tensor if place in written else torch.ops.aten.contiguous.default(tensor)
     return tree_unflatten(leaves, structure)
 

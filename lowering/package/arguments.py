@@ -20,7 +20,9 @@ def conditions_of(shape_env: Any) -> list[sympy.Basic]:
     found = [shape_env.replace(each.expr) for each in (*shape_env.guards, *asserts)]
     for symbol, bounds in shape_env.var_to_range.items():
         if symbol.is_integer and symbol not in shape_env.replacements:
-            found += [symbol >= bounds.lower] * bool(bounds.lower > 0) + [symbol <= bounds.upper] * (bounds.upper != int_oo)
+            found += [symbol >= bounds.lower] * bool(bounds.lower > 0) + [symbol <= bounds.upper] * (
+                bounds.upper != int_oo
+            )
     return [each for each in dict.fromkeys(found) if each.free_symbols and not free_unbacked_symbols(each)]
 
 

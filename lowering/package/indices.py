@@ -54,7 +54,9 @@ def _checked(node: Any, dim: int, index: fx.Node, wraps: bool = False) -> fx.Nod
     size = edit.sizes.node(expression(tensor.shape[dim] if tensor.dim() else 1))
     flat = edit.call(aten.reshape.default, edit.call(prims.convert_element_type.default, index, torch.int64), [-1])
     if wraps:
-        flat = edit.call(aten.where.self, edit.call(aten.lt.Scalar, flat, 0), edit.call(aten.add.Tensor, flat, size), flat)
+        flat = edit.call(
+            aten.where.self, edit.call(aten.lt.Scalar, flat, 0), edit.call(aten.add.Tensor, flat, size), flat
+        )
     options = {"dtype": torch.int64, "device": fake(index).device, "requires_grad": False}
     numbers = edit.call(prims.iota.default, size, start=0, step=1, **options)
     return edit.call(aten.reshape.default, edit.call(ops.take.default, numbers, [flat]), edit.shape(fake(index).shape))

@@ -46,7 +46,9 @@ class Link(CustomGraphPass):
             Editor.after(tensors[0]).call(packaged.ACCEPT, tensors)
         checks = arguments.checks(self._names, tensors, self._conditions)
         host = [packaged.host_source(self._descriptions, checks)]
-        inductor_config.aot_inductor.custom_ops_to_c_shims = dict.fromkeys(packaged.OPERATORS, []) | {packaged.ACCEPT: host}
+        inductor_config.aot_inductor.custom_ops_to_c_shims = dict.fromkeys(packaged.OPERATORS, []) | {
+            packaged.ACCEPT: host
+        }
 
     def uuid(self) -> None:
         """A package is never taken from a cache, since this must see its kernels."""

@@ -41,10 +41,16 @@ def recur(
         states = [take(histories[k], [source[steps]]) for k, source in zip(plan.reads, sources, strict=True)]
         own_sizes = [each.shape[0] for each in (steps, *sized)]
         results = plan.step(own_sizes, [*states, *(each[steps] for each in items), *shared], spell)
-        histories = [each.index_put((steps,), new.to(each.dtype)) for each, new in zip(histories, results, strict=False)]
+        histories = [
+            each.index_put((steps,), new.to(each.dtype)) for each, new in zip(histories, results, strict=False)
+        ]
         taken = taken + is_running
         if plan.stops:
-            return taken, ends.index_put((running,), torch.where(results[-1], taken[running], ends[running])), *histories
+            return (
+                taken,
+                ends.index_put((running,), torch.where(results[-1], taken[running], ends[running])),
+                *histories,
+            )
         return taken, ends.clone(), *histories
 
     carried = torch.zeros_like(lengths), lengths.clone(), *histories

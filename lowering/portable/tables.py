@@ -31,7 +31,9 @@ def _bag(
     bounds = torch.cat([offsets, offsets.new_full((1,), input.shape[0])])
     is_sound = (bounds[1:] >= bounds[:-1]).all() & ((bounds[0] == 0) | (offsets.shape[0] == 0))
     require(is_sound, "", "the offsets of a quantized bag do not start at 0, fall, or overrun its ids")
-    if include_last_offset:  # The ids past the last offset are never looked at, and make one more bag, which is dropped.
+    if (
+        include_last_offset
+    ):  # The ids past the last offset are never looked at, and make one more bag, which is dropped.
         input = input.where(torch.arange(input.shape[0], device=input.device) < offsets[-1], 0)
     rows = _embedding(weight, input, bits, width)
     pooled = pool_rows(rows, input, offsets.long(), per_sample_weights, mode, False, padding_idx)

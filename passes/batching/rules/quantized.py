@@ -22,7 +22,9 @@ def _embedding(batch: Batch, step: Step, weight: View, ids: View, bits: int, wid
     batch.require_all(inside, "BadLookup", "index out of range in a batched loop")
     frame = batch.frame_for([ids], ids.shape)
     data = batch.read(ids, frame)
-    return batch.wrap(quantized_embedding(batch.whole(weight), data.flatten(), bits, width).view(*data.shape, width), frame)
+    return batch.wrap(
+        quantized_embedding(batch.whole(weight), data.flatten(), bits, width).view(*data.shape, width), frame
+    )
 
 
 @composite(ops.quantized_bag.default)
@@ -39,6 +41,9 @@ def _bag(
 ) -> Any:
     if offsets is not None or mode == "max":
         return NotImplemented
-    rows, counts = quantized_embedding(weight, ids, bits, width), (ids != (-1 if padding is None else padding))[..., None]
+    rows, counts = (
+        quantized_embedding(weight, ids, bits, width),
+        (ids != (-1 if padding is None else padding))[..., None],
+    )
     sums = torch.where(counts, rows if factors is None else rows * factors[..., None].float(), 0).sum(1)
     return sums if mode == "sum" else sums / counts.sum(1).clamp(min=1)
