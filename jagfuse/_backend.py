@@ -16,6 +16,7 @@ from jagfuse.ir.compat.inductor import inductor_config
 from jagfuse.ir.diagnostics import warn_once
 from jagfuse.ir.options import Options
 from jagfuse.kernels.tables.claims import is_claimed
+from jagfuse.lowering import probes
 from jagfuse.lowering.compile import compile_graph
 from jagfuse.passes.pipeline import chosen_passes, run_passes
 
@@ -44,13 +45,10 @@ def backend(
 
 def _client_of(compiler: Any) -> Client | None:
     """None unless `compiler` is this backend, or what `torch.compile` wraps it in."""
-    if compiler is backend:
-        return client_for(Options())
-    return (
-        client_for(_parse(compiler.kwargs.get("options")))
-        if getattr(compiler, "compiler_fn", None) is backend
-        else None
-    )
+    if compiler is not backend and getattr(compiler, "compiler_fn", None) is not backend:
+        return None
+    probes.start()
+    return client_for(_parse(getattr(compiler, "kwargs", {}).get("options")))
 
 
 def client_for(options: Options) -> Client:

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from jagfuse.ir.diagnostics import log, warn_once
-from jagfuse.kernels import cache
+from jagfuse.kernels import artifacts, cache
 
 INCLUDE = Path(__file__).parent / "include"
 
@@ -67,16 +67,19 @@ def load(source: str) -> ctypes.CDLL:
         return ctypes.CDLL(str(build(source, folder=cache.temporary_folder(error))))
 
 
-def build(source: str, *flags: str, folder: Path | None = None) -> Path:
+def build(source: str, folder: Path | None = None) -> Path:
     """The file of that library, by default in the cache."""
-    command = [*_command(), *flags]
+    command = _command()
     name = cache.digest(source, _headers(), _processor(), *command) + ".so"
-    return _build_at((folder or cache.folder()) / name, source, command)
+    if not _is_whole(path := (folder or cache.folder()) / name):
+        artifacts.restore(path)
+    if not _is_whole(path):
+        _compile(path, source, command)
+    artifacts.record(name, path.read_bytes())
+    return cache.note_use(path)
 
 
-def _build_at(path: Path, source: str, command: list[str]) -> Path:
-    if _is_whole(path):
-        return cache.note_use(path)
+def _compile(path: Path, source: str, command: list[str]) -> None:
     log.info("compiling C++ kernel %s", path.name)
     with cache.atomically(path) as scratch:
         arguments = [*command, "-I", str(INCLUDE), "-x", "c++", "-", "-o", str(scratch)]
@@ -89,7 +92,6 @@ def _build_at(path: Path, source: str, command: list[str]) -> Path:
         # Loading a truncated library kills the process, so each ends in a seal that the loader ignores.
         library = scratch.read_bytes()
         scratch.write_bytes(library + cache.digest(library).encode())
-    return path
 
 
 def _is_whole(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """Turns Triton source into a kernel that can be launched, interpreted, or compiled for a named GPU."""
 
 import functools
+import json
 import os
 import pickle
 import re
@@ -18,7 +19,7 @@ import numpy
 import torch
 
 from jagfuse.ir.diagnostics import Kernel
-from jagfuse.kernels import cache
+from jagfuse.kernels import artifacts, cache
 
 # Given no limit, the assembler spills a few registers to fit one more program on a multiprocessor.
 NO_SPILLS: dict[str, Any] = {"maxnreg": 255}
@@ -50,19 +51,39 @@ def launch(kernel: Kernel, device: torch.device, grid: tuple[int, int], argument
     # All that Triton specialises on.
     key = kernel, device.index, *[word == 1 or (not word % 16, -(2**31) <= word < 2**31) for word in words]
     if (compiled := _compiled.get(key)) is None:
-        compiled = _compiled[key] = _compile(kernel, arguments)
+        compiled = _compiled[key] = _compile(kernel, arguments, repr((torch.cuda.get_device_capability(device), key[2:])))
     return compiled[*grid, 1](*words)
 
 
-def _compile(kernel: Kernel, arguments: Sequence[Any]) -> Any:
+def _compile(kernel: Kernel, arguments: Sequence[Any], variant: str) -> Any:
+    """`variant` tells the GPU, and what Triton specialises on."""
     from triton import TritonError
 
+    restore_compiled(name := cache.digest(kernel.source, repr(kernel.options), variant))
     try:
         compiled = _function(kernel, interpreted=False).warmup(*arguments, grid=(1,), **dict(kernel.options))
         compiled[1, 1, 1]  # Loads it, which shows whether it fits.
     except (TritonError, RuntimeError) as error:
         raise CannotCompile(f"Triton could not compile {kernel.name} for this GPU: {error}") from error
+    record_compiled(name, compiled)
     return compiled
+
+
+def record_compiled(name: str, compiled: Any) -> None:
+    """Makes an artifact of the files that Triton keeps for a compiled kernel."""
+    files = {file: Path(path).read_bytes().hex() for file, path in compiled.metadata_group.items()}
+    artifacts.record(name, json.dumps([compiled.hash, files]).encode())
+
+
+def restore_compiled(name: str) -> None:
+    """Puts those files back. Triton's own key decides whether they are used."""
+    from triton.runtime.cache import get_cache_manager
+
+    if (artifact := artifacts.find(name)) is not None:
+        key, files = json.loads(artifact)
+        manager = get_cache_manager(key)
+        group = {file: manager.put(bytes.fromhex(content), file) for file, content in files.items()}
+        manager.put_group(next(file for file in files if file.endswith(".json")), group)
 
 
 def _function(kernel: Kernel, interpreted: bool) -> Any:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from jagfuse.kernels import cache
+from jagfuse.kernels import artifacts, cache
 from jagfuse.kernels.on_device import HostWord
 
 # With fewer elements than this, the launch takes longer than any schedule does, unless they lie in a few long rows.
@@ -78,9 +78,10 @@ class Tuner:
         """Whether an earlier process has timed this class. The disk is asked once."""
         if batch not in self._misses:
             with contextlib.suppress(OSError, ValueError):
-                self._chosen[batch] = range(self._count).index(
-                    int(cache.note_use(self._path(device, batch)).read_text())
-                )
+                if not (path := self._path(device, batch)).exists():
+                    artifacts.restore(path)
+                self._chosen[batch] = range(self._count).index(int(choice := cache.note_use(path).read_bytes()))
+                artifacts.record(path.name, choice)
         return batch in self._chosen
 
     def _time(self, device: torch.device, expected: _BatchClass, trial: Trial) -> int:
@@ -93,8 +94,10 @@ class Tuner:
         if batch not in self._chosen and not self._recall(device, batch):
             times = [milliseconds(device, functools.partial(trial, way)) for way in range(self._count)]
             self._chosen[batch] = _fastest(times)
-            with contextlib.suppress(OSError), cache.atomically(self._path(device, batch)) as scratch:
-                scratch.write_text(str(self._chosen[batch]))
+            path, choice = self._path(device, batch), str(self._chosen[batch]).encode()
+            artifacts.record(path.name, choice)
+            with contextlib.suppress(OSError), cache.atomically(path) as scratch:
+                scratch.write_bytes(choice)
         return self._chosen[batch]
 
 

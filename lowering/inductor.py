@@ -12,6 +12,7 @@ from jagfuse.ir.jagged import is_ours
 from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import fake
 from jagfuse.kernels import cache, cpp, triton_loader
+from jagfuse.lowering import probes
 from jagfuse.lowering.bypass.direct import DirectCompiler
 from jagfuse.lowering.bypass.plain import as_plain_function
 from jagfuse.lowering.fusing import fuse_rows
@@ -47,6 +48,7 @@ def compile_with_inductor(
     if any(isinstance(value, torch.Tensor) and value.is_neg() for value in map(fake, module.graph.nodes)):
         return as_plain_function(module)  # Kernels read memory, and would miss the sign of `z.conj().imag`.
     cache.make_room_for_inductor()
+    probes.finish()
     patches = dict(list_mode_options(mode)) if mode else {}
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     if any(is_ours(node.target) for graph in graphs for node in graph.nodes):

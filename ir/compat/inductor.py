@@ -11,7 +11,9 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 from torch._inductor import aot_compile, list_mode_options
 from torch._inductor import config as inductor_config
+from torch._inductor.codecache import CacheBase, torch_key
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import noop_registry
