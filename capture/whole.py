@@ -1,7 +1,7 @@
 """Traces a function as one frame with one graph, for an export.
 
 Dynamo's compiled frame is ordinary bytecode: it gathers the graph's inputs, calls the graph, and builds the results.
-So `torch.export` can run it on fake tensors, and then knows the arguments, the weights and the results by their own names.
+So `torch.export` can run it on fake tensors, and then knows arguments, weights and results by their own names.
 """
 
 import contextlib

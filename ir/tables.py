@@ -37,6 +37,10 @@ class Feature(NamedTuple):
     padding: int = -1
     reads_padding: bool = False
     """As in `nn.Embedding`, the padding row is read like any other, and only lacks a gradient."""
+    key: int = -1
+    """If it is not negative, the offsets are a matrix. Its bounds are that row, and its ids lie among others."""
+    follows: bool = False
+    """Whether it has the ids, offsets and factors of the feature before it."""
 
     @classmethod
     def of_bag(
@@ -79,11 +83,27 @@ class Plan(NamedTuple):
 
     def slots(self) -> list[tuple[int, int, int]]:
         """Where each feature's ids, offsets and factors lie among the operands, after the tables; -1 for none."""
-        place = itertools.count(len(self.tables))
-        return [
-            (next(place), -1 if f.bags == "rows" else next(place), -1 if f.weighting == "none" else next(place))
-            for f in self.features
-        ]
+        place, slots = itertools.count(len(self.tables)), list[Any]()
+        for each in self.features:
+            needs = True, each.bags != "rows", each.weighting != "none"
+            slots.append(slots[-1] if each.follows else tuple(next(place) if need else -1 for need in needs))
+        return slots
+
+    def apart(self) -> "Plan":
+        """The plan in which no feature is keyed. `operands_apart` gives its operands."""
+        return self._replace(features=tuple(each._replace(key=-1, follows=False) for each in self.features))
+
+    def operands_apart(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """Each keyed feature gets views of its own. This reads each matrix of bounds once."""
+        apart, matrices = [*operands[: len(self.tables)]], dict[int, Any]()
+        for _, feature, _, ids, offsets, factors in self.calls(operands):
+            if feature.key >= 0 and offsets is not None:
+                if id(offsets) not in matrices:
+                    matrices[id(offsets)] = offsets[:, [0, -1]].tolist(), (offsets - offsets[:, :1]).unbind()
+                (start, stop), offsets = (each[feature.key] for each in matrices[id(offsets)])
+                ids, factors = ids[start:stop], None if factors is None else factors[start:stop]
+            apart += (each for each in (ids, offsets, factors) if each is not None)
+        return apart
 
     def members(self) -> list[range]:
         """The features of each result."""
@@ -117,7 +137,7 @@ class Call(NamedTuple):
     def bag_count(self) -> int:
         if self.offsets is None:
             return self.ids.shape[0]
-        return self.offsets.shape[0] - (self.feature.bags == "bounds")
+        return self.offsets.shape[-1] - (self.feature.bags == "bounds")
 
 
 WANTS_SPARSE_GRADIENT = "jagfuse_wants_sparse_gradient"
@@ -134,7 +154,7 @@ class TableInputError(IndexError, RuntimeError):
 def lookup_tables(plain: tuple[Any, ...], operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The graph node of a group. Lowering replaces it by a kernel; this body is what that kernel must equal."""
     plan = Plan.of(plain)
-    return plan.join([_pooled(call) for call in plan.calls(operands)])
+    return plan.join([_pooled(call) for call in plan.apart().calls(plan.operands_apart(operands))])
 
 
 def _pooled(call: Call) -> Tensor:

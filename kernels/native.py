@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from jagfuse.ir.compat.runtime import implementation_of, tensors_from_handles
+from jagfuse.ir.compat.runtime import implementation_of, implementation_offset, tensors_from_handles
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.kernels import cpp, watch
 
@@ -30,6 +30,12 @@ _TORCH_FUNCTIONS = (
     *("empty_strided", "copy_", "delete_tensor_object"),
 )
 _HEADER_WORDS = 5
+_MANY_TENSORS = 128
+_GATHER = """
+extern "C" void gather(const char* const* objects, long count, long offset, long* found) {
+  for (long k = 0; k < count; ++k) found[k] = *reinterpret_cast<const long*>(objects[k] + offset);
+}
+"""
 
 
 @functools.cache
@@ -38,6 +44,20 @@ def _torch() -> array:
     library = ctypes.CDLL(str(next(TORCH_LIBRARIES.glob("libtorch_cpu.*"))))
     addresses = (ctypes.cast(library[f"aoti_torch_{name}"], ctypes.c_void_p).value for name in _TORCH_FUNCTIONS)
     return array("q", filter(None, addresses))
+
+
+@functools.cache
+def _gather() -> Callable[..., None]:
+    function = cpp.load(_GATHER).gather
+    function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long, ctypes.c_void_p], None
+    return function
+
+
+def _implementations(tensors: tuple[Tensor, ...]) -> memoryview:
+    """`implementation_of` each, read straight from the objects. To ask 900 tensors takes half as long as their lookup."""
+    found = array("q", bytes(8 * len(tensors)))
+    _gather()(id(tensors) + tuple.__basicsize__, len(tensors), implementation_offset(), found.buffer_info()[0])
+    return memoryview(found).cast("B")
 
 
 class NativeKernel:
@@ -53,7 +73,10 @@ class NativeKernel:
         if self._is_reported:
             watch.launched(self._kernel)
         header = self._torch, torch.get_num_threads(), len(self._room), len(tensors), len(words)
-        call = array("q", [*header, *self._room, *map(implementation_of, tensors)])
+        if len(tensors) < _MANY_TENSORS:
+            call = array("q", [*header, *self._room, *map(implementation_of, tensors)])
+        else:
+            (call := array("q", [*header, *self._room])).frombytes(_implementations(tuple(tensors)))
         call.extend(words)
         status = (self._function or self._load())(call.buffer_info()[0])
         results = tensors_from_handles(call[_HEADER_WORDS : _HEADER_WORDS + len(self._room)])

@@ -133,14 +133,14 @@ class TritonLauncher(RowLauncher):
             arguments.append(workspace := torch.empty(schedule.workspace, dtype=torch.int64, device=self._device))
             workspace[:1].zero_()
         programs = -(-rows // schedule.rows_per_program)
-        parts = max(schedule.least_parts, _programs_to_fill(self._device) // max(programs, 1))
+        parts = max(schedule.least_parts, programs_to_fill(self._device) // max(programs, 1))
         on_device.launch(self.record, self._device, (programs, parts if schedule.least_parts else 1), arguments, first)
         for phase in phases:
             on_device.launch(self.record, self._device, (QUEUED_ROWS, PARTS), arguments, phase)
 
 
 @functools.cache
-def _programs_to_fill(device: torch.device) -> int:
+def programs_to_fill(device: torch.device) -> int:
     """With fewer, a GPU would be partly idle. The interpreter is given a few, so that it shares rows too."""
     return 16 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 

@@ -51,7 +51,9 @@ def launch(kernel: Kernel, device: torch.device, grid: tuple[int, int], argument
     # All that Triton specialises on.
     key = kernel, device.index, *[word == 1 or (not word % 16, -(2**31) <= word < 2**31) for word in words]
     if (compiled := _compiled.get(key)) is None:
-        compiled = _compiled[key] = _compile(kernel, arguments, repr((torch.cuda.get_device_capability(device), key[2:])))
+        compiled = _compiled[key] = _compile(
+            kernel, arguments, repr((torch.cuda.get_device_capability(device), key[2:]))
+        )
     return compiled[*grid, 1](*words)
 
 
@@ -84,6 +86,16 @@ def restore_compiled(name: str) -> None:
         manager = get_cache_manager(key)
         group = {file: manager.put(bytes.fromhex(content), file) for file, content in files.items()}
         manager.put_group(next(file for file in files if file.endswith(".json")), group)
+
+
+def configured(kernel: Kernel) -> Any:
+    """The kernel with its numbers of warps and registers, as Inductor takes one."""
+    import triton
+
+    if interpreting():
+        return _function(kernel, interpreted=True)
+    settings = {name: value for name, value in kernel.options if name in ("num_warps", "num_stages", "maxnreg")}
+    return triton.autotune([triton.Config({}, **settings)], key=[])(_function(kernel, interpreted=False))
 
 
 def _function(kernel: Kernel, interpreted: bool) -> Any:

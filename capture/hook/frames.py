@@ -23,9 +23,9 @@ from torch._dynamo.variables.builder import VariableBuilder
 from jagfuse.capture import records
 from jagfuse.capture.client import Client
 from jagfuse.capture.entry import retry, stubs
-from jagfuse.capture.hook import finish, guard_columns, trials
+from jagfuse.capture.hook import cached_sizes, finish, guard_columns, trials
 from jagfuse.capture.tracing import causes, packing, values
-from jagfuse.capture.tracing.body import inline_constants
+from jagfuse.capture.tracing.body import complete_values, inline_constants
 from jagfuse.capture.tracing.packing import Packing
 from jagfuse.capture.tracing.session import Session
 from jagfuse.capture.tracing.tracer import Tracer
@@ -90,7 +90,8 @@ class _Frame:
         if isinstance(value, torch.nn.RNNBase) and self.session.lifts and not is_torchs:
             with torch._dynamo.config.patch(allow_rnn=True):  # To call it outside a loop still breaks the graph.
                 return original(builder, value)
-        result = original(builder, value)
+        with cached_sizes.kept_free(builder, value):
+            result = original(builder, value)
         if isinstance(value, torch.Tensor) and values.is_tensor(result):
             meta = result.as_proxy().node.meta
             meta.setdefault(retry.FIRST_VERSION, version_of(values.example(result)))
@@ -100,6 +101,7 @@ class _Frame:
     def call_user_compiler(self, original: Callable[..., Any], output: Any, module: fx.GraphModule, inputs: Any) -> Any:
         session, tracer = self.session, self.tracer(output)
         inline_constants(module)
+        complete_values(module)
         if tracer.has_lifted:
             tracer.ledger.copies.count_writes()
         expose_writes(module)

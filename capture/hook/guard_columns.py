@@ -9,6 +9,7 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,8 +26,8 @@ _ITEMS = (sources.GetItemSource, sources.DictGetItemSource)
 _MODULES = (sources.UnspecializedNNModuleSource, sources.UnspecializedBuiltinNNModuleSource)
 
 Test = Callable[[Iterable[Any]], bool]
-Key = str | int | None
-"""A key of a dict or a list, or None for the step from an object to its `__dict__`."""
+Key = str | int | EllipsisType | None
+"""A key of a dict or a list. None is the step from an object to its `__dict__`, and `...` that from a dict to its keys."""
 
 
 class _Column(NamedTuple):
@@ -94,6 +95,11 @@ def _locate(guard: Guard, frame: dict[str, Any]) -> tuple[_Column, _Cell] | None
             split = split or len(keys) * (len(value) >= MIN_COLUMN)
             keys.append(link.index)
             value = value[link.index]
+        elif type(link) is sources.ConstDictKeySource and type(value) is dict and not split:
+            keys.append(...)
+            split = len(keys) * (len(value) >= MIN_COLUMN)
+            keys.append(link.index)
+            value = list(value)[link.index]
         elif type(link) not in _MODULES:
             return None
     kind = guard.create_fn_name()
@@ -132,21 +138,44 @@ def COLUMNS_MATCH(builder: Any, guard: Guard, columns: dict[_Column, dict[Key, G
     builder.add_python_lambda_leaf_guard_to_root(["___columns(L)"], [reason], {"___columns": _Check(columns, builder)})
 
 
+class _Step(NamedTuple):
+    """Makes a value from an earlier one, and tests it."""
+
+    source: int
+    """The number of that value. Value 0 holds the frame's locals, and each step adds one."""
+    make: Callable[[Any], Any]
+    tests: list[Test]
+
+
 class _Check:
-    """Holds no module and no tensor, so that it keeps none alive."""
+    """Holds no module and no tensor, so that it keeps none alive.
+
+    A dict has a version that changes when it does. So the settings in a column of modules' dicts are tested once, and
+    again only when one of those has a new version.
+    """
 
     def __init__(self, columns: dict[_Column, dict[Key, Guard]], builder: Any) -> None:
-        self._steps: list[tuple[int, Callable[[Any], Any], list[Test]]] = []
-        """Each makes a value from an earlier one, by its number, and tests it. Value 0 holds the frame's locals."""
+        self._steps: list[_Step] = []
         self._numbers: dict[tuple[int, Any], int] = {}
         self._tensor_places, tensors = [], list[Guard]()
+        settings = defaultdict[int, list[Test]](list)
         for column, guards in columns.items():
-            place = self._reach(column, tuple(guards))
+            after = column.after if column.absent is None else (*column.after, None)
             if column.kind == _TENSOR:
-                self._tensor_places.append(place)
+                self._tensor_places.append(self._reach(column.container, tuple(guards), after))
                 tensors += guards.values()
+                continue
+            test = _test(column, expected := _each(builder.get, guards.values()))
+            if column.absent is not None:
+                settings[self._reach(column.container, tuple(guards), after)].append(test)
+            elif after[-2:-1] == (None,) and not any(isinstance(each, torch.nn.Module) for each in expected):
+                # The type of a constant or of a dict cannot change, as that of a module can.
+                dicts = self._reach(column.container, tuple(guards), after[:-1])
+                settings[dicts].append(functools.partial(_holds_for_item, test, _getter(after[-1])))
             else:
-                self._steps[place - 1][2].append(_test(column, _each(builder.get, guards.values())))
+                self._steps[self._reach(column.container, tuple(guards), after) - 1].tests.append(test)
+        for dicts, tests in settings.items():
+            self._steps[dicts - 1].tests.append(_UntilChanged(tests))
         traced = builder.check_fn_manager.output_graph.input_source_to_sizes_strides
         forms = [traced[guard.originating_source] for guard in tensors]
         sizes: Any = [convert_to_concrete_values(form["size"]) for form in forms]
@@ -167,24 +196,42 @@ class _Check:
             return False
         return self._tensors.check(*itertools.chain.from_iterable(values[place] for place in self._tensor_places))
 
-    def _reach(self, column: _Column, keys: tuple[Key, ...]) -> int:
+    def _reach(self, container: tuple[Key, ...], keys: tuple[Key, ...], after: tuple[Key, ...]) -> int:
         place = 0
-        for key in column.container:
+        for key in container:
             place = self._step(place, key, _getter(key))
         place = self._step(place, keys, operator.itemgetter(*keys) if keys[1:] else lambda items: [items[keys[0]]])
-        for key in column.after if column.absent is None else (*column.after, None):
+        for key in after:
             place = self._step(place, key, functools.partial(_each, _getter(key)))
         return place
 
     def _step(self, source: int, name: Any, step: Callable[[Any], Any]) -> int:
         if (source, name) not in self._numbers:
-            self._steps.append((source, step, []))
+            self._steps.append(_Step(source, step, []))
             self._numbers[source, name] = len(self._steps)
         return self._numbers[source, name]
 
 
+class _UntilChanged:
+    """Tests of a column of dicts. No two dicts ever have one version."""
+
+    def __init__(self, tests: list[Test]) -> None:
+        self._tests, self._passed = tests, list[int]()
+
+    def __call__(self, dicts: Iterable[Any]) -> bool:
+        if (versions := _each(torch._C._dynamo.guards.dict_version, dicts)) != self._passed:
+            if not all(test(dicts) for test in self._tests):
+                return False
+            self._passed = versions
+        return True
+
+
+def _holds_for_item(test: Test, getter: Callable[[Any], Any], dicts: Iterable[Any]) -> bool:
+    return test(_each(getter, dicts))
+
+
 def _getter(key: Key) -> Callable[[Any], Any]:
-    return operator.attrgetter("__dict__") if key is None else operator.itemgetter(key)
+    return operator.attrgetter("__dict__") if key is None else list if key is ... else operator.itemgetter(key)
 
 
 def _each(function: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:
@@ -197,9 +244,4 @@ def _test(column: _Column, expected: list[Any]) -> Test:
     types = _each(type, expected)
     if column.kind == _TYPE:
         return lambda found: _each(type, found) == types
-
-    def are_equal(found: Any) -> bool:
-        """Settings are seldom set again, so most calls need only the first pass."""
-        return all(map(operator.is_, found, expected)) or (_each(type, found) == types and list(found) == expected)
-
-    return are_equal
+    return lambda found: _each(type, found) == types and list(found) == expected

@@ -17,6 +17,7 @@ from jagfuse.capture.tracing.session import Session
 from jagfuse.capture.tracing.sites import Site
 from jagfuse.capture.tracing.values import Value
 from jagfuse.ir import row_loop
+from jagfuse.ir.compat.dispatch import FakeTensor
 from jagfuse.ir.symbols import SYMBOLIC, fake
 
 
@@ -166,3 +167,12 @@ def _bind(proxy: fx.Proxy, value: Any, known: set[Any], output: Any) -> None:
     for symbol in fresh:
         output.current_tracer.bound_symbols.pop(symbol, None)
     output.current_tracer.track_produced_symints(value, proxy)
+
+
+def complete_values(module: fx.GraphModule) -> None:
+    """Dynamo's `tolist` picks each element with a node that has no fake value, which would hide it from the passes."""
+    for node in module.graph.find_nodes(op="call_function", target=operator.getitem):
+        whole, place = node.args
+        if "example_value" not in node.meta and isinstance(tensor := fake(whole), FakeTensor) and type(place) is int:
+            with tensor.fake_mode:
+                node.meta["example_value"] = tensor[place]

@@ -41,7 +41,10 @@ class Tracer(Context):
             return self._step_or_hand_over(tx, dynamos_step)
         note_who_learns(tx.output.graph)
         try:
-            return self._step_or_hand_over(tx, lambda tx: self._handle(tx) or dynamos_step(tx))
+            outer_callee = self._callee
+            goes_on = self._step_or_hand_over(tx, lambda tx: self._handle(tx) or dynamos_step(tx))
+            self._callee = outer_callee  # The step may be part of an inlined call, which can yet fail.
+            return goes_on
         except NotOverRows as signal:
             self.session.handovers.forget(signal.args[0])
             self.restart([signal.args[0], *signal.args[1]])

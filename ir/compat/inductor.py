@@ -9,6 +9,8 @@ from torch import fx
 from torch._functorch import config as autograd_config
 from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional as triton_kernel_call
 from torch._inductor import aot_compile, list_mode_options
 from torch._inductor import config as inductor_config
 from torch._inductor.codecache import CacheBase, torch_key
@@ -35,6 +37,12 @@ def compile_ahead_of_time(program: Any, settings: dict[str, Any]) -> list[Any]:
     """The files of an AOTInductor package for the exported `program`."""
     module = program.module(check_guards=False)
     return aot_compile(module, *program.example_inputs, options=settings | {"aot_inductor.package": True})  # type: ignore
+
+
+def register_triton_kernel(kernel: Any) -> dict[str, Any]:
+    """The arguments by which `triton_kernel_call` knows `kernel`."""
+    places = kernel_side_table.add_kernel(kernel), kernel_side_table.add_constant_args({})
+    return {"kernel_idx": places[0], "constant_args_idx": places[1], "tma_descriptor_metadata": {}}
 
 
 def passed_on_by(node: fx.Node) -> fx.Node | None:

@@ -1,6 +1,7 @@
 """Short cuts for a launch, where the usual way would take longer than a small kernel does."""
 
 import ctypes
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,6 +11,15 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir as inductor_cache_
 
 implementation_of = operator.attrgetter("_cdata")
 """The address of a tensor's C++ object. The address of this number is a handle for torch's stable C interface."""
+
+
+@functools.cache
+def implementation_offset() -> int:
+    """Where that address lies in every tensor's Python object."""
+    tensor = torch.empty(0, device="cpu")
+    words = (ctypes.c_int64 * (torch.Tensor.__basicsize__ // 8)).from_address(id(tensor))
+    return 8 * [*words].index(implementation_of(tensor))
+
 
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)

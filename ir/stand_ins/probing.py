@@ -51,7 +51,9 @@ def probed(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _trials(name: str, args: Any, kwargs: Any, sizes: list[torch.SymInt]) -> list[tuple[dict[Any, int], Any]]:
     """For each example, the values of the symbols and the result. Sizes are taken to differ, unless they must not."""
     symbols = sorted({symbol for size in sizes for symbol in expression(size).free_symbols}, key=str)
-    hints = {each: sizes[0].node.shape_env.size_hint(each) for each in symbols if not free_unbacked_symbols(each)}
+    hints = {
+        each: sizes[0].node.shape_env.optimization_hint(each) for each in symbols if not free_unbacked_symbols(each)
+    }
 
     def trial(first: int, step: int) -> tuple[dict[Any, int], Any]:
         values = {symbol: first + step * place for place, symbol in enumerate(symbols)} | hints

@@ -37,12 +37,15 @@ def package(
     options: Mapping[str, Any] | Options | None = None,
 ) -> str:
     """Writes the model for inference, with its fused kernels, for `torch._inductor.aoti_load_package`. Gives `path`."""
+    from jagfuse._deploy.shapes import tensors_in
     from jagfuse._deploy.tracing import traced
     from jagfuse.capture.small_sizes import serving_small_sizes
     from jagfuse.lowering.package import check_request, prepare_for_package, write_package
 
-    check_request(args, path := os.fspath(path))
-    program = traced(model, args, dynamic_shapes, options := Options.parse(options), prepare_for_package)
+    check_request(args, path := os.fspath(path), options := Options.parse(options))
+    # Triton's grouped lookup is given its tables' addresses, which a graph cannot tell.
+    options = options if all(each.is_cpu for _, each in tensors_in(args)) else _without_groups(options)
+    program = traced(model, args, dynamic_shapes, options, prepare_for_package)
     with serving_small_sizes():
         write_package(program, path, options)
     return path

@@ -44,6 +44,8 @@ class Layout:
 
         ids, offsets, factors = (self.features[:, field] for field in (Feature.ids, Feature.offsets, Feature.factors))
         self._bag_slots = np.where(offsets < 0, ids, offsets)
+        self._is_keyed = self.features[:, Feature.key] >= 0
+        self._bag_fields = np.where(self._is_keyed, Operand.inner, Operand.size)
         self._closed = self.features[:, Feature.closed].copy()
         self._weighted = ids[factors >= 0], factors[factors >= 0]
         self._in_rows = [int(slot) for slot in (*ids[offsets < 0], *factors[offsets < 0]) if slot >= 0]
@@ -68,7 +70,7 @@ class Layout:
             traits = (feature.mode == "max", feature.weighting in ("scale", "mask"))
             variant = variants.setdefault((formats[0], table.width, *formats[1:], *traits), len(variants))
             pooling = (Mode[feature.mode], Weighting[feature.weighting], feature.padding, feature.reads_padding)
-            placing = (feature.bags == "bounds", k, result.stacked)
+            placing = (feature.bags == "bounds", k, result.stacked, feature.key)
             records.append((feature.table, *slots, *pooling, table.width, *formats, variant, *placing))
         return np.array(records, np.int64), list(variants)
 
@@ -88,7 +90,7 @@ class Layout:
 
         # Types, devices and widths seldom change, so they are looked at one by one only when they do.
         seen = operands[:, Operand.dtype :].tobytes() + operands[: len(self.plan.tables), Operand.inner].tobytes()
-        bags = operands[:, Operand.size][self._bag_slots] - self._closed
+        bags = operands[self._bag_slots, self._bag_fields] - self._closed
         if seen != self._checked or not self._sizes_agree(operands, bags):
             check_operands(self.plan, tensors)
             if (operands[:, Operand.form] < 0).any():
@@ -104,8 +106,10 @@ class Layout:
         return bags.tobytes() == bags[self._peer].tobytes() and bags.min() >= 0
 
     def id_counts(self, batch: Batch) -> np.ndarray:
+        """For a keyed feature, which only inference has, it is the average."""
         ids = batch.operands[self.features[:, Feature.ids]]
-        return ids[:, Operand.size] * ids[:, Operand.inner]
+        keys = np.where(self._is_keyed, batch.operands[self._bag_slots, Operand.size], 1)
+        return ids[:, Operand.size] * ids[:, Operand.inner] // keys
 
     def result_shapes(self, batch: Batch) -> list[tuple[int, ...]]:
         shapes: list[tuple[int, ...]] = list(zip(batch.bags[self._firsts].tolist(), self._result_widths, strict=True))
@@ -156,7 +160,10 @@ def _problem(call: Call, device: torch.device) -> str:
         return f"expected contiguous rows of {stored[0]} {stored[1]}, but found {tuple(weight.shape)} {weight.dtype}"
     if ids.dtype not in _INTEGERS or ids.dim() not in ((1, 2) if offsets is None else (1,)):
         return f"expected int32 or int64 ids, 1-D if there are offsets, but found {ids.dim()}-D {ids.dtype}"
-    if offsets is not None and (offsets.dtype not in _INTEGERS or offsets.dim() != 1 or call.bag_count < 0):
+    if offsets is not None and feature.key >= 0:
+        if offsets.dtype != torch.int64 or offsets.dim() != 2 or len(offsets) <= feature.key or call.bag_count < 0:
+            return f"expected a row of int64 offsets for each key, but found {tuple(offsets.shape)} {offsets.dtype}"
+    elif offsets is not None and (offsets.dtype not in _INTEGERS or offsets.dim() != 1 or call.bag_count < 0):
         return f"expected 1-D int32 or int64 offsets, but found {tuple(offsets.shape)} {offsets.dtype}"
     if factors is not None:
         allowed = {"mask": (torch.bool,), "order": _INTEGERS}.get(feature.weighting, (factors.dtype,))

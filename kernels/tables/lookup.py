@@ -48,6 +48,8 @@ class GroupedLookup:
             {plan.features[k].table for k in members} | {number[k] for k in members if k in number}
             for members in plan.members()
         ]
+        is_keyed = any(feature.key >= 0 for feature in plan.features)
+        self._apart = GroupedLookup(plan.apart(), options, device) if is_keyed else None
         self._negated: bool | None = None
         self._snapshots: dict[tuple[bool, ...], Snapshot] = {}
 
@@ -63,6 +65,8 @@ class GroupedLookup:
         if torch.is_grad_enabled():
             sources = [operands[slot] for slot in self.differentiable]
             if any(tensor.requires_grad for tensor in sources):
+                if self._apart:  # Backward makes room for each feature's gradient from the number of its ids.
+                    return self._apart.run(self.plan.operands_apart(operands))
                 return _Lookup.apply(self, operands, *sources)
         return self.launcher.pool(operands, False)[0]
 

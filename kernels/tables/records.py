@@ -35,6 +35,7 @@ class Feature(IntEnum):
     closed = 13  # Whether the offsets end with the last bag's stop.
     result = 14
     stacked = 15
+    key = 16  # The row of a matrix of offsets, or -1 for a vector.
 
 
 class Place(IntEnum):

@@ -21,6 +21,9 @@ from jagfuse.ir.symbols import SYMBOLIC, expression, fake
 from jagfuse.kernels import launches
 from jagfuse.lowering.bypass.plain import as_plain_function
 
+# To bind each of many inputs to a name, list them and clear the names takes a fifth as long as a lookup in each.
+MAX_NAMED_INPUTS = 64
+
 CompileRest = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
@@ -56,6 +59,8 @@ class Parts:
             self._values[node] = self._outer.call_function(_named(target), fx.node.map_arg(args, self._outside))
 
     def finish(self) -> Callable[..., Any]:
+        if len(self._examples) > MAX_NAMED_INPUTS:
+            _take_inputs_as_one(self._outer)
         return as_plain_function(fx.GraphModule(self._module, self._outer))
 
     def _outside(self, node: fx.Node) -> fx.Node:
@@ -112,6 +117,33 @@ class Parts:
 
     def _is_needed_after(self, node: fx.Node, own: set[fx.Node]) -> bool:
         return any(self._is_needed_after(user, own) if user in self._remade else user not in own for user in node.users)
+
+
+def _take_inputs_as_one(graph: fx.Graph) -> None:
+    """Makes the function take `*inputs`. A list that holds only inputs is then picked from those in one call."""
+    places = {node: place for place, node in enumerate(graph.find_nodes(op="placeholder"))}
+    with graph.inserting_before(None):
+        inputs = graph.placeholder("*inputs")
+
+    def picked(value: Any) -> Any:
+        if (
+            isinstance(value, list)
+            and len(value) > 1
+            and all(isinstance(each, fx.Node) and each in places for each in value)
+        ):
+            return graph.call_function(_named(operator.itemgetter(*map(places.get, value))), (inputs,))
+        return fx.map_arg(
+            value,
+            lambda each: graph.call_function(operator.getitem, (inputs, places[each])) if each in places else each,
+        )
+
+    for node in [node for node in graph.nodes if not places.keys().isdisjoint(node.all_input_nodes)]:
+        with graph.inserting_before(node):
+            is_ours = getattr(node.target, "__module__", None) == __name__
+            node.args = tuple(map(picked, node.args)) if is_ours else picked(node.args)
+            node.kwargs = picked(node.kwargs)
+    for node in places:
+        graph.erase_node(node)
 
 
 def _is_derived(node: fx.Node) -> bool:

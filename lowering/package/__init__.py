@@ -1,5 +1,6 @@
 """Compiles an exported graph into an AOTInductor package that holds our kernels, and runs with no Python."""
 
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -18,8 +19,10 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Plan, lookup_tables
 from jagfuse.kernels import cpp, launches
-from jagfuse.lowering.package.indices import CheckAndFuse
+from jagfuse.lowering.inductor import FuseRows
+from jagfuse.lowering.package.indices import check_indices
 from jagfuse.lowering.package.linking import Link
+from jagfuse.lowering.package.triton import expand_triton_launches
 from jagfuse.lowering.portable import spell_in_aten
 
 # These run in Python under `torch.compile`, and the fuser has no use for them.
@@ -30,12 +33,27 @@ _SETTINGS = {
 }
 
 
-def check_request(args: Any, path: str) -> None:
+class FuseForPackage(FuseRows):
+    def __init__(self, options: Options) -> None:
+        # With `check`, a kernel on a GPU reports a bad index to the host, and does not assert.
+        super().__init__(dataclasses.replace(options, check=True), inductor_config.joint_custom_pre_pass)
+
+    def __call__(self, graph: fx.Graph) -> None:
+        check_indices(graph)
+        super().__call__(graph)
+        expand_triton_launches(graph)
+
+
+def check_request(args: Any, path: str, options: Options) -> None:
     """Raises for what cannot be packaged, before the time is spent."""
     if not path.endswith(".pt2"):
         raise ValueError(f"torch loads a package only from a file that ends in .pt2, and not from {path!r}")
     if not Path(path).parent.is_dir():
         raise FileNotFoundError(f"there is no folder {str(Path(path).parent)!r} to write the package in")
+    if options.target != "auto":
+        raise ValueError(
+            f"a package holds C++ for the CPU and Triton for CUDA, and cannot have target={options.target!r}"
+        )
     if cpp.compiler() is None:
         raise cpp.CompileError("a package needs a C++ compiler to be built, though not to run; install g++ or set CXX")
     for place, leaf in tree_flatten_with_path(args)[0]:
@@ -53,7 +71,8 @@ def prepare_for_package(module: fx.GraphModule) -> None:
             plan, operands = node.args
             operator, description, words = launches.for_lookup(Plan.of(plan))
             replace(node, Editor(node).call(operator, description, operands, words, value=list(fake(node))))
-    spell_in_aten(module, only=_UNFUSED)
+    is_on_cpu = all(each.is_cpu for each in map(fake, module.graph.nodes) if isinstance(each, Tensor))
+    spell_in_aten(module, only=_UNFUSED if is_on_cpu else (*_UNFUSED, "group"))
 
 
 def write_package(program: ExportedProgram, path: str, options: Options) -> None:
@@ -68,7 +87,7 @@ def write_package(program: ExportedProgram, path: str, options: Options) -> None
 
 
 def _compile(program: ExportedProgram, link: Link, options: Options) -> list[Any]:
-    fuse = CheckAndFuse(options, inductor_config.joint_custom_pre_pass)
+    fuse = FuseForPackage(options)
     try:
         with torch.no_grad():
             return compile_ahead_of_time(

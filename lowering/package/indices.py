@@ -1,4 +1,4 @@
-"""Checks each index before Inductor's code uses it. A bad one in its threaded C++ would abort the server."""
+"""Checks each index before Inductor's code uses it. A bad one would abort the server, or end its use of the GPU."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,21 +9,18 @@ from torch import fx
 from jagfuse.ir.editor import Editor
 from jagfuse.ir.jagged import ops
 from jagfuse.ir.symbols import expression, fake
-from jagfuse.lowering.inductor import FuseRows
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _BY_LIST = (aten.index, aten.index_put, aten.index_put_)
 _ALONG_A_DIM = (aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce)
 
 
-class CheckAndFuse(FuseRows):
-    def __call__(self, graph: fx.Graph) -> None:
-        for node in list(graph.nodes):
-            _check_indices(node)
-        super().__call__(graph)
+def check_indices(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        _check_operands(node)
 
 
-def _check_indices(node: Any) -> None:
+def _check_operands(node: Any) -> None:
     operator, args = getattr(node.target, "overloadpacket", None), list(node.args)
     if operator is aten.embedding:
         args[1] = _checked(node, 0, args[1])
@@ -47,7 +44,7 @@ def _is_mask(index: fx.Node) -> bool:
 
 def _checked(node: Any, dim: int, index: fx.Node, wraps: bool = False) -> fx.Node:
     """`index`, as read through `take` from the numbers that it may be. So its use cannot come before its check."""
-    if _is_mask(index) or not fake(index).is_cpu:
+    if _is_mask(index):
         return index
     edit, tensor = Editor(node), fake(node.args[0])
     edit.learn_earlier_sizes()

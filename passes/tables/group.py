@@ -21,6 +21,7 @@ from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import IDS_ARE_CHECKED
 from jagfuse.passes.shared.independence import candidates, gather
 from jagfuse.passes.tables.blocks import blocks_of
+from jagfuse.passes.tables.keyed import KeyedInputs
 from jagfuse.passes.tables.pooling import absorb_pooling
 from jagfuse.passes.tables.recognize import Lookup, recognize
 from jagfuse.passes.tables.rewrite import replace_group
@@ -53,7 +54,9 @@ def group_lookups(module: fx.GraphModule, journal: Journal) -> None:
         reason = f"{_count(len(group), 'lookup')} in {_count(tables, 'table')} became one kernel"
         for place in places:
             journal.rewrote(PASS, place, reason + (" between three collectives" if group[0].sharding else ""))
-        replace_group(nodes[0], blocks_of(group, overwritten))
+        keyed = KeyedInputs(nodes[0], overwritten)
+        replace_group(nodes[0], blocks_of([*map(keyed.applied_to, group)], overwritten))
+        keyed.sweep()
 
 
 def _is_worthwhile(group: Sequence[Lookup]) -> bool:

@@ -1,5 +1,6 @@
 """Replaces adjacent lookups by one grouped call."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -65,13 +66,22 @@ def _plan(blocks: Sequence[Block]) -> Plan:
         sparse = lookup.table.sparse and tables.get(lookup.weight, lookup.table).sparse
         tables[lookup.weight] = lookup.table._replace(sparse=sparse)
     numbers = {weight: number for number, weight in enumerate(tables)}
-    features = tuple(lookup.feature._replace(table=numbers[lookup.weight]) for lookup in lookups)
+    features = tuple(
+        lookup.feature._replace(table=numbers[lookup.weight], follows=follows)
+        for lookup, follows in zip(lookups, _followers(lookups), strict=True)
+    )
     return Plan(tuple(tables.values()), features, tuple(Result(len(block.members), block.dtype) for block in blocks))
+
+
+def _followers(lookups: Sequence[Lookup]) -> list[bool]:
+    """Which of them are keyed, and have the operands of the one before."""
+    inputs = [(each.ids, each.offsets, each.factors) if each.feature.key >= 0 else None for each in lookups]
+    return [own is not None and own == before for before, own in itertools.pairwise([None, *inputs])]
 
 
 def _operands(first: fx.Node, lookups: Sequence[Lookup]) -> list[fx.Node]:
     operands = list(dict.fromkeys(lookup.weight for lookup in lookups))
-    for lookup in lookups:
+    for lookup in (each for each, follows in zip(lookups, _followers(lookups), strict=True) if not follows):
         edit, ids = Editor(first, like=lookup.node), lookup.ids
         if not lookup.pools and fake(ids).dim() != 1:
             ids = edit.call(torch.flatten, ids)

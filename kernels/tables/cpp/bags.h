@@ -12,6 +12,10 @@ struct Integers {
       : data(reinterpret_cast<void*>(of.address)),
         step(of.inner == 1 ? of.stride : 1),
         wide(of.dtype == Format_int64) {}
+  // One row of a matrix of int64, or all of a vector if `row` is negative.
+  Integers(const Operand& of, int64_t row) : Integers(of) {
+    if (row >= 0) data = static_cast<const int64_t*>(data) + row * of.stride, step = 1;
+  }
   INLINE int64_t operator[](int64_t k) const {
     return wide ? static_cast<const int64_t*>(data)[k * step] : static_cast<const int32_t*>(data)[k * step];
   }
@@ -21,25 +25,27 @@ struct Bags {
   Integers ids, offsets, factors;
   int64_t count, bags, bag_size, offset_count;
   int64_t mode, weighting, padding, skipped;
+  bool is_keyed;
 
   Bags(const Feature& feature, const Operand* operands, int64_t bag_count)
       : ids(operands[feature.ids]),
-        offsets(feature.offsets < 0 ? Integers() : Integers(operands[feature.offsets])),
+        offsets(feature.offsets < 0 ? Integers() : Integers(operands[feature.offsets], feature.key)),
         factors(feature.factors < 0 ? Integers() : Integers(operands[feature.factors])),
         count(operands[feature.ids].size * operands[feature.ids].inner),
         bags(bag_count),
         bag_size(operands[feature.ids].inner),
-        offset_count(feature.offsets < 0 ? 0 : operands[feature.offsets].size),
+        offset_count(feature.offsets < 0 ? 0 : bag_count + feature.closed),
         mode(feature.mode),
         weighting(feature.weighting),
         padding(feature.padding),
-        skipped(feature.reads_padding ? -1 : feature.padding) {}
+        skipped(feature.reads_padding ? -1 : feature.padding),
+        is_keyed(feature.key >= 0) {}
 
-  // False if the offsets do not start at 0, fall, or overrun the ids.
+  // False if the offsets fall, overrun the ids, or start after 0 in ids that are all its own.
   INLINE bool range(int64_t bag, int64_t& begin, int64_t& end) const {
     begin = offset_count ? offsets[bag] : bag * bag_size;
     end = !offset_count ? begin + bag_size : bag + 1 < offset_count ? offsets[bag + 1] : count;
-    return 0 <= begin && begin <= end && end <= count && (bag > 0 || begin == 0);
+    return 0 <= begin && begin <= end && end <= count && (bag > 0 || begin == 0 || is_keyed);
   }
   template <class T>
   INLINE T factor(int64_t item) const {

@@ -9,6 +9,7 @@ INLINE void fetch_inputs(const Feature& feature, const Operand* operands) {
   const auto fetch = [](const Operand& of) INLINED {
     prefetch(reinterpret_cast<const char*>(of.address), lesser(of.size * 8, 8 * kCacheLine));
   };
+  if (feature.key >= 0) return;  // Its inputs follow those of the one before.
   fetch(operands[feature.ids]);
   if (feature.offsets >= 0) fetch(operands[feature.offsets]);
 }
@@ -19,7 +20,8 @@ bool for_chunks(const Feature* features, const Operand* operands, const Place* p
                 Body body) {
   const auto work = [&](int64_t f) {
     const Operand& ids = operands[features[f].ids];
-    return (ids.size * ids.inner + places[f].bags) * greater<int64_t>(features[f].width, 16);
+    const int64_t keys = features[f].key < 0 ? 1 : operands[features[f].offsets].size;
+    return ((keys > 1 ? ids.size / keys : ids.size * ids.inner) + places[f].bags) * greater<int64_t>(features[f].width, 16);
   };
   int64_t total = 0, next = 0;
   for (int64_t f = 0; f < count; ++f) total += work(f);

@@ -18,6 +18,11 @@ inline bool is_table_of(const Feature& feature, const jf::Tensor& table) {
          table.dtype == (format == Format_uint4 ? Format_uint8 : format);
 }
 
+inline bool are_offsets_of(const Feature& feature, const jf::Tensor& offsets) {
+  if (feature.key < 0) return is_integers(offsets, 1);
+  return offsets.dtype == Format_int64 && offsets.rank == 2 && feature.key < offsets.sizes[0] && has_whole_rows(offsets);
+}
+
 inline bool are_factors_of(const Feature& feature, const jf::Tensor& factors, const jf::Tensor& ids) {
   const bool is_alike = factors.rank == ids.rank && factors.sizes[0] == ids.sizes[0] && factors.elements() == ids.elements();
   return is_alike && (feature.weighting == Weighting_mask    ? factors.dtype == Format_bool
@@ -71,9 +76,10 @@ class Group {
       return jf::kBadArgument;
     const jf::Tensor& ids = tensors_[feature.ids];
     const bool has_offsets = feature.offsets >= 0, has_factors = feature.factors >= 0;
-    place.bags = has_offsets ? tensors_[feature.offsets].sizes[0] - feature.closed : ids.sizes[0];
+    const jf::Tensor& counted = tensors_[has_offsets ? feature.offsets : feature.ids];
+    place.bags = has_offsets ? counted.sizes[counted.rank - 1] - feature.closed : counted.sizes[0];
     if (!is_table_of(feature, tensors_[feature.table]) || !is_integers(ids, has_offsets ? 1 : 2) || place.bags < 0 ||
-        (has_offsets && !is_integers(tensors_[feature.offsets], 1)) ||
+        (has_offsets && !are_offsets_of(feature, counted)) ||
         (has_factors && !are_factors_of(feature, tensors_[feature.factors], ids)))
       return jf::kBadArgument;
     const int32_t real = sizeof(Real) == sizeof(double) ? Format_float64 : Format_float32;

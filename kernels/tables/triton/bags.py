@@ -40,17 +40,19 @@ def report(is_sound, faults):
 
 @triton.jit
 def bag_ranges(feature, operands, bags, live):
-    """Each bag's first item and length, and its faults: offsets that do not start at 0, fall or overrun."""
+    """Each bag's first item and length, and its faults: offsets that fall, overrun or, unless keyed, skip ids."""
     ids = operand_of(feature, FEATURE_IDS, operands)
     size = tl.load(ids + OPERAND_INNER)
     count = tl.load(ids + OPERAND_SIZE) * size
-    begin, end = bags * size, bags * size + size
+    begin, end, key = bags * size, bags * size + size, field_of(feature, FEATURE_KEY)
     if tl.load(feature + FEATURE_OFFSETS) >= 0:
-        offsets = vector_of(feature, FEATURE_OFFSETS, operands)
-        closed = bags + 1 < tl.load(operand_of(feature, FEATURE_OFFSETS, operands) + OPERAND_SIZE)
+        whole = operand_of(feature, FEATURE_OFFSETS, operands)
+        address, step, format = vector_of(feature, FEATURE_OFFSETS, operands)
+        offsets = address + 8 * tl.maximum(key, 0) * tl.load(whole + OPERAND_STRIDE), step, format
+        closed = (bags + 1 < tl.load(whole + OPERAND_SIZE)) | (key >= 0)
         begin = load_integers(offsets, bags, live)
         end = tl.where(closed, load_integers(offsets, bags + 1, live & closed), count)
-    sound = (begin >= 0) & (begin <= end) & (end <= count) & ((bags > 0) | (begin == 0))
+    sound = (begin >= 0) & (begin <= end) & (end <= count) & ((bags > 0) | (begin == 0) | (key >= 0))
     sound &= end - begin < 2**31 - LANES
     return begin, tl.where(live & sound, end - begin, 0).to(tl.int32), (live & ~sound).to(tl.int32)
 
