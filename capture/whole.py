@@ -77,7 +77,7 @@ class Exporter:
         return types.FunctionType(self._code, scope["G"], None, None, self._entry.__closure__)(args)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        output = InstructionTranslator.current_tx().output
+        output: Any = InstructionTranslator.current_tx().output
         tracked = output.tracked_fakes
         guards = output.shape_env.produce_guards(
             [each.fake for each in tracked],

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from jagfuse.ir.compat.dispatch import enable_python_dispatcher
 from jagfuse.ir.symbols import Sizes, expression, fake, fake_mode_of
 
 _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "partitioner_tag")
@@ -56,7 +57,9 @@ class Editor:
         if value is _COMPUTED:
             operands: Any = fx.map_arg(args, fake)
             # The code after a call in Dynamo's graph may ask whether its result requires a gradient.
-            with fake_mode_of(self.graph.nodes), torch.set_grad_enabled(self._key != "val" or torch.is_grad_enabled()):
+            gradients = torch.set_grad_enabled(self._key != "val" or torch.is_grad_enabled())
+            # Without the Python dispatcher, some operators would fix a symbolic size.
+            with gradients, fake_mode_of(self.graph.nodes), enable_python_dispatcher():
                 value = target(*operands, **kwargs)
         return self.add("call_method" if isinstance(target, str) else "call_function", target, args, kwargs, value)
 

@@ -54,7 +54,7 @@ def _gather() -> Callable[..., None]:
 
 
 def _implementations(tensors: tuple[Tensor, ...]) -> memoryview:
-    """`implementation_of` each, read straight from the objects. To ask 900 tensors takes half as long as their lookup."""
+    """`implementation_of` each, read from the objects. To ask 900 tensors takes half as long as their lookup."""
     found = array("q", bytes(8 * len(tensors)))
     _gather()(id(tensors) + tuple.__basicsize__, len(tensors), implementation_offset(), found.buffer_info()[0])
     return memoryview(found).cast("B")

@@ -31,7 +31,6 @@ _CALL = "(str kernel, Tensor[] inputs, SymInt[] sizes) -> Tensor[]"
 CALL = _define("packaged_call", _CALL, _allocate)
 CALL_AND_CHECK = torch.fx.node.has_side_effect(_define("packaged_check", _CALL, _allocate))
 ACCEPT = torch.fx.node.has_side_effect(_define("packaged_accept", "(Tensor[] arguments) -> Tensor[]", lambda _: []))
-OPERATORS: tuple[Any, ...] = (CALL, CALL_AND_CHECK, ACCEPT)
 
 
 def key_of(description: str) -> str:

@@ -27,7 +27,7 @@ _MODULES = (sources.UnspecializedNNModuleSource, sources.UnspecializedBuiltinNNM
 
 Test = Callable[[Iterable[Any]], bool]
 Key = str | int | EllipsisType | None
-"""A key of a dict or a list. None is the step from an object to its `__dict__`, and `...` that from a dict to its keys."""
+"""A key of a dict or a list. None steps from an object to its `__dict__`, and `...` from a dict to its keys."""
 
 
 class _Column(NamedTuple):

@@ -37,6 +37,8 @@ class Context(Control):
         """Whether a call of a logger, at which stock Dynamo would break the graph, is made after it."""
         self.drained: dict[int, VariableTracker] = {}
         """For each generator frame that is being run to its end, the list that takes what it yields."""
+        self.first_splits: dict[Any, rows.Pieces] = {}
+        """For the node of some lengths, what was first split by them."""
 
     def site(self) -> Site:
         tx = values.translator()

@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.variables import ConstDictVariable, ListVariable, TupleVariable
 from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.lists import SizeVariable
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from jagfuse.capture.entry import objects
 from jagfuse.capture.tracing import values
@@ -166,6 +167,11 @@ class Pieces(Held):
     edges: dict[Any, Value] = field(default_factory=dict, init=False, compare=False)
     container = tuple
 
+    def beside(self, other: "Pieces") -> "Pieces":
+        """For the same lengths. The two then read each edge once, so their pieces are known to be equally long."""
+        object.__setattr__(self, "edges", other.edges)
+        return self
+
     def count(self) -> Value:
         return size(self.lengths)
 
@@ -189,7 +195,8 @@ class Pieces(Held):
         if (key := expression(example(place))) not in self.edges:
             edge = self.edges[key] = Stacked(self.edges[None], True).item_at(values.subtract(place, 1))
             call(check_that, call(operator.ge, edge, 0))
-            call(check_that, call(operator.le, edge, size(self.tensor, self.dim)))
+        if not statically_known_true(example(self.edges[key]) <= example(size(self.tensor, self.dim))):
+            call(check_that, call(operator.le, self.edges[key], size(self.tensor, self.dim)))
         return self.edges[key]
 
 

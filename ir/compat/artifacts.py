@@ -1,4 +1,4 @@
-"""The artifacts of `torch.compiler.save_cache_artifacts`. AOTAutograd's kind holds any bytes, and is loaded as a file."""
+"""The artifacts of `torch.compiler.save_cache_artifacts`. AOTAutograd's kind loads any bytes as a file."""
 
 from pathlib import Path
 

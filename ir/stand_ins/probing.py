@@ -52,7 +52,7 @@ def _trials(name: str, args: Any, kwargs: Any, sizes: list[torch.SymInt]) -> lis
     """For each example, the values of the symbols and the result. Sizes are taken to differ, unless they must not."""
     symbols = sorted({symbol for size in sizes for symbol in expression(size).free_symbols}, key=str)
     hints = {
-        each: sizes[0].node.shape_env.optimization_hint(each) for each in symbols if not free_unbacked_symbols(each)
+        each: sizes[0].node.shape_env.backed_var_to_val[each] for each in symbols if not free_unbacked_symbols(each)
     }
 
     def trial(first: int, step: int) -> tuple[dict[Any, int], Any]:

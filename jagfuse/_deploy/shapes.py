@@ -67,7 +67,7 @@ class Shapes:
     def dims_of(self, place: int) -> list[int]:
         return sorted(dim for own, dim in self.dynamic if own == place)
 
-    def for_export(self, args: Sequence[Any]) -> ShapesCollection:
+    def for_export(self, args: Sequence[Any]) -> Any:
         shapes = ShapesCollection()
         for place, tensor in tensors_in(args):
             shapes[tensor] = dict.fromkeys(self.dims_of(place), Dim.AUTO)

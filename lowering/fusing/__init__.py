@@ -60,6 +60,7 @@ def fuse_rows(graph: fx.Graph, options: Options) -> None:
     }
     if chosen and "aten" not in chosen.values():
         item_counts = {expression(fake(_items_of(node)).shape[0]) for node in graph.nodes if lengths_of(node)}
+        _give_checks_a_row(graph)
         chain_scatters(graph)
         launch_recurrences(graph, chosen, options)
         _Fuser(graph, chosen, options).run()
@@ -76,6 +77,13 @@ def _items_of(node: fx.Node) -> Any:
 
 def _device(node: fx.Node) -> torch.device:
     return next(value.device for value in map(fake, [node, *node.all_input_nodes]) if isinstance(value, torch.Tensor))
+
+
+def _give_checks_a_row(graph: fx.Graph) -> None:
+    """A kernel runs over rows, so a condition with no dimensions would be left to Python."""
+    for node in graph.find_nodes(op="call_function", target=ops.require.default):
+        if not fake(node.args[0]).dim():
+            node.update_arg(0, Editor(node).call(aten.unsqueeze.default, node.args[0], 0))
 
 
 def _drop_idle_asserts(graph: fx.Graph) -> None:

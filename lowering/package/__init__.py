@@ -59,7 +59,7 @@ def check_request(args: Any, path: str, options: Options) -> None:
     for place, leaf in tree_flatten_with_path(args)[0]:
         if leaf is not None and not isinstance(leaf, Tensor):
             raise TypeError(
-                f"a package is called with tensors alone, and would ignore args{keystr(place)}, a {type(leaf).__name__}; "
+                f"a package takes tensors alone, and would ignore args{keystr(place)}, a {type(leaf).__name__}; "
                 "make that a tensor, or bind it in the model"
             )
 
@@ -83,7 +83,8 @@ def write_package(program: ExportedProgram, path: str, options: Options) -> None
         while link.has_new_guards():  # Inductor assumed more of the sizes, and the package must check that too.
             files = _compile(program, link, options)
         files += [str(shutil.copy(library, Path(scratch, name))) for name, library in link.libraries().items()]
-        os.replace(package_aoti(os.path.join(scratch, Path(path).name), files), path)
+        package_aoti(written := os.path.join(scratch, Path(path).name), files)
+        os.replace(written, path)
 
 
 def _compile(program: ExportedProgram, link: Link, options: Options) -> list[Any]:

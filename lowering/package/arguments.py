@@ -32,10 +32,12 @@ def checks(names: Sequence[str], inputs: Sequence[fx.Node], conditions: Sequence
     for place, (name, node) in enumerate(zip(names, inputs, strict=True)):
         tensor = fake(node)
         if any(node in written(user) for user in node.users):
-            yield f"given.require_contiguous({place}, {literal(f'{name} is changed in place, and must be contiguous')});"
+            message = literal(f"{name} is changed in place, and must be contiguous")
+            yield f"given.require_contiguous({place}, {message});"
         device, dtype = tensor.device.type, str(tensor.dtype).removeprefix("torch.")
-        expected = literal(f"{name} must be a dense {tensor.dim()}-D tensor of {dtype} on the {device} device")
-        yield f"given.take({place}, {DTYPE_NUMBERS.get(tensor.dtype, -1)}, {tensor.dim()}, {DEVICE_NUMBERS[device]}, {expected});"
+        message = literal(f"{name} must be a dense {tensor.dim()}-D tensor of {dtype} on the {device} device")
+        numbers = place, DTYPE_NUMBERS.get(tensor.dtype, -1), tensor.dim(), DEVICE_NUMBERS[device]
+        yield f"given.take({', '.join(map(str, numbers))}, {message});"
         for dim, size in enumerate(tensor.shape):
             sizes[sympy.Symbol(f"size{place}_{dim}", integer=True)] = f"{name}.shape[{dim}]", expression(size)
             yield f"const int64_t size{place}_{dim} = given.size({place}, {dim});"

@@ -1,6 +1,5 @@
 """Makes each launch of a C++ kernel a plain call from the package's own code. See `include/package_host.h`."""
 
-import operator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from jagfuse.ir.jagged import is_ours, ops
 from jagfuse.ir.stacks import stacked
 from jagfuse.ir.symbols import fake, fake_mode_of
 from jagfuse.ir.transfers import upload
-from jagfuse.kernels import cache, cpp, launches, packaged
+from jagfuse.kernels import cpp, launches, packaged
 from jagfuse.lowering.package import arguments
 
 aten = torch.ops.aten
@@ -45,10 +44,10 @@ class Link(CustomGraphPass):
         if tensors:
             Editor.after(tensors[0]).call(packaged.ACCEPT, tensors)
         checks = arguments.checks(self._names, tensors, self._conditions)
-        host = [packaged.host_source(self._descriptions, checks)]
-        inductor_config.aot_inductor.custom_ops_to_c_shims = dict.fromkeys(packaged.OPERATORS, []) | {
-            packaged.ACCEPT: host
-        }
+        host = packaged.host_source(self._descriptions, checks)
+        # Inductor calls each of these by its name in C, and writes the declarations that are given here.
+        shims = {packaged.CALL: [], packaged.CALL_AND_CHECK: [], packaged.ACCEPT: [host]}
+        inductor_config.aot_inductor.custom_ops_to_c_shims = shims  # type: ignore[assignment]
 
     def uuid(self) -> None:
         """A package is never taken from a cache, since this must see its kernels."""

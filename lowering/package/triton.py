@@ -27,12 +27,12 @@ def expand_triton_launches(graph: fx.Graph) -> None:
         if isinstance(launches.launcher_for(node.args[0]), TritonLauncher):
             results = _Launch(node).emit()
             for user in list(node.users):
-                user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
+                user.replace_all_uses_with(results[user.args[1]])
             erase_unused([node, *node.users])
 
 
 class _Launch:
-    """Does with nodes what `TritonLauncher` does with tensors. It takes the first schedule, since it cannot time any."""
+    """Does with nodes what `TritonLauncher` does with tensors. It cannot time schedules, and takes the first."""
 
     def __init__(self, node: Any) -> None:
         description, self._inputs, self._sizes = node.args

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jagfuse.ir.groups import grouped
 from jagfuse.ir.compat.targets import assert_on_device, check_that
+from jagfuse.ir.groups import grouped
 from jagfuse.ir.jagged import INDEX_OUT_OF_RANGE, LENGTHS_OUT_OF_RANGE
 from jagfuse.ir.reductions import REDUCTIONS, accumulator, column
 

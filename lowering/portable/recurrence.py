@@ -53,7 +53,7 @@ def recur(
             )
         return taken, ends.clone(), *histories
 
-    carried = torch.zeros_like(lengths), lengths.clone(), *histories
+    carried: Any = torch.zeros_like(lengths), lengths.clone(), *histories
     given = tuple(each.clone() for each in itertools.chain(*groups[1:]))  # No two may share memory.
     taken, _, *histories = while_loop_op(goes_on, step, carried, given)
     return [taken] if plan.stops else histories

@@ -8,6 +8,7 @@ walks back through all iterations at once. They must agree in everything but the
 may touch a tensor that changes while they run. All of it must be in one gradient and autocast mode.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from jagfuse.passes.reroll.template import NotALoop, Series, Template
 from jagfuse.passes.shared.forms import JOINS, STACK, reads_by_address
 from jagfuse.passes.shared.layouts import replace_keeping_layout
 from jagfuse.passes.shared.nodes import between, is_view, is_write, means_the_same_in, misdescribed
+from jagfuse.passes.tables.recognize import recognize
 
 # Two of anything, such as the directions of an RNN, are seldom rows.
 MIN_ROWS = 3
@@ -53,9 +55,8 @@ def reroll(module: fx.GraphModule, journal: Journal) -> None:
         except NotALoop:
             continue
         except Declined as declined:
-            if template.picks_rows and not any(
-                known.file == where.file and known.line <= where.line for known in journal.declined
-            ):
+            is_known = any(known.file == where.file and known.line <= where.line for known in journal.declined)
+            if template.picks_rows and not is_known and not _is_over_tables(group[0].series):
                 journal.left("reroll", where, declined.reason, declined.hint)
         else:
             journal.rewrote("reroll", where, f"{template.count} unrolled iterations became batched operators")
@@ -80,6 +81,15 @@ def _loops(graph: fx.Graph, untried: set[fx.Node]) -> Iterator[list[_Seed]]:
             for each in seeds
             if len(each.series) == len(seed.series) and each.series[0] <= last and first <= each.series[-1]
         ] or [seed]
+
+
+def _is_over_tables(series: Series) -> bool:
+    """A loop with a table for each iteration is over features, and is for the tables pass."""
+    tables = set()
+    for node in (node for node in series[0].graph.nodes if node <= series[-1]):
+        with contextlib.suppress(Declined):
+            tables |= {lookup.weight} if (lookup := recognize(node)) else set()
+    return len(tables) >= len(series)
 
 
 def _are_distinct(items: Any) -> bool:

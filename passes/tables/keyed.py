@@ -10,13 +10,14 @@
 No size is read on the host, and no tensor is made for a feature.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from jagfuse.ir.calls import call_of, match, part
 from jagfuse.ir.editor import Editor, erase_unused
@@ -60,6 +61,7 @@ class KeyedInputs:
         self._known: dict[fx.Node, _Counts | None] = {}
         self._splits: dict[fx.Node, fx.Node | None] = {}
         self._bounds: dict[tuple[fx.Node, fx.Node, bool], fx.Node] = {}
+        self._numbers: dict[fx.Node, _Counts] = {}
         self._replaced: list[fx.Node] = []
 
     def applied_to(self, lookup: Lookup) -> Lookup:
@@ -81,25 +83,27 @@ class KeyedInputs:
 
     def sweep(self) -> None:
         """Erases the pieces and offsets that nothing uses any more, and then the sizes that were read for them."""
-        graph, read = self._graph, [*filter(None, self._splits)]
-        spent = {*self._replaced, *filter(self._known.get, self._known), *read}
-        spent |= {user for node in spent for user in node.users if _is_a_part(user)}
+        spent = {*self._replaced, *filter(self._known.get, self._known), *filter(self._splits.get, self._splits)}
+        spent |= {user for node in spent for user in node.users if _is_a_part(user) and user not in self._numbers}
         spent |= {source for node in spent for source in node.all_input_nodes if match(source, _ZEROS)}
-        sizes = [[*call_of(split)[_sizes_name(split)]] for split in read if self._splits[split]]
-        erase_unused(spent)
-        for numbers in sizes:
-            erase_unused(_only_checked(numbers, {expression(fake(each[0]).shape[0]) for each in self._bounds}))
-        reads = graph.find_nodes(op="call_function", target=ops.read_integers.default)
-        erase_unused([*spent.intersection(graph.nodes), *(each for each in reads if each.args[0] in spent)])
+        spent |= {node.all_input_nodes[0] for node in self._numbers}
+        erase_unused(spent if self._bounds else ())
+        for values, lengths, is_split in self._bounds:
+            numbers = {node: each for node, each in self._numbers.items() if each.lengths is lengths}
+            erase_unused(_only_checked(self._graph, numbers, expression(fake(values).shape[0]), is_split))
+            erase_unused(spent.intersection(self._graph.nodes))
 
     def _can_weigh(self, lookup: Lookup, factors: _Piece, ids: _Piece) -> bool:
-        is_as_long = same(fake(factors.values).shape[0], fake(ids.values).shape[0])
-        return is_as_long and all(mode_of(each) == mode_of(lookup.node) for each in (lookup.factors, *self._splits))  # type: ignore[arg-type]
+        """A piece that was cut under `no_grad` passes no gradient on."""
+        cuts: Any = (lookup.factors, *self._splits)
+        is_in_one_mode = all(mode_of(each) == mode_of(lookup.node) for each in cuts)
+        return is_in_one_mode and guard_or_false(fake(factors.values).shape[0] == fake(ids.values).shape[0])
 
     def _bounds_of(self, piece: _Piece) -> fx.Node:
         if (key := (piece.values, piece.lengths, piece.is_split)) not in self._bounds:
             edit = Editor(self._first)
-            edit.learn_earlier_sizes()
+            edit.sizes.learn(piece.lengths)
+            edit.sizes.learn(piece.values)
             (features, bags), count = fake(piece.lengths).shape, edit.shape(fake(piece.values).shape)[0]
             flat = edit.call(aten.reshape.default, piece.lengths, [-1])
             ends = edit.call(aten.constant_pad_nd.default, edit.call(aten.cumsum.default, flat, 0), [1, 0])
@@ -140,10 +144,14 @@ class KeyedInputs:
         return self._splits[split]
 
     def _number(self, node: Any) -> _Counts | None:
+        """If `node` is one element of such a tensor, as a Python integer."""
+        found = self._counts(item["self"]) if (item := match(node, ITEM)) else None
         if isinstance(node, fx.Node) and _is_a_part(node) and (read := match(call_of(node)["parts"], _READS)):
             whole = self._counts(read["vector"])
-            return whole._replace(key=read["places"][call_of(node)["place"]]) if whole and whole.key is None else None
-        return self._counts(item["self"]) if (item := match(node, ITEM)) else None
+            found = whole._replace(key=read["places"][call_of(node)["place"]]) if whole and whole.key is None else None
+        if found and found.kind in ("sizes", "stops") and found.key is not None:
+            self._numbers[node] = found
+        return self._numbers.get(node) if found else None
 
     def _counts(self, node: Any) -> _Counts | None:
         value = fake(node)
@@ -169,10 +177,9 @@ class KeyedInputs:
         ):
             return _step(self._counts(call["self"]), {"lengths": "sizes"}) if rank == 1 else None
         if (call := match(node, {aten.cumsum: "self dim"})) and call["dim"] in (-1, rank - 1):
-            source = self._counts(call["self"])
-            return _step(source, {"lengths": "ends"} | ({"sizes": "stops"} if rank == 1 else {}))
-        if (ends := _after_a_zero(node)) and not any(map(self._may_change, node.all_input_nodes)):
-            return _step(self._counts(ends), {"ends": "bounds"})
+            return _step(self._counts(call["self"]), {"lengths": "ends"} | ({"sizes": "stops"} if rank == 1 else {}))
+        if (tail := _after_a_zero(node)) and not any(map(self._may_change, node.all_input_nodes)):
+            return _step(self._counts(tail), {"ends": "bounds"})
         if (call := match(node, {aten.sub: "self other"})) and (ends := self._counts(call["self"])):
             is_own = self._counts(call["other"]) == ends._replace(kind="lengths")
             return _step(ends, {"ends": "starts"}) if is_own else None
@@ -216,19 +223,29 @@ def _after_a_zero(node: fx.Node) -> fx.Node | None:
     return None
 
 
-def _only_checked(numbers: Sequence[fx.Node], counts: set[sympy.Expr]) -> set[fx.Node]:
-    """The sizes of a split and all that follows from them, if that is only the split's own checks. Otherwise nothing."""
-    found, pending = set[fx.Node](), [*numbers]
+def _only_checked(
+    graph: fx.Graph, numbers: Mapping[fx.Node, _Counts], count: sympy.Expr, is_split: bool
+) -> set[fx.Node]:
+    """`numbers` and all that follows from them, if that is only checks which those of the bounds imply."""
+    found, pending = set[fx.Node](), [node for node in graph.nodes if node in numbers]
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
             pending += node.users
-    sizes = [expression(fake(each)) for each in numbers]
-    implied = {sympy.true, *(size >= 0 for size in sizes), *(size <= count for size in sizes for count in counts)}
-    implied |= {sympy.Eq(sympy.Add(*sizes), count) for count in counts}
-    implied |= {each.reversed for each in implied if each.is_Relational}
-    is_idle = all(
-        expression(fake(node.args[0])) in implied if is_check(node) else isinstance(fake(node), SYMBOLIC)
-        for node in found
-    )
-    return found if is_idle else set()
+    meanings = {expression(fake(node)): each for node, each in numbers.items()}
+    total = sympy.Add(*(symbol for symbol, each in meanings.items() if each.kind == "sizes"))
+
+    def is_implied(claim: Any) -> bool:
+        if isinstance(claim, sympy.Eq):
+            return is_split and {*claim.args} == {total, count}
+        if not isinstance(claim, sympy.Le | sympy.Ge):
+            return claim is sympy.true
+        low, high = meanings.get(claim.lts), meanings.get(claim.gts)
+        if low and high:
+            return low.kind == high.kind == "stops" and low.key <= high.key  # type: ignore[operator]
+        return bool((high and claim.lts == 0) or (low and claim.gts == count))
+
+    def is_idle(node: fx.Node) -> bool:
+        return is_implied(expression(fake(node.args[0]))) if is_check(node) else isinstance(fake(node), SYMBOLIC)
+
+    return found if all(map(is_idle, found)) else set()

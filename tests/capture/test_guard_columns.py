@@ -42,6 +42,8 @@ def entries():
 CHANGES = {
     "a setting": lambda model, args: setattr(model.bags[5], "mode", "mean"),
     "a setting that was None": lambda model, args: setattr(model.bags[16], "padding_idx", 2),
+    "a setting in the dict": lambda model, args: vars(model.bags[5]).update(mode="mean"),
+    "the modules' order": lambda model, args: model.bags._modules.update({"0": model.bags._modules.pop("0")}),
     "a class": lambda model, args: setattr(model.bags[0], "__class__", Doubled),
     "a method": lambda model, args: setattr(model.bags[7], "forward", lambda *_: torch.ones(6, 4)),
     "a width": lambda model, args: setattr(model.bags[2].weight, "data", torch.randn(9, 3)),

@@ -78,11 +78,12 @@ def _split(context: Context, tensor: Value, sizes: Value = None, dim: Value = 0,
     lengths, dim = rows.as_tensor(sizes.take()), dim % example(tensor).dim()
     if example(lengths).dim() != 1 or example(lengths).is_floating_point():
         return NotImplemented
-    lengths = method(lengths, "long")
+    source, lengths = values.node_of(lengths), method(lengths, "long")
     context.body.check(
         context.site(), row_loop.partition, lengths, values.size(tensor, dim), "RuntimeError", SPLIT_MESSAGE
     )
-    return context.lifted(Pieces(tensor, dim, lengths), tuple, [sizes])
+    pieces = Pieces(tensor, dim, lengths)
+    return context.lifted(pieces.beside(context.first_splits.setdefault(source, pieces)), tuple, [sizes])
 
 
 @handles(range)

@@ -48,8 +48,9 @@ def launch_recurrences(graph: fx.Graph, targets: Mapping[torch.device, str], opt
 
 def _keep_reference(node: Any, edit: Editor, cause: str) -> None:
     lengths, total = node.args[1], node.args[-1][0]
-    if is_one(fake(lengths).shape[0]):
-        raise Declined(f"each step needs the last, and {cause}")
+    if is_one(fake(lengths).shape[0]) or torch.compiler.is_exporting():  # The reference is Python.
+        (declined := Declined(f"each step needs the last, and {cause}")).where = Location.of(node)
+        raise declined
     log.info("the steps of the loop at %s run on plain operators, since %s", Location.of(node), cause)
     if not is_backward(node):
         pays = edit.call(aten.le.Scalar, edit.call(aten.mul.Tensor, lengths, STEPS_AT_ONCE), total)

@@ -9,7 +9,6 @@
 int main(int, char** arguments) try {
   const std::string folder = std::string(arguments[1]) + "/";
   if (dlsym(RTLD_DEFAULT, "Py_Initialize")) throw std::runtime_error("Python is loaded");
-  if (!dlopen((folder + "operators.so").c_str(), RTLD_NOW)) throw std::runtime_error(dlerror());
   std::ifstream file(folder + "inputs.pt", std::ios::binary);
   const c10::IValue saved = torch::jit::pickle_load({std::istreambuf_iterator<char>(file), {}});
   std::vector<at::Tensor> inputs;
