@@ -10,19 +10,24 @@ import functools
 import os
 import re
 import runpy
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import contest
+import targets
 import torch
 from padded import PADDED
 from table_steps import Call, take_turns
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
+from torch._inductor import aoti_load_package
 from torch._inductor.utils import run_and_get_code
 from workloads import WORKLOADS, Workload
+
+import jagfuse
 
 IDIOMS = Path(__file__).parent.parent / "tests/cases/idioms.py"
 PROCESS_LIMIT = 600
@@ -75,6 +80,36 @@ def cold_start(seconds: float) -> Iterator[Cost]:
         again = first_call(4096, cache=cache)
         detail = f"the first compiled {len(built)}; the second's first call took {again:.1f} s"
         yield Cost("attention_pool: libraries compiled by a second process", len(libraries(cache) - built), 0, detail)
+
+
+def first_step_seconds(contender: str) -> float:
+    torch.manual_seed(0)
+    calls = targets.with_backward(contest.BUILDERS["target_attention"]())
+    with torch.enable_grad():
+        return contest.timed(calls.peers.get(contender, calls.ours))[1]
+
+
+def warm_start(seconds: float) -> Iterator[Cost]:
+    """Each figure is the median of five processes, after one that fills the cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        first_step = functools.partial(contest.in_new_process, first_step_seconds, limit=PROCESS_LIMIT, cache=cache)
+        rounds = [[first_step(each) for each in (contest.OURS, "by hand + Inductor")] for _ in range(6)]
+    ours, stock = map(statistics.median, zip(*rounds[1:], strict=True))
+    yield ratio("target_attention: warm first step over its rewrite's", ours, stock, 1.2, "s")
+
+
+def packages(seconds: float) -> Iterator[Cost]:
+    for name in ("attention_pool", "segment_mean", "target_attention", "padded_attention", "tables_26", "tables_300"):
+        contest.start_afresh()
+        work = contest.BUILDERS[name]()
+        with tempfile.TemporaryDirectory() as folder:
+            served = aoti_load_package(jagfuse.package(work.eager, work.args, Path(folder, "model.pt2")))
+        calls = {"package": functools.partial(served, *work.args), "compiled": checked(work)}
+        contest.assert_close(calls["package"](), calls["compiled"]())
+        times = take_turns(calls, seconds)
+        yield ratio(
+            f"{name}: packaged over compiled, with 5% for noise", times["package"], times["compiled"], 1.05, "ms"
+        )
 
 
 def graphs(seconds: float) -> Iterator[Cost]:
@@ -206,7 +241,10 @@ def dense_model(name: str, seconds: float) -> Iterator[Cost]:
 
 
 GROUPS: dict[str, Callable[[float], Iterator[Cost]]] = {
-    **{group.__name__: group for group in (cold_start, graphs, attention_memory, pad_mask_mean, padded_reply)},
+    **{
+        group.__name__: group
+        for group in (cold_start, warm_start, packages, graphs, attention_memory, pad_mask_mean, padded_reply)
+    },
     **{f"masked {name}": functools.partial(padded_model, name) for name in PADDED},
     **{f"dense {name}": functools.partial(dense_model, name) for name in DENSE},
 }

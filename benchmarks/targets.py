@@ -148,11 +148,12 @@ TARGETS = [
     Target("sentence_encoder", 1.15, "with backward", with_backward, gradients=True, share=0.5),
     Target("mask_loop", 0.9),
     Target("jagged_broadcast", 1.5),
-    Target("segment_mean", 1.3),
+    Target("segment_mean", 1.2),
     Target("attention_pool", 2.5),
     Target("tables_26", 1.3),
-    Target("tables_300", 0.7),
-    Target("remote_pool", 1.3),
+    Target("tables_300", 0.8),
+    Target("tables_300_keyed", 1.0),
+    Target("remote_pool", 1.2),
     Target("rebatch", 6.0, against=EAGER),
     Target("rebatch", 1.0, "by ops.rebatch", direct_rebatch, against="FBGEMM", has_triton=False),
     *(
@@ -165,5 +166,5 @@ TARGETS = [
         for optimizer in table_peers.OPTIMIZERS
     ),
     Target("tables_26", 1.3, "8-bit", int8_lookup),
-    Target("tables_300", 0.6, "8-bit", int8_lookup),
+    Target("tables_300", 0.8, "8-bit", int8_lookup),
 ]

@@ -37,10 +37,28 @@ class Shapes:
         symbolic = {at: expression(size) for at, size in _sizes(given) if expression(size).free_symbols}
         return cls(frozenset(symbolic), _pairs(symbolic.items()))
 
-    def without_widths(self, args: Sequence[Any], is_width: Callable[[Tensor], bool] = lambda _: True) -> "Shapes":
-        """Fixes the last size of each floating tensor of two dimensions or more, if it `is_width`."""
-        floating = ((place, each) for place, each in tensors_in(args) if each.dim() > 1 and each.is_floating_point())
-        return replace(self, dynamic=self.dynamic - {(at, each.dim() - 1) for at, each in floating if is_width(each)})
+    def without_ones(self, args: Sequence[Any]) -> "Shapes":
+        return replace(self, dynamic=self.dynamic - {at for at, size in _sizes(args) if size == 1})
+
+    def without_last_sizes(self, args: Sequence[Any]) -> "Shapes":
+        return replace(
+            self, dynamic=self.dynamic - {(place, each.dim() - 1) for place, each in _floating_matrices(args)}
+        )
+
+    def without_widths(self, args: Sequence[Any], module: fx.GraphModule, traced: Mapping[int, Any]) -> "Shapes":
+        """Fixes the sizes that are dense dimensions of jagged items, since kernels are built for those.
+
+        A tensor whose first size is one is a weight, and is fixed whole.
+        """
+        of_whole_rows, fixed = (ops.rows.default, ops.put.default), set[Size]()
+        calls = [node for node in module.graph.nodes if is_ours(node.target) and node.target not in of_whole_rows]
+        lanes = {
+            symbol for each in _tensors_of(calls) for size in each.shape[1:] for symbol in expression(size).free_symbols
+        }
+        for place, tensor in _floating_matrices(args):
+            dims = [dim for dim, size in enumerate(traced.get(id(tensor), ())) if expression(size) in lanes]
+            fixed |= {(place, dim) for dim in (range(tensor.dim()) if 0 in dims else dims)}
+        return replace(self, dynamic=self.dynamic - fixed)
 
     def padded_alike(self, args: Sequence[Any]) -> "Shapes":
         """Takes tensors whose first two sizes agree, as those of tokens and their mask do, to agree always."""
@@ -49,9 +67,7 @@ class Shapes:
 
     def within_slices(self, args: Sequence[Any], module: fx.GraphModule, traced: Mapping[int, Any]) -> "Shapes":
         """Takes a size that cuts a longer tensor, as in `positions[:length]`, never to pass the end of that."""
-        values = (
-            value for node in module.graph.nodes for value in tree_leaves(fake(node)) if isinstance(value, Tensor)
-        )
+        values = _tensors_of(module.graph.nodes)
         cuts = {cut.args for value in values for size in value.shape for cut in expression(size).atoms(functions.Min)}
         return replace(
             self,
@@ -78,13 +94,13 @@ def tensors_in(args: Sequence[Any]) -> Iterator[tuple[int, Tensor]]:
     return ((place, leaf) for place, leaf in enumerate(tree_leaves(args)) if isinstance(leaf, Tensor))
 
 
-def widths_in(module: fx.GraphModule, sizes: Mapping[int, Sequence[Any]]) -> Callable[[Tensor], bool]:
-    """Whether a tensor's last size is free, and yet a dense dimension of jagged items. Kernels are built for those."""
-    of_whole_rows = ops.rows.default, ops.put.default
-    calls = [node for node in module.graph.nodes if is_ours(node.target) and node.target not in of_whole_rows]
-    values = (value for node in calls for value in tree_leaves(fake(node)) if isinstance(value, Tensor))
-    lanes = {symbol for value in values for size in value.shape[1:] for symbol in expression(size).free_symbols}
-    return lambda tensor: id(tensor) in sizes and expression(sizes[id(tensor)][-1]) in lanes
+def _floating_matrices(args: Sequence[Any]) -> list[tuple[int, Tensor]]:
+    """Also the tensors of higher rank."""
+    return [(place, each) for place, each in tensors_in(args) if each.dim() > 1 and each.is_floating_point()]
+
+
+def _tensors_of(nodes: Iterable[fx.Node]) -> Iterator[Tensor]:
+    return (value for node in nodes for value in tree_leaves(fake(node)) if isinstance(value, Tensor))
 
 
 def _sizes(args: Sequence[Any]) -> Iterator[tuple[Size, Any]]:

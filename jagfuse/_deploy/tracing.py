@@ -1,5 +1,6 @@
 """Traces a model twice: with Dynamo, to batch its loops, and then that batched frame with `torch.export`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from torch.export import ExportedProgram, ShapesCollection
 
 from jagfuse import capture
 from jagfuse._backend import client_for
-from jagfuse._deploy.shapes import Shapes, tensors_in, widths_in
+from jagfuse._deploy.shapes import Shapes, tensors_in
+from jagfuse._report.state import restored
 from jagfuse.capture import records
 from jagfuse.capture.small_sizes import serving_small_sizes
 from jagfuse.capture.whole import Exporter
@@ -19,6 +21,7 @@ from jagfuse.ir.compat.modules import sharing_state, uncompiled
 from jagfuse.ir.compat.targets import check_that
 from jagfuse.ir.compat.trees import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from jagfuse.ir.diagnostics import Finding, Location, UnbatchedLoopError
+from jagfuse.ir.errors import CheckFailed
 from jagfuse.ir.options import Options
 from jagfuse.passes.batching.loops import called_by_row
 
@@ -53,7 +56,7 @@ def traced(
     batch, as_module = functools.partial(_batched, model, args, options), functools.partial(_as_module, model)
     with torch.no_grad(), serving_small_sizes():
         if dynamic_shapes is None:
-            batched = _with_default_shapes(batch, args)
+            batched = _with_default_shapes(batch, model, args)
         else:
             dynamic_shapes = _by_place(dynamic_shapes, as_module(lambda *_: None), args)
             batched = batch(Shapes.named_by(dynamic_shapes, _copied(args), as_module))
@@ -69,21 +72,28 @@ def traced(
         )
 
 
-def _with_default_shapes(batch: Callable[[Shapes], _Batched], args: Any) -> _Batched:
-    """Every size may vary that the model leaves free, but for the widths of the items."""
+def _with_default_shapes(batch: Callable[[Shapes], _Batched], model: Any, args: Any) -> _Batched:
+    """A first size of 1 may be a batch of one row, or there to be broadcast. Only a trial tells which."""
     free = Shapes.of_examples(args)
+    if (without_ones := free.without_ones(args)) != free:
+        with contextlib.suppress(UnbatchedLoopError, CheckFailed):
+            batched = _with_fixed_widths(batch, free, args)
+            with restored(model):
+                batched.frame.replay(_copied(args))
+            return batched
+    return _with_fixed_widths(batch, without_ones, args)
+
+
+def _with_fixed_widths(batch: Callable[[Shapes], _Batched], free: Shapes, args: Any) -> _Batched:
+    """Each of the `free` sizes may vary if the model lets it, but for the widths of the items."""
     try:
         batched = batch(free)
     except UnbatchedLoopError:
-        if (shapes := free.without_widths(args)) == free:
+        if (shapes := free.without_last_sizes(args)) == free:
             raise
-        batched = batch(shapes)
     else:
-        if (
-            shapes := free.without_widths(batched.examples, widths_in(batched.frame.module, batched.frame.sizes))
-        ) != free:
-            batched = batch(shapes)
-    return batched
+        shapes = free.without_widths(batched.examples, batched.frame.module, batched.frame.sizes)
+    return batched if shapes == free else batch(shapes)
 
 
 def _skipping_padding(batch: Callable[[Shapes], _Batched], batched: _Batched, may_tie: bool) -> _Batched:

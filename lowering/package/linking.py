@@ -47,7 +47,7 @@ class Link(CustomGraphPass):
         host = packaged.host_source(self._descriptions, checks)
         # Inductor calls each of these by its name in C, and writes the declarations that are given here.
         shims = {packaged.CALL: [], packaged.CALL_AND_CHECK: [], packaged.ACCEPT: [host]}
-        inductor_config.aot_inductor.custom_ops_to_c_shims = shims  # type: ignore[assignment]
+        inductor_config.aot_inductor.custom_ops_to_c_shims = shims
 
     def uuid(self) -> None:
         """A package is never taken from a cache, since this must see its kernels."""

@@ -67,12 +67,15 @@ class KeyedInputs:
     def applied_to(self, lookup: Lookup) -> Lookup:
         if lookup.sharding or lookup.offsets is None or (ids := self._piece(lookup.ids)) is None:
             return lookup
-        factors = lookup.factors and self._piece(lookup.factors)
+        detached = match(lookup.factors, {aten.detach: "self"})
+        factors = lookup.factors and self._piece(detached["self"] if detached else lookup.factors)
         if lookup.factors and not (factors and factors[1:] == ids[1:] and self._can_weigh(lookup, factors, ids)):
             return lookup
         if self._counts(lookup.offsets) != (ids.lengths, lookup.feature.bags, ids.key):
             return lookup
-        self._replaced += filter(None, (lookup.ids, lookup.offsets, lookup.factors))
+        self._replaced += filter(None, (lookup.ids, lookup.offsets, lookup.factors, detached and detached["self"]))
+        if detached and factors:
+            factors = factors._replace(values=self._detached(factors.values))
         return replace(
             lookup,
             feature=lookup.feature._replace(bags="bounds", key=ids.key),
@@ -92,6 +95,9 @@ class KeyedInputs:
             numbers = {node: each for node, each in self._numbers.items() if each.lengths is lengths}
             erase_unused(_only_checked(self._graph, numbers, expression(fake(values).shape[0]), is_split))
             erase_unused(spent.intersection(self._graph.nodes))
+
+    def _detached(self, tensor: fx.Node) -> fx.Node:
+        return Editor(self._first).call(aten.detach.default, tensor) if fake(tensor).requires_grad else tensor
 
     def _can_weigh(self, lookup: Lookup, factors: _Piece, ids: _Piece) -> bool:
         """A piece that was cut under `no_grad` passes no gradient on."""

@@ -41,6 +41,16 @@ def test_the_weights_keep_their_names_and_the_model_is_left_as_it_was():
     assert_serves(program.module(), model, request)
 
 
+def test_a_first_size_of_one_that_is_broadcast_stays_one():
+    def scaled(values, lengths, scale):
+        return torch.stack([(row * scale).sum(0) for row in pieces(values, lengths)])
+
+    def draw(count):
+        return *rows(count), torch.randn(1, 8)
+
+    assert_serves(jagfuse.export(scaled, draw(5)).module(), scaled, draw)
+
+
 def test_bad_data_raises():
     served, (values, lengths) = jagfuse.export(sums, rows(5)).module(), rows(3)
     for wrong in (lengths + 1, lengths - 9, lengths + torch.tensor([-20, 20, 0])):
