@@ -68,7 +68,6 @@ def traced(
             examples,
             dynamic_shapes=batched.shapes.for_export(examples) if dynamic_shapes is None else dynamic_shapes,
             strict=False,
-            prefer_deferred_runtime_asserts_over_guards=True,
         )
 
 

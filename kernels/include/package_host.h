@@ -7,7 +7,7 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <cstdarg>
-#include <memory>
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -25,6 +25,16 @@
 #endif
 asm(".pushsection .note.gnu.property, \"a\"; .p2align 3; .long 4, 16, 5; .asciz \"GNU\";"
     ".long 0xc0008002, 4, " JF_ISA_LEVEL ", 0; .popsection");
+#endif
+
+// AOTInductor puts the weights in one block from `malloc`, 16 bytes past a cache line. Each row of a table then spans
+// one more line, and a lookup takes a quarter longer. So in this one source file, `malloc` aligns.
+#ifdef __ELF__
+extern "C" __attribute__((used, visibility("hidden"))) void* jf_aligned_malloc(size_t bytes) {
+  void* block;
+  return posix_memalign(&block, 64, bytes) ? nullptr : block;
+}
+asm(".local malloc; .set malloc, jf_aligned_malloc");
 #endif
 
 namespace jf {
@@ -49,7 +59,6 @@ struct Kernel {
   std::string file, name;
   int64_t results;
   std::vector<std::string> messages;  // For each status from 1.
-  std::shared_ptr<void> library = nullptr;
   int (*entry)(Call&) = nullptr;
 
   std::string explain(int status) const {
@@ -61,6 +70,7 @@ struct Kernel {
 // The package's arguments. The handles are its own, so one can be pointed at a copy.
 struct Given {
   const AtenTensorHandle* handles;
+  int64_t count;
 
   // A `dtype` of -1 is one that torch's C interface has no fixed number for.
   void take(int place, int32_t dtype, int64_t rank, int32_t device_type, const char* expected) {
@@ -79,10 +89,21 @@ struct Given {
       throw std::runtime_error("an argument could not be made contiguous");
   }
 
-  // For an argument that the model changes, which a copy would hide from the caller.
-  void require_contiguous(int place, const char* expected) const {
+  // For an argument that the model changes. A copy would hide that from the caller, or from a view among the others.
+  void require_writable(int place, const char* expected) const {
     const Tensor found = Call{&kTorch}.describe(handles[place]);
-    if (found.rank >= 0 && !found.is_contiguous()) throw std::runtime_error(expected);
+    if (found.rank < 0 || !found.elements()) return;
+    if (!found.is_contiguous()) throw std::runtime_error(expected);
+    for (int other = 0; other < count; ++other) {
+      if (other != place && storage(other) == storage(place)) throw std::runtime_error(expected);
+    }
+  }
+
+  const char* storage(int place) const {
+    const Tensor found = Call{&kTorch}.describe(handles[place]);
+    int64_t offset = 0;
+    if (found.rank < 0 || !found.data || aoti_torch_get_storage_offset(handles[place], &offset)) return nullptr;
+    return static_cast<const char*>(found.data) - offset * found.element_bytes();
   }
 
   int64_t size(int place, int dim) const {
@@ -111,9 +132,9 @@ std::unordered_map<std::string_view, Kernel> load_kernels() {
   const std::string path = own.dli_fname, folder = path.substr(0, path.rfind('/') + 1);
   std::unordered_map<std::string_view, Kernel> loaded;
   for (Kernel& kernel : listed_kernels()) {
+    // It is never closed. To do that as the process ends can unload the model under its own destructor.
     void* library = dlopen((folder + kernel.file).c_str(), RTLD_NOW);
     if (!library) throw std::runtime_error(dlerror());
-    kernel.library.reset(library, dlclose);
     kernel.entry = reinterpret_cast<int (*)(Call&)>(dlsym(library, kernel.name.c_str()));
     loaded.emplace(kernel.key, kernel);
   }
@@ -147,10 +168,10 @@ const std::unordered_map<std::string_view, Kernel>& kernels() {
   return AOTI_TORCH_SUCCESS;
 }
 
-[[maybe_unused]] AOTITorchError accept(const AtenTensorHandle* handles, int64_t, AtenTensorHandle* no_result) {
+[[maybe_unused]] AOTITorchError accept(const AtenTensorHandle* handles, int64_t count, AtenTensorHandle* no_result) {
   *no_result = nullptr;
   kernels();
-  Given given{handles};
+  Given given{handles, count};
   check_arguments(given);
   return AOTI_TORCH_SUCCESS;
 }

@@ -16,7 +16,7 @@ from jagfuse.ir.compat.trees import keystr, tree_flatten_with_path
 from jagfuse.ir.diagnostics import Declined, UnbatchedLoopError
 from jagfuse.ir.editor import Editor, replace
 from jagfuse.ir.options import Options
-from jagfuse.ir.symbols import fake
+from jagfuse.ir.symbols import fake, is_one
 from jagfuse.ir.tables import Plan, lookup_tables
 from jagfuse.kernels import cpp, launches
 from jagfuse.lowering.inductor import FuseRows
@@ -25,6 +25,7 @@ from jagfuse.lowering.package.linking import Link
 from jagfuse.lowering.package.triton import expand_triton_launches
 from jagfuse.lowering.portable import spell_in_aten
 
+aten = torch.ops.aten
 # These run in Python under `torch.compile`, and the fuser has no use for them.
 _UNFUSED = ("read_integers", "row_products", "quantized_bag", "quantized_embedding")
 _SETTINGS = {
@@ -39,9 +40,19 @@ class FuseForPackage(FuseRows):
         super().__init__(dataclasses.replace(options, check=True), inductor_config.joint_custom_pre_pass)
 
     def __call__(self, graph: fx.Graph) -> None:
+        _unbatch_single_products(graph)
         check_indices(graph)
         super().__call__(graph)
         expand_triton_launches(graph)
+
+
+def _unbatch_single_products(graph: fx.Graph) -> None:
+    """With sizes that may be 0, torch makes a `bmm` of a product on `[1, tokens, width]`. Our own kernel takes an `mm`."""
+    for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
+        if is_one(fake(node).shape[0]):
+            edit = Editor(node)
+            product = edit.call(aten.mm.default, *(edit.call(aten.squeeze.dim, each, 0) for each in node.args))
+            replace(node, edit.call(aten.unsqueeze.default, product, 0))
 
 
 def check_request(args: Any, path: str, options: Options) -> None:

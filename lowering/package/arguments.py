@@ -28,12 +28,12 @@ def conditions_of(shape_env: Any) -> list[sympy.Basic]:
 
 def checks(names: Sequence[str], inputs: Sequence[fx.Node], conditions: Sequence[sympy.Basic]) -> Iterator[str]:
     """The statements of a function that is given a `jf::Given`."""
-    sizes = {}
     for place, (name, node) in enumerate(zip(names, inputs, strict=True)):
-        tensor = fake(node)
         if any(node in written(user) for user in node.users):
-            message = literal(f"{name} is changed in place, and must be contiguous")
-            yield f"given.require_contiguous({place}, {message});"
+            message = literal(f"{name} is changed in place, so it must be contiguous and share no memory")
+            yield f"given.require_writable({place}, {message});"
+    sizes = {}
+    for place, (name, tensor) in enumerate(zip(names, map(fake, inputs), strict=True)):
         device, dtype = tensor.device.type, str(tensor.dtype).removeprefix("torch.")
         message = literal(f"{name} must be a dense {tensor.dim()}-D tensor of {dtype} on the {device} device")
         numbers = place, DTYPE_NUMBERS.get(tensor.dtype, -1), tensor.dim(), DEVICE_NUMBERS[device]

@@ -3,6 +3,7 @@
 import platform
 import re
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -24,6 +25,17 @@ from jagfuse.lowering.package import FuseForPackage, prepare_for_package
 pytestmark = pytest.mark.slow
 
 
+RELOADING = """
+import torch, torch._inductor
+torch._inductor.config.cpp.vec_isa_ok = True
+
+def serve():
+    for _ in range(3):
+        torch._inductor.aoti_load_package("model.pt2")(*torch.load("inputs.pt"))
+serve()
+"""
+
+
 def kernels_in(path):
     with zipfile.ZipFile(path) as archive:
         return [archive.read(name) for name in archive.namelist() if name.endswith(".kernel")]
@@ -37,8 +49,10 @@ def test_one_package_serves_any_batch(name, tmp_path):
     assert any(b"lookup_tables" in each for each in kernels) == (name in ("4 bits", "keyed"))
     assert_serves(served := aoti_load_package(path), model, draw)
     if name == "in place":
-        with pytest.raises(RuntimeError, match=r"scores is changed in place|API call failed"):
-            served(torch.ones(9, 3).T, torch.ones(3, dtype=torch.long))
+        scores, lengths = torch.zeros(3, 8), torch.ones(3, dtype=torch.long)
+        for args in ((torch.ones(9, 3).T, lengths), (scores, scores.view(torch.long)[1, :3])):
+            with pytest.raises(RuntimeError, match=r"scores is changed in place|API call failed"):
+                served(*args)
 
 
 def build_runner(folder):
@@ -58,7 +72,7 @@ def build_runner(folder):
     return runner
 
 
-def test_a_package_checks_its_arguments_and_runs_with_no_python(tmp_path, capfd):
+def test_a_package_checks_its_arguments_can_be_unloaded_and_runs_with_no_python(tmp_path, capfd):
     model = PROGRAMS["ranker"]()[0]
     served = aoti_load_package(jagfuse.package(model, request(7), tmp_path / "model.pt2"))
     ids, offsets, query, tags = args = request(3000)  # So many that Inductor's own code has threads.
@@ -82,6 +96,8 @@ def test_a_package_checks_its_arguments_and_runs_with_no_python(tmp_path, capfd)
     assert_same(served(ids.repeat_interleave(2)[::2], offsets, query.T.contiguous().T, tags), expected)
 
     torch.save([*args], tmp_path / "inputs.pt")
+    done = subprocess.run([sys.executable, "-c", RELOADING], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
     done = subprocess.run([build_runner(tmp_path), tmp_path], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     assert_same(torch.load(tmp_path / "results.pt", weights_only=False), [*expected.values()])
