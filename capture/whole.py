@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from jagfuse.capture.client import Client
 from jagfuse.capture.entry import retry
+from jagfuse.capture.replaying import Replay
 from jagfuse.capture.small_sizes import guard_squeezes
 from jagfuse.ir.compat.targets import check_that
 from jagfuse.ir.compat.trees import tree_leaves
@@ -85,10 +86,9 @@ class Exporter:
             input_contexts=[each.symbolic_context for each in tracked],
             ignore_static=False,
         )
-        self.module, self._guards = (
-            module,
-            [each for each in guards if ".stride()" not in each and ".storage_" not in each],
-        )
+        # The arguments are made contiguous, so their strides need no guards.
+        self._guards = [each for each in guards if ".stride()" not in each and ".storage_offset()" not in each]
+        self.module = module
         self.sizes = {id(each.example): each.fake_tensor.shape for each in output.graphargs if each.is_tensor}
         self.written = {id(inputs[place]) for place in retry.written_inputs(module)}
         return self._run_graph
@@ -96,10 +96,8 @@ class Exporter:
     def _run_graph(self, *inputs: Any) -> Any:
         if not self._has_traced:
             raise _Traced
-        for node in self.module.graph.nodes:  # Dynamo's names for the modules mean nothing outside its frame.
-            node.meta.pop("nn_module_stack", None)
         with fx.traceback.preserve_node_meta():  # So the nodes of the export name the user's lines.
-            return fx.Interpreter(self.module).run(*inputs)
+            return Replay(self.module).run(*inputs)
 
     def _keep(self, code: types.CodeType) -> None:
         self._code = code

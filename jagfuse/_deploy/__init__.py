@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch.export import ExportedProgram
 
 from jagfuse.ir.options import Options
@@ -22,10 +23,15 @@ def export(
     `dynamic_shapes` is as for `torch.export.export`. By default, the numbers of rows and of items may vary.
     """
     from jagfuse._deploy.tracing import traced
+    from jagfuse.capture.small_sizes import serving_small_sizes
     from jagfuse.lowering.portable import spell_in_aten
 
     # To group lookups would only hide them: ATen has no operator for several at once.
-    return traced(model, args, dynamic_shapes, _without_groups(Options.parse(options)), spell_in_aten)
+    program = traced(model, args, dynamic_shapes, _without_groups(Options.parse(options)), spell_in_aten)
+    if not program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.wrap_with_autocast):
+        return program
+    with serving_small_sizes():
+        return program.run_decompositions({})  # This spells the casts out.
 
 
 def package(

@@ -135,9 +135,8 @@ def _refuse(reasons: Sequence[str]) -> None:
 
 def _by_place(dynamic_shapes: Any, module: nn.Module, args: Any) -> Any:
     """A `ShapesCollection` knows the caller's own tensors, and not the copies."""
-    return (
-        dynamic_shapes.dynamic_shapes(module, args) if isinstance(dynamic_shapes, ShapesCollection) else dynamic_shapes
-    )
+    is_by_tensor = isinstance(dynamic_shapes, ShapesCollection)
+    return dynamic_shapes.dynamic_shapes(module, args) if is_by_tensor else dynamic_shapes
 
 
 def _copied(args: Any) -> Any:

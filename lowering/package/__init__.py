@@ -47,7 +47,7 @@ class FuseForPackage(FuseRows):
 
 
 def _unbatch_single_products(graph: fx.Graph) -> None:
-    """With sizes that may be 0, torch makes a `bmm` of a product on `[1, tokens, width]`. Our own kernel takes an `mm`."""
+    """If sizes may be 0, a product on `[1, tokens, width]` is a `bmm`. Our own kernel takes only an `mm`."""
     for node in graph.find_nodes(op="call_function", target=aten.bmm.default):
         if is_one(fake(node).shape[0]):
             edit = Editor(node)

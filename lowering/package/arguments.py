@@ -7,7 +7,7 @@ import sympy
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from jagfuse.ir.compat.symbolic import CppPrinter, int_oo
+from jagfuse.ir.compat.symbolic import CppPrinter, functions, int_oo
 from jagfuse.ir.effects import written
 from jagfuse.ir.symbols import expression, fake
 from jagfuse.kernels.literals import literal
@@ -20,9 +20,8 @@ def conditions_of(shape_env: Any) -> list[sympy.Basic]:
     found = [shape_env.replace(each.expr) for each in (*shape_env.guards, *asserts)]
     for symbol, bounds in shape_env.var_to_range.items():
         if symbol.is_integer and symbol not in shape_env.replacements:
-            found += [symbol >= bounds.lower] * bool(bounds.lower > 0) + [symbol <= bounds.upper] * (
-                bounds.upper != int_oo
-            )
+            found += [symbol >= bounds.lower] if bounds.lower > 0 else []
+            found += [symbol <= bounds.upper] if bounds.upper != int_oo else []
     return [each for each in dict.fromkeys(found) if each.free_symbols and not free_unbacked_symbols(each)]
 
 
@@ -59,7 +58,7 @@ def _solved(sizes: dict[sympy.Symbol, sympy.Expr]) -> tuple[dict[Any, sympy.Expr
         if len(unknown := size.free_symbols - meanings.keys()) == 1:
             (symbol,) = unknown
             slope, rest = size.coeff(symbol), size.subs(symbol, 0).xreplace(meanings)
-            meanings[symbol] = given - rest if slope == 1 else sympy.floor((given - rest) / slope)
+            meanings[symbol] = given - rest if slope == 1 else functions.FloorDiv(given - rest, slope)
     return meanings, [sympy.Eq(given, size.xreplace(meanings)) for given, size in sizes.items()]
 
 

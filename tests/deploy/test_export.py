@@ -6,6 +6,7 @@ import pytest
 import torch
 from deploy_programs import PROGRAMS, Ranker, assert_serves, pieces, request, rows, sums
 from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
 
 import jagfuse
 from jagfuse.capture import records
@@ -49,6 +50,22 @@ def test_a_first_size_of_one_that_is_broadcast_stays_one():
         return *rows(count), torch.randn(1, 8)
 
     assert_serves(jagfuse.export(scaled, draw(5)).module(), scaled, draw)
+
+
+def test_modes_and_checkpoints_leave_plain_operators_and_keep_the_checks():
+    weight = torch.randn(8, 8)
+
+    @torch.inference_mode()
+    def model(values, lengths):
+        with torch.autocast("cpu"):
+            return checkpoint(sums, values, lengths, use_reentrant=False) @ weight
+
+    program = jagfuse.export(model, rows(5))
+    assert {getattr(node.target, "namespace", "aten") for node in program.graph.nodes} == {"aten"}
+    for values, lengths in (rows(1), rows(9)):
+        torch.testing.assert_close(program.module()(values, lengths), model(values, lengths))
+    with pytest.raises(RuntimeError, match="sizes"):
+        program.module()(values, lengths + 1)
 
 
 def test_bad_data_raises():
