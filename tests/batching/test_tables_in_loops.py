@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from support import assert_same
+from support import assert_batched, assert_same
 from torch import nn
 
 import jagfuse
 from jagfuse import training
+from jagfuse.inference import quantize
 
 
 class Pooled(nn.Module):
@@ -69,3 +70,18 @@ def test_rows_that_are_dropped_must_not_show_in_the_gradient():
         return torch.stack(kept)
 
     assert "sparse=True" in jagfuse.explain(function, *arguments([3, 1, 5])).declined[0].reason
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantized_table_is_one_lookup_for_all_rows(bits):
+    class Quantized(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.bag = nn.Embedding(30, 5), nn.EmbeddingBag(30, 4, padding_idx=2)
+
+        def forward(self, ids, lengths):
+            rows = ids.split(lengths.tolist())
+            return torch.stack([torch.cat([self.table(row).sum(0), self.bag(row[None])[0]]) for row in rows])
+
+    report = assert_batched(quantize(Quantized(), bits=bits), arguments([3, 0, 9]), passes=("batch", "tables"))
+    assert "row by row" not in str(report)

@@ -1,5 +1,7 @@
 """What jagfuse takes each private name of torch to do. Ranks test `distributed`, and kernels test handles."""
 
+import ctypes
+
 import pytest
 import torch
 from torch import fx, nn
@@ -8,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from jagfuse.ir.compat import (
     autograd,
     dispatch,
+    export,
     graphs,
     inductor,
     modules,
@@ -137,3 +140,21 @@ def test_run_time():
         with watcher:
             assert runtime.is_watched()
     assert inductor.boxed(max)([1, 2]) == 2
+    tensor = nn.Parameter(torch.ones(1))
+    address = ctypes.c_int64.from_address(id(tensor) + runtime.implementation_offset())
+    assert address.value == runtime.implementation_of(tensor)
+
+
+def test_export():
+    shape_env = ShapeEnv()
+    with export.exporting(), export.with_sizes_from_zero(), dispatch.FakeTensorMode(shape_env=shape_env) as mode:
+        assert torch.compiler.is_exporting()
+        with dispatch.without_modes():
+            size = mode.from_tensor(torch.ones(5), static_shapes=False).shape[0]
+    with export.without_guards_on(lambda answer: answer.rel_op == "!="):
+        assert bool(size != 1) and not size == 0 and bool(size < 9)  # noqa: SIM201
+    assert [each.expr for each in shape_env.guards] == [size.node.expr < 9] and not torch.compiler.is_exporting()
+
+    module = nn.Linear(2, 2)
+    modules.sharing_state(module).bias = None
+    assert module.bias is None
