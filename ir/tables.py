@@ -137,7 +137,7 @@ class Call(NamedTuple):
     def bag_count(self) -> int:
         if self.offsets is None:
             return self.ids.shape[0]
-        return self.offsets.shape[-1] - (self.feature.bags == "bounds")
+        return self.offsets.shape[-1] - int(self.feature.bags == "bounds")
 
 
 WANTS_SPARSE_GRADIENT = "jagfuse_wants_sparse_gradient"

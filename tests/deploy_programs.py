@@ -55,7 +55,7 @@ class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
         self.words, self.places = nn.Embedding(20, 16), nn.Parameter(torch.randn(64, 16))
-        self.layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, activation=F.silu, batch_first=True)
 
     def forward(self, ids, mask):
         states = self.layer(self.words(ids) + self.places[: ids.shape[1]], src_key_padding_mask=~mask)

@@ -18,6 +18,7 @@ from torch._dynamo.guards import convert_to_concrete_values, match_on_id_for_ten
 from torch._guards import Guard, GuardsSet
 
 MIN_COLUMN = 16
+_WARM_LOOP = 100
 
 _TENSOR, _TYPE, _LACKS_ATTRIBUTE = "TENSOR_MATCH", "TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT"
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
@@ -175,7 +176,7 @@ class _Check:
             else:
                 self._steps[self._reach(column.container, tuple(guards), after) - 1].tests.append(test)
         for dicts, tests in settings.items():
-            self._steps[dicts - 1].tests.append(_UntilChanged(tests))
+            self._steps[dicts - 1].tests.extend([_UntilChanged(tests)] if _versions_follow_attributes() else tests)
         traced = builder.check_fn_manager.output_graph.input_source_to_sizes_strides
         forms = [traced[guard.originating_source] for guard in tensors]
         sizes: Any = [convert_to_concrete_values(form["size"]) for form in forms]
@@ -226,6 +227,16 @@ class _UntilChanged:
         return True
 
 
+@functools.cache
+def _versions_follow_attributes() -> bool:
+    """Python 3.13 sets an attribute without telling the dict that shows it. So may a loop that it has specialised."""
+    holder, versions = type("Holder", (), {})(), set()
+    for number in range(_WARM_LOOP):
+        holder.number = number
+        versions.add(torch._C._dynamo.guards.dict_version(vars(holder)))
+    return len(versions) == _WARM_LOOP
+
+
 def _holds_for_item(test: Test, getter: Callable[[Any], Any], dicts: Iterable[Any]) -> bool:
     return test(_each(getter, dicts))
 
@@ -244,4 +255,9 @@ def _test(column: _Column, expected: list[Any]) -> Test:
     types = _each(type, expected)
     if column.kind == _TYPE:
         return lambda found: _each(type, found) == types
-    return lambda found: _each(type, found) == types and list(found) == expected
+
+    def are_equal(found: Any) -> bool:
+        """Settings are seldom set again, so most calls need only the first pass."""
+        return all(map(operator.is_, found, expected)) or (_each(type, found) == types and list(found) == expected)
+
+    return are_equal
