@@ -41,7 +41,10 @@ def kernels_in(path):
         return [archive.read(name) for name in archive.namelist() if name.endswith(".kernel")]
 
 
-@pytest.mark.parametrize("name", ["4 bits", "padding", "keyed", "large experts", "state", "in place"])
+SELDOM = [pytest.param(name, marks=pytest.mark.exhaustive) for name in ("4 bits", "large experts", "state")]
+
+
+@pytest.mark.parametrize("name", ["padding", "keyed", "in place", *SELDOM])
 def test_one_package_serves_any_batch(name, tmp_path):
     model, draw = PROGRAMS[name]()
     path = jagfuse.package(model, draw(7), tmp_path / "a model.pt2")

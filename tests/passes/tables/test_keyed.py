@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_compiles_for_gpus, assert_same, observe
+from support import assert_compiles_for_gpus, assert_same, observe, without_inductor
 from torch import nn
 from torch._dynamo.utils import counters
 
@@ -56,6 +56,7 @@ def is_keyed(report):
 
 
 @pytest.mark.parametrize("spelling", OFFSETS)
+@without_inductor()
 def test_each_way_to_make_offsets(spelling):
     model = Features(*OFFSETS[spelling])
     compiled = torch.compile(model, backend="jagfuse", options={"target": "aten"})
@@ -121,6 +122,7 @@ NEAR_MISSES = {
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
+@without_inductor()
 def test_other_offsets_are_used_as_they_are(name):
     model, lengths = Features(True, NEAR_MISSES[name]), torch.tensor([[1, 2, 3], [3, 3, 0], [2, 0, 4], [1, 1, 4]])
     args, compiled = (torch.randint(9, (24,)), torch.randn(24), lengths), torch.compile(model, backend="jagfuse")
