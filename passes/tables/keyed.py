@@ -68,12 +68,13 @@ class KeyedInputs:
         if lookup.sharding or lookup.offsets is None or (ids := self._piece(lookup.ids)) is None:
             return lookup
         detached = match(lookup.factors, {aten.detach: "self"})
-        factors = lookup.factors and self._piece(detached["self"] if detached else lookup.factors)
+        weights = detached["self"] if detached else lookup.factors
+        factors = weights and self._piece(weights)
         if lookup.factors and not (factors and factors[1:] == ids[1:] and self._can_weigh(lookup, factors, ids)):
             return lookup
         if self._counts(lookup.offsets) != (ids.lengths, lookup.feature.bags, ids.key):
             return lookup
-        self._replaced += filter(None, (lookup.ids, lookup.offsets, lookup.factors, detached and detached["self"]))
+        self._replaced += filter(None, (lookup.ids, lookup.offsets, lookup.factors, weights))
         if detached and factors:
             factors = factors._replace(values=self._detached(factors.values))
         return replace(
