@@ -105,6 +105,10 @@ class Plan(NamedTuple):
             apart += (each for each in (ids, offsets, factors) if each is not None)
         return apart
 
+    def calls_apart(self, operands: Sequence[Tensor]) -> Iterator["Call"]:
+        """As `calls`, but each has ids and offsets of its own."""
+        return self.apart().calls(self.operands_apart(operands))
+
     def members(self) -> list[range]:
         """The features of each result."""
         stops = itertools.accumulate(result.features for result in self.results)
@@ -154,7 +158,7 @@ class TableInputError(IndexError, RuntimeError):
 def lookup_tables(plain: tuple[Any, ...], operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The graph node of a group. Lowering replaces it by a kernel; this body is what that kernel must equal."""
     plan = Plan.of(plain)
-    return plan.join([_pooled(call) for call in plan.apart().calls(plan.operands_apart(operands))])
+    return plan.join([_pooled(call) for call in plan.calls_apart(operands)])
 
 
 def _pooled(call: Call) -> Tensor:

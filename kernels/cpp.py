@@ -73,8 +73,8 @@ def build(source: str, folder: Path | None = None) -> Path:
     name = cache.digest(source, _headers(), _processor(), *command) + ".so"
     if not _is_whole(path := (folder or cache.folder()) / name):
         artifacts.restore(path)
-    if not _is_whole(path):
-        _compile(path, source, command)
+        if not _is_whole(path):
+            _compile(path, source, command)
     artifacts.record(name, path.read_bytes())
     return cache.note_use(path)
 

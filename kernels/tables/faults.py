@@ -10,7 +10,7 @@ from jagfuse.ir.tables import Call, Plan, TableInputError
 def find_fault(plan: Plan, operands: Sequence[Tensor]) -> TableInputError:
     """The error for a group whose kernel has flagged bad input."""
     try:
-        for call in plan.apart().calls(plan.operands_apart(operands)):
+        for call in plan.calls_apart(operands):
             check_call(call, len(call.weight))
     except TableInputError as error:
         return error

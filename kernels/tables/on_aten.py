@@ -49,8 +49,8 @@ class AtenLauncher(Launcher):
 
     def pool(self, operands: Sequence[Tensor], find_winners: bool) -> tuple[list[Tensor], Tensor | None]:
         check_operands(self.plan, operands)
-        calls, pooled, winners = self.plan.apart().calls(self.plan.operands_apart(operands)), [], []
-        for call, rounded in zip(calls, self._rounded, strict=True):
+        pooled, winners = [], []
+        for call, rounded in zip(self.plan.calls_apart(operands), self._rounded, strict=True):
             items = Items.of(call, len(call.weight))
             rows = self._rows(call, items)
             if call.feature.mode == "max":

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from jagfuse.ir.compat.graphs import retarget
 from jagfuse.ir.compat.inductor import CustomGraphPass, inductor_config
 from jagfuse.ir.compat.operators import operator_behind
 from jagfuse.ir.diagnostics import Declined, Location
@@ -68,7 +69,7 @@ class Link(CustomGraphPass):
         description, inputs, sizes = node.args
         if description not in self._descriptions:
             self._descriptions.append(description)
-        node.target = packaged.CALL_AND_CHECK if node.target in launches.CHECKING else packaged.CALL
+        retarget(node, "call_function", packaged.CALL_AND_CHECK if node.target in launches.CHECKING else packaged.CALL)
         node.args = packaged.key_of(description), inputs, sizes
         node.meta.pop("eager_input_vals", None)
 
@@ -77,7 +78,8 @@ def _spell_leftover(node: Any) -> None:
     """The fuser reads these operators, so they must stay until it has run."""
     edit = Editor(node)
     if node.target is ops.total.default:
-        node.target, node.args = aten._local_scalar_dense.default, (edit.call(aten.sum.default, *node.args),)
+        retarget(node, "call_function", aten._local_scalar_dense.default)
+        node.args = (edit.call(aten.sum.default, *node.args),)
     elif node.target is operator_behind(stacked):
         members = [edit.call(aten.unsqueeze.default, each, 0) for each in node.args[0]]
         replace(node, edit.call(aten.cat.default, members))

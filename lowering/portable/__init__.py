@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import fx
 
+from jagfuse.ir.compat.graphs import retarget
 from jagfuse.ir.jagged import is_ours
 from jagfuse.lowering.portable import jagged, recurrence, tables
 
@@ -15,7 +16,7 @@ def spell_in_aten(module: fx.GraphModule, only: Collection[str] | None = None) -
     for part in (each for each in module.modules() if isinstance(each, fx.GraphModule)):
         for node in part.graph.nodes:
             if is_ours(node.target) and (only is None or _name(node.target) in only):
-                node.target = _callable_from_a_graph(_spelling(node.target))
+                retarget(node, "call_function", _callable_from_a_graph(_spelling(node.target)))
         part.recompile()
 
 
