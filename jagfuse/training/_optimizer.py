@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -24,12 +24,14 @@ FORMAT_VERSION = 1
 _TOUCHES_EVERY_ROW = "it would change rows that the batch did not use"
 # What torch's optimizers read from a group, and these cannot honour. `foreach` and `fused` change no result.
 _REFUSED = {
-    "weight_decay": _TOUCHES_EVERY_ROW,
     "momentum": _TOUCHES_EVERY_ROW,
     "nesterov": _TOUCHES_EVERY_ROW,
     "amsgrad": "it keeps no running maximum",
     "differentiable": "autograd does not see its kernel",
 }
+# A group has these only if they were set. torch.distributed.checkpoint demands every key of a group from what it
+# loads, and format 1 has checkpoints without them.
+_OPTIONAL = {"weight_decay": 0.0, "maximize": False, "stochastic_rounding": True}
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -37,18 +39,31 @@ class TableOptimizer(torch.optim.Optimizer):
 
     rule: ClassVar[Rule]
     state_names: ClassVar[tuple[str, ...]] = ()
+    torch_twin: ClassVar[tuple[str, str]]
+    """The class of torch's whose state this one can take over, and a setting that tells its groups from others."""
 
-    def __init__(self, params: ParamsT, target: Target, **defaults: Any) -> None:
+    def __init__(
+        self,
+        params: ParamsT,
+        target: Target,
+        weight_decay: float,
+        maximize: bool,
+        stochastic_rounding: bool,
+        **defaults: Any,
+    ) -> None:
+        defaults |= {"weight_decay": weight_decay, "maximize": maximize, "stochastic_rounding": stochastic_rounding}
         for name, value in defaults.items():
             if name != "betas" and not value >= 0:
                 raise ValueError(f"{name} must not be negative, but is {value}")
         self.target = Options(target).target
+        defaults = {name: value for name, value in defaults.items() if _OPTIONAL.get(name) != value}
         # Kept in the groups, since torch.distributed.checkpoint stores nothing but those and the state.
         super().__init__(params, defaults | {"algorithm": self.rule.name, "format_version": FORMAT_VERSION})
 
     def _settings(self, group: dict[str, Any], step: int) -> Settings:
-        """The rate, eps and betas of the update that is a table's `step`-th."""
-        return float(group["lr"]), 0.0, 0.0, 0.0
+        """Those of the update that is a table's `step`-th."""
+        sign, decay = -1.0 if group.get("maximize") else 1.0, float(group.get("weight_decay", 0.0))
+        return Settings(float(group["lr"]), sign=sign, decay=decay)
 
     def _initial_value(self, group: dict[str, Any]) -> float:
         return 0.0
@@ -61,6 +76,8 @@ class TableOptimizer(torch.optim.Optimizer):
         return {"step": 0} | {name: torch.full_like(like, value, dtype=state_type(table)) for name in self.state_names}
 
     def _check_settings(self, group: dict[str, Any], number: int) -> None:
+        if not group.get("weight_decay", 0.0) >= 0:
+            raise ValueError(f"weight_decay must not be negative, but group {number} has {group['weight_decay']}")
         for name, reason in _REFUSED.items():
             if group.get(name):
                 raise ValueError(
@@ -117,7 +134,10 @@ class TableOptimizer(torch.optim.Optimizer):
     def _table_steps(self, group: dict[str, Any], number: int) -> Iterator[tuple[Tensor, dict[str, Any], TableStep]]:
         """Each table of a group that has a gradient, with its state and its update."""
         self._check_settings(group, number)
-        settings, maximize = functools.cache(functools.partial(self._settings, group)), group.get("maximize")
+        settings, is_stochastic = (
+            functools.cache(functools.partial(self._settings, group)),
+            group.get("stochastic_rounding", True),
+        )
         for k, table in enumerate(group["params"]):
             if (values := table.grad) is None:
                 continue
@@ -131,54 +151,77 @@ class TableOptimizer(torch.optim.Optimizer):
             if type(table) is not torch.nn.Parameter and is_sharded(table):
                 start = first_row(table)
                 rows, values, *kept = map(local_part, (table, values, *kept))
-            name, values = _name(group, number, k), -values if maximize else values
-            yield (
-                table,
-                state,
-                TableStep(name, rows, values, numbers, kept, start, settings(state["step"] + 1), is_sorted),
-            )
+            name, step = _name(group, number, k), state["step"] + 1
+            seed = _seed(number, k, step) if is_stochastic else -1
+            yield table, state, TableStep(name, rows, values, numbers, kept, settings(step), seed, is_sorted, start)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Refuses a checkpoint that does not fit, and then changes nothing."""
+        """Takes its own checkpoints and its torch twin's. Refuses one that does not fit, and then changes nothing."""
         saved: dict[Tensor, dict[str, Any]] = {}
 
-        def check(_: Any, given: dict[str, Any]) -> None:
+        def check(_: Any, given: dict[str, Any]) -> dict[str, Any]:
+            groups = self._checked_groups(given["param_groups"])
             saved.update(self._checked_states(given))
+            return given | {"param_groups": groups}
 
         def restore(_: Any) -> None:
             """torch casts state to its parameter's type, which for a half-precision table would lose most of it."""
             for table, state in saved.items():
-                own = {name: state[name].to(table.device, state_type(table), copy=True) for name in self.state_names}
-                self.state[table] |= own | {"step": int(state["step"])}
+                self.state[table] |= state
 
         # Innermost among the hooks, so that the user's decide what is loaded, and see all of it afterwards.
         with self.register_load_state_dict_pre_hook(check), self.register_load_state_dict_post_hook(restore, True):
             super().load_state_dict(state_dict)
 
-    def _checked_states(self, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Any]]:
-        groups, found = state_dict["param_groups"], {}
+    def _checked_groups(self, groups: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The checkpoint's groups, with this optimizer's settings where it names none."""
         sizes = [[len(group["params"]) for group in each] for each in (groups, self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"the checkpoint's groups hold {sizes[0]} tables, but this optimizer's hold {sizes[1]}")
-        for number, (group, own) in enumerate(zip(groups, self.param_groups, strict=True)):
+        twin, telltale = self.torch_twin
+        for number, group in enumerate(groups):
             if (version := group.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
                 raise ValueError(
                     f"the checkpoint has format version {version}, but this jagfuse reads {FORMAT_VERSION}"
                 )
+            algorithm = group.get("algorithm", self.rule.name if telltale in group else "another optimizer")
+            if algorithm != self.rule.name:
+                raise ValueError(
+                    f"the checkpoint is from {algorithm}, but this optimizer is {self.rule.name}, "
+                    f"and takes over only from torch.optim.{twin}"
+                )
             self._check_settings(group, number)
-            if (algorithm := group.get("algorithm", "another library's optimizer")) != self.rule.name:
-                raise ValueError(f"the checkpoint is from {algorithm}, but this optimizer is {self.rule.name}")
+        return [own | group for own, group in zip(self.param_groups, groups, strict=True)]
+
+    def _checked_states(self, state_dict: dict[str, Any]) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        for number, (group, own) in enumerate(zip(state_dict["param_groups"], self.param_groups, strict=True)):
             for k, (key, table) in enumerate(zip(group["params"], own["params"], strict=True)):
-                state = found[table] = state_dict["state"].get(key, {})
-                for name in ("step", *self.state_names):
-                    if name not in state:
-                        raise ValueError(f"the checkpoint has no {name!r} for {_name(own, number, k)}")
-                    if name != "step" and state[name].shape != (expected := self._like_state(table).shape):
-                        raise ValueError(
-                            f"the checkpoint's {name!r} for {_name(own, number, k)} is {tuple(state[name].shape)}, "
-                            f"but that table needs {tuple(expected)}"
-                        )
-        return found
+                state, is_torchs = state_dict["state"].get(key, {}), "algorithm" not in group
+                if is_torchs and not (state and self.state_names):  # torch makes state at the first step, or never.
+                    yield table, self._new_state(table, own | group)
+                else:
+                    yield table, self._checked_state(table, state, _name(own, number, k), is_torchs)
+
+    def _checked_state(self, table: Tensor, saved: dict[str, Any], table_name: str, is_torchs: bool) -> dict[str, Any]:
+        if missing := [name for name in ("step", *self.state_names) if name not in saved]:
+            raise ValueError(f"the checkpoint has no {missing[0]!r} for {table_name}")
+        state: dict[str, Any] = {"step": int(saved["step"])}
+        expected = table.shape if is_torchs else self._like_state(table).shape
+        for name in self.state_names:
+            if saved[name].shape != expected:
+                raise ValueError(
+                    f"the checkpoint's {name!r} for {table_name} is {tuple(saved[name].shape)}, "
+                    f"but that table needs {tuple(expected)}"
+                )
+            state[name] = saved[name].to(table.device, state_type(table), copy=True)
+            if is_torchs and self.rule == Rule.row_wise_adagrad:
+                state[name] = state[name].mean(1)
+        return state
+
+
+def _seed(number: int, k: int, step: int) -> int:
+    """For the rounding of one step of the `k`-th table of a group. It is the same on every rank, and after resuming."""
+    return (step + (k + (number << 16)) * 0x9E3779B1) & 0xFFFF_FFFF
 
 
 def _name(group: dict[str, Any], number: int, k: int) -> str:

@@ -59,14 +59,17 @@ class Sink(IntEnum):
 
 
 class Update(IntEnum):
-    """One table's part in an optimizer step. The first five are operand numbers, -1 for none."""
+    """One table's part in an optimizer step. The first six are operand numbers, -1 for none."""
 
     table = 0
     values = 1
     rows = 2  # None for a dense gradient.
     first_state = 3
     second_state = 4
-    first_row = 5  # Of a shard, in the numbering of `rows`.
+    squares = 5  # For row-wise Adagrad on some of the columns: each touched row's mean square over all of them.
+    first_row = 6  # Of a shard, in the numbering of `rows`.
+    first_column = 7
+    seed = 8  # 32 bits for stochastic rounding, or -1 to round to the nearest.
 
 
 class Setting(IntEnum):
@@ -76,6 +79,8 @@ class Setting(IntEnum):
     eps = 1
     beta1 = 2
     beta2 = 3
+    sign = 4  # Of the gradient.
+    decay = 5  # How much of the weight is added to the gradient, or for Adam to the update.
 
 
 class Mode(IntEnum):

@@ -1,6 +1,7 @@
 """One optimizer step over the touched rows of many tables. Nothing is written unless all of it can be."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from jagfuse.kernels.tables.lookup import launcher_for
 from jagfuse.kernels.tables.on_triton import tile_for
 from jagfuse.kernels.tables.operands import address, describe, upload_records
 from jagfuse.kernels.tables.records import Format, Operand, Rule, Setting, Update
+from jagfuse.kernels.tables.rounding import round_stochastically
 from jagfuse.kernels.tables.sources import (
     alignment_of,
     cpp_source,
@@ -26,10 +28,18 @@ from jagfuse.kernels.tables.sources import (
 
 _ROWS_PER_PROGRAM, _WARPS = 16, 4
 _WIDE_STATES = {Rule.adagrad: [Update.first_state], Rule.adam: [Update.first_state, Update.second_state]}
-_FLOATS = {Format.float16, Format.bfloat16, Format.float32, Format.float64}
+_FLOATS = np.array([Format.float16, Format.bfloat16, Format.float32, Format.float64])
 
-Settings = tuple[float, float, float, float]
-"""As in `records.Setting`."""
+
+class Settings(NamedTuple):
+    """As in `records.Setting`."""
+
+    rate: float
+    eps: float = 0.0
+    beta1: float = 0.0
+    beta2: float = 0.0
+    sign: float = 1.0
+    decay: float = 0.0
 
 
 class TableStep(NamedTuple):
@@ -39,10 +49,14 @@ class TableStep(NamedTuple):
     numbers: Tensor | None
     """`[1, touched]` row numbers, in any order and maybe repeated, or None for a dense gradient."""
     states: Sequence[Tensor]
-    first_row: int
     settings: Settings
+    seed: int
+    """As in `records.Update`, and so are the last three."""
     is_coalesced: bool
     """Whether `numbers` is known to rise strictly."""
+    first_row: int = 0
+    first_column: int = 0
+    squares: Tensor | None = None
 
 
 def state_type(table: Tensor) -> torch.dtype:
@@ -70,11 +84,11 @@ def apply_step(rule: Rule, steps: Sequence[TableStep], target: str) -> None:
     run = {"cpp": _on_cpp, "triton": _on_triton, "aten": _on_aten}[target]
     # Each target checks the order of the rows before it writes. On the CPU, to ask it costs no wait.
     doubtful = [] if target == "cpp" else [k for k, step in enumerate(steps) if not step.is_coalesced]
-    if not (run(rule, _sorted(steps, doubtful, target)) or run(rule, _sorted(steps, range(len(steps)), target))):
+    if not (run(rule, in_order(steps, doubtful, target)) or run(rule, in_order(steps, range(len(steps)), target))):
         raise TableInputError("a gradient names a row that another rank holds")
 
 
-def _sorted(steps: Sequence[TableStep], chosen: Iterable[int], target: str) -> list[TableStep]:
+def in_order(steps: Sequence[TableStep], chosen: Iterable[int], target: str) -> list[TableStep]:
     """`steps`, with the sparse gradients among the `chosen` ones coalesced."""
     steps = list(steps)
     if sparse := {k: SparseRows(numbers, steps[k].values) for k in chosen if (numbers := steps[k].numbers) is not None}:
@@ -86,16 +100,20 @@ def _sorted(steps: Sequence[TableStep], chosen: Iterable[int], target: str) -> l
 
 def _records(rule: Rule, steps: Sequence[TableStep]) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[Tensor]]:
     """Updates, operands and settings, and the tensors that the operands point into."""
-    _, tables, values, numbers, states, first_rows, settings, _ = zip(*steps, strict=True)
+    _, tables, values, numbers, states, settings, seeds, _, first_rows, first_columns, squares = zip(
+        *steps, strict=True
+    )
     count, dense = len(steps), np.array([part is None for part in numbers])
     tensors = [*tables, *((part.resolve_neg() if part.is_neg() else part).contiguous() for part in values)]
     tensors += [step.table if step.numbers is None else step.numbers.contiguous() for step in steps]
     tensors += [state for kind in zip(*states, strict=True) for state in kind]
+    regular, split = len(tensors), [k for k, part in enumerate(squares) if part is not None]
+    tensors += [squares[k] for k in split]
     operands = describe(tensors)
 
-    table, gradient, rows, *kept = operands.reshape(-1, count, len(Operand)).transpose(0, 2, 1)
+    table, gradient, rows, *kept = operands[:regular].reshape(-1, count, len(Operand)).transpose(0, 2, 1)
     size, inner, dtype, form = Operand.size, Operand.inner, Operand.dtype, Operand.form
-    fits = (table[form] == table[form][0]) & (table[form] >= 0) & np.isin(table[dtype], list(_FLOATS))
+    fits = (table[form] == table[form][0]) & (table[form] >= 0) & (table[dtype][:, None] == _FLOATS).any(1)
     fits &= (gradient[[inner, dtype, form]] == table[[inner, dtype, form]]).all(0) & (rows[form] == table[form])
     fits &= gradient[size] == np.where(dense, table[size], rows[inner] * rows[size])
     for state in kept:
@@ -109,10 +127,12 @@ def _records(rule: Rule, steps: Sequence[TableStep]) -> tuple[np.ndarray, np.nda
             "type or device, or its rows are not contiguous; build the optimizer after moving or casting the model"
         )
     updates = np.full((count, len(Update)), -1, np.int64)
-    updates[:, : 3 + len(kept)] = np.arange(len(tensors)).reshape(-1, count).T
-    updates[dense, Update.rows], updates[:, Update.first_row] = -1, first_rows
-    scalars = np.array(settings, np.float64)
-    scalars[list(map(Tensor.is_neg, tables)), Setting.rate] *= -1  # Such a table's memory holds its negative.
+    updates[:, : 3 + len(kept)] = np.arange(regular).reshape(-1, count).T
+    updates[dense, Update.rows], updates[split, Update.squares] = -1, range(regular, len(tensors))
+    updates[:, Update.first_row :].T[...] = first_rows, first_columns, seeds
+    scalars = np.fromiter(itertools.chain.from_iterable(settings), np.float64).reshape(count, len(Setting))
+    if any(negated := list(map(Tensor.is_neg, tables))):  # Such a table's memory holds its negative.
+        scalars[np.ix_(negated, [Setting.rate, Setting.decay])] *= -1
     return updates, operands, scalars, tensors
 
 
@@ -127,7 +147,7 @@ def _cpp_kernel(rule: Rule, formats: frozenset[int], widest: int) -> NativeKerne
         for format in sorted(formats)
     ]
     chooser = f"Variant variant_for(int64_t format) {{ return {''.join(cases)}Variant(nullptr); }}"
-    source = cpp_source("step.cpp", f"constexpr int kRule = Rule_{rule.name};", chooser)
+    source = cpp_source("step.cpp", f"constexpr int kRule = Rule_{rule.name}, kSettings = {len(Setting)};", chooser)
     twins = triton_step_kernels(rule, formats, tile_for(widest), 0 if widest % 8 else 16)
     return NativeKernel(Kernel("update_tables", "cpp", source, on_cuda=twins))
 
@@ -141,7 +161,7 @@ def _on_cpp(rule: Rule, steps: Sequence[TableStep]) -> bool:
 @functools.cache
 def triton_step_kernels(rule: Rule, formats: frozenset[int], tile: int, alignment: int) -> tuple[Kernel, Kernel]:
     settings = {"RULE": int(rule), "ROWS": _ROWS_PER_PROGRAM, "TILE": tile, "ALIGNMENT": alignment}
-    source = triton_source("step", formats | {Format.float32}, **settings)
+    source = triton_source("step", formats | {Format.float32}, SETTINGS=len(Setting), **settings)
     return triton_kernel(source, "check_rows", 1), triton_kernel(source, "update_tables", _WARPS)
 
 
@@ -172,18 +192,33 @@ def _on_aten(rule: Rule, steps: Sequence[TableStep]) -> bool:
     _records(rule, steps)
     if not all(_rows_are_sound(step) for step in steps):
         return False
-    for _, table, values, numbers, states, first_row, (rate, eps, beta1, beta2), _ in steps:
-        rows = values.ne(0).any(1).nonzero()[:, 0] if numbers is None else numbers[0] - first_row
-        change = (values[rows] if numbers is None else values).to(state_type(table))
-        if rule == Rule.adagrad:
-            states[0][rows] += change.square()
-            change = change / (states[0][rows].sqrt() + eps)
-        elif rule == Rule.row_wise_adagrad:
-            states[0][rows] += change.square().mean(1)
-            change = change / (states[0][rows, None].sqrt() + eps)
-        elif rule == Rule.adam:
-            states[0][rows] = states[0][rows].lerp(change, 1 - beta1)
-            states[1][rows] = states[1][rows].lerp(change.square(), 1 - beta2)
-            change = states[0][rows] / (states[1][rows].sqrt() + eps)
-        table[rows] = (table[rows] - rate * change).to(table.dtype)
+    for step in steps:
+        _update_on_aten(rule, step)
     return True
+
+
+def _update_on_aten(rule: Rule, step: TableStep) -> None:
+    table, values, states, (rate, eps, beta1, beta2, _, decay) = step.table, step.values, step.states, step.settings
+    rows = values.ne(0).any(1).nonzero()[:, 0] if step.numbers is None else step.numbers[0] - step.first_row
+    weights = table[rows].to(state_type(table))
+    change = gradient_of(rule, step.settings, values[rows] if step.numbers is None else values, weights)
+    if rule == Rule.adagrad:
+        states[0][rows] += change.square()
+        change = change / (states[0][rows].sqrt() + eps)
+    elif rule == Rule.row_wise_adagrad:
+        states[0][rows] += change.square().mean(1) if step.squares is None else step.squares
+        change = change / (states[0][rows, None].sqrt() + eps)
+    elif rule == Rule.adam:
+        states[0][rows] = states[0][rows].lerp(change, 1 - beta1)
+        states[1][rows] = states[1][rows].lerp(change.square(), 1 - beta2)
+        change = states[0][rows] / (states[1][rows].sqrt() + eps) + (decay * weights if decay else 0)
+    weights -= rate * change
+    if step.seed >= 0 and table.dtype.itemsize == 2:
+        weights = round_stochastically(weights, table.dtype, step.seed, rows + step.first_row, step.first_column)
+    table[rows] = weights.to(table.dtype)
+
+
+def gradient_of(rule: Rule, settings: Settings, values: Tensor, weights: Tensor) -> Tensor:
+    """What a rule takes for the gradient of the rows `weights`: `values` with the sign, and any coupled decay."""
+    signed = settings.sign * values.to(state_type(weights))
+    return signed.add(weights, alpha=settings.decay) if settings.decay and rule != Rule.adam else signed

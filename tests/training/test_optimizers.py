@@ -350,7 +350,7 @@ def test_maximize_in_a_group_is_honoured_whenever_it_is_set(name):
     assert_same(weights(model), weights(reference))
 
 
-@pytest.mark.parametrize("setting", ["weight_decay", "momentum", "nesterov", "amsgrad", "differentiable"])
+@pytest.mark.parametrize("setting", ["momentum", "nesterov", "amsgrad", "differentiable"])
 def test_a_setting_that_cannot_be_applied_is_refused_however_it_arrives(setting):
     model, refused = Tables(), pytest.raises(ValueError, match=f"group 1 has {setting}=1")
     first, second = model.parameters()

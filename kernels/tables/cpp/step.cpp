@@ -4,8 +4,9 @@
 // values   [touched, width] in the table's format, or [rows, width] for a dense gradient
 // rows     [1, touched] of int64, strictly rising
 // states   float32 (float64 for such a table), like the table or one value a row
+// squares  [touched], of the states' type
 // Every row number is checked before anything is written. Returns 0, or 1 + the first table that failed.
-#include "rows.h"
+#include "rounding.h"
 
 constexpr int64_t kChunkElements = 1 << 15;
 constexpr int64_t kRowsAhead = 12;
@@ -41,6 +42,8 @@ void update_rows(const Update update, const Operand* operands, const double* set
   const int64_t width = table.inner, fetched = lesser<int64_t>(width, 256);
   const T rate = settings[Setting_rate], eps = settings[Setting_eps];
   const T pull1 = 1 - settings[Setting_beta1], pull2 = 1 - settings[Setting_beta2];
+  const T sign = settings[Setting_sign], decay = settings[Setting_decay];
+  const T* const given_squares = update.squares < 0 ? nullptr : row_of<T>(operands[update.squares], 0);
   const auto request = [&](int64_t k) INLINED {
     const int64_t row = rows[k] - update.first_row;
     prefetch(*row_of<Element>(table, row), fetched * Stored::element);
@@ -63,22 +66,27 @@ void update_rows(const Update update, const Operand* operands, const double* set
       while (column < width && Stored::template load<T, 1>(gradient, column)[0] == 0) ++column;
       if (column == width) continue;
     }
+    const auto gradient_at = [&](auto lanes, int64_t column) INLINED {
+      const auto value = sign * Stored::template load<T, lanes.value>(gradient, column);
+      return kRule != Rule_adam && decay ? value + decay * Stored::template load<T, lanes.value>(weight, column) : value;
+    };
     T row_rate = rate;
     if constexpr (kRule == Rule_row_wise_adagrad) {
       T squares = 0;
-      for_columns<T>(width, [&](auto lanes, int64_t column) INLINED {
-        const auto value = Stored::template load<T, lanes.value>(gradient, column);
+      for_columns<T>(given_squares ? 0 : width, [&](auto lanes, int64_t column) INLINED {
+        const auto value = gradient_at(lanes, column);
         T part[lanes.value];
         write(part, value * value);
 #pragma omp simd reduction(+ : squares)
         for (int lane = 0; lane < lanes.value; ++lane) squares += part[lane];
       });
-      *state1 += squares / width;
+      *state1 += given_squares ? given_squares[k] : squares / width;
       row_rate = rate / (root<T, 1>(Vec<T, 1>{*state1})[0] + eps);
     }
+    const uint32_t key = key_of_row(update.seed, row + update.first_row) + update.first_column;
     for_columns<T>(width, [&](auto lanes, int64_t column) INLINED {
       constexpr int N = lanes.value;
-      auto change = Stored::template load<T, N>(gradient, column);
+      auto value = Stored::template load<T, N>(weight, column), change = gradient_at(lanes, column);
       if constexpr (kRule == Rule_adagrad) {
         const auto sum = read<Vec<T, N>>(state1 + column) + change * change;
         write(state1 + column, sum);
@@ -88,8 +96,12 @@ void update_rows(const Update update, const Operand* operands, const double* set
         write(state1 + column, mean += (change - mean) * pull1);
         write(state2 + column, square += (change * change - square) * pull2);
         change = mean / (root<T, N>(square) + eps);
+        if (decay) change += decay * value;
       }
-      Stored::template store<N>(weight, column, Stored::template load<T, N>(weight, column) - row_rate * change);
+      value -= row_rate * change;
+      if constexpr (Stored::element == 2)
+        if (update.seed >= 0) value = round_stochastically<format, N>(value, key + column);
+      Stored::template store<N>(weight, column, value);
     });
   }
 }
@@ -125,7 +137,7 @@ extern "C" int update_tables(jf::Call& call) {
     for (int64_t first = 0; first < touched; first += size, ++chunk) {
       if (drawn < chunk) drawn = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED);
       if (drawn == chunk)
-        variant_for(operands[updates[t].table].dtype)(updates[t], operands, settings + 4 * t, first,
+        variant_for(operands[updates[t].table].dtype)(updates[t], operands, settings + kSettings * t, first,
                                                       lesser(first + size, touched));
     }
   }

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from jagfuse.kernels.tables.triton.rounding import round_stochastically
 from jagfuse.kernels.tables.triton.rows import element_size, load_as, load_rows, operand_of, quotient, root, store_rows
 
 # One optimizer step, with operands as in step.cpp. `check_rows` runs first, and may stop `update_tables`.
@@ -40,9 +41,10 @@ def row_addresses(operand, rows):
 def update_tables(updates, operands, is_sound, blocks, settings):
     update, slots, live, rows, _ = touched_rows(updates, operands, blocks)
     live &= tl.load(is_sound) != 0
-    settings += (tl.program_id(0) // blocks) * 4
+    settings += (tl.program_id(0) // blocks) * SETTINGS
     rate, eps = tl.load(settings + SETTING_RATE).to(REAL), tl.load(settings + SETTING_EPS).to(REAL)
     pull1, pull2 = (1 - tl.load(settings + SETTING_BETA1)).to(REAL), (1 - tl.load(settings + SETTING_BETA2)).to(REAL)
+    sign, decay = tl.load(settings + SETTING_SIGN).to(REAL), tl.load(settings + SETTING_DECAY).to(REAL)
     table = operand_of(update, UPDATE_TABLE, operands)
     width = tl.load(table + OPERAND_INNER)
     weights, format = row_addresses(table, rows)
@@ -54,14 +56,20 @@ def update_tables(updates, operands, is_sound, blocks, settings):
     if dense | (RULE == RULE_ROW_WISE_ADAGRAD):
         squares, changes, read = tl.zeros((ROWS,), REAL), tl.zeros((ROWS,), tl.int32), 0 * width
         while read < width:
-            values = load_rows(gradients, live, format, width, read + tl.arange(0, TILE), ALIGNMENT)
-            squares += tl.sum(values * values, 1)
+            values = sign * load_rows(gradients, live, format, width, read + tl.arange(0, TILE), ALIGNMENT)
             changes += tl.sum((values != 0).to(tl.int32), 1)
+            if decay != 0:
+                values += decay * load_rows(weights, live, format, width, read + tl.arange(0, TILE), ALIGNMENT)
+            squares += tl.sum(values * values, 1)
             read += TILE
         live &= (changes > 0) | ~dense  # In a dense gradient, a row of zeros was not touched.
         if RULE == RULE_ROW_WISE_ADAGRAD:
             sums = load_rows(states1, live, state_format, 1, tl.arange(0, 1), 0)
-            sums += quotient(squares, width.to(REAL))[:, None]
+            if tl.load(update + UPDATE_SQUARES) < 0:
+                sums += quotient(squares, width.to(REAL))[:, None]
+            else:
+                given, _given_format = row_addresses(operand_of(update, UPDATE_SQUARES, operands), slots)
+                sums += load_rows(given, live, state_format, 1, tl.arange(0, 1), 0)
             tl.debug_barrier()  # Every thread of a row reads its sum before one of them replaces it.
             store_rows(states1, live, state_format, 1, tl.arange(0, 1), sums, 0)
             rates = quotient(rates, root(sums) + eps)
@@ -69,7 +77,10 @@ def update_tables(updates, operands, is_sound, blocks, settings):
     first_column = 0 * width
     while first_column < width:
         columns = first_column + tl.arange(0, TILE)
-        change = load_rows(gradients, live, format, width, columns, ALIGNMENT)
+        change = sign * load_rows(gradients, live, format, width, columns, ALIGNMENT)
+        updated = load_rows(weights, live, format, width, columns, ALIGNMENT)
+        if RULE != RULE_ADAM:
+            change = tl.where(decay != 0, change + decay * updated, change)
         if RULE == RULE_ADAGRAD:
             total = load_rows(states1, live, state_format, width, columns, ALIGNMENT) + change * change
             store_rows(states1, live, state_format, width, columns, total, ALIGNMENT)
@@ -82,6 +93,12 @@ def update_tables(updates, operands, is_sound, blocks, settings):
             store_rows(states1, live, state_format, width, columns, mean, ALIGNMENT)
             store_rows(states2, live, state_format, width, columns, square, ALIGNMENT)
             change = quotient(mean, root(square) + eps)
-        updated = load_rows(weights, live, format, width, columns, ALIGNMENT) - rates * change
+            change = tl.where(decay != 0, change + decay * updated, change)
+        updated -= rates * change
+        if HAS_FLOAT16 or HAS_BFLOAT16:
+            seed = tl.load(update + UPDATE_SEED)
+            if (seed >= 0) & (element_size(format) == 2):
+                first_row, leftmost = tl.load(update + UPDATE_FIRST_ROW), tl.load(update + UPDATE_FIRST_COLUMN)
+                updated = round_stochastically(updated, format, seed, first_row + rows, leftmost + columns).to(REAL)
         store_rows(weights, live, format, width, columns, updated, ALIGNMENT)
         first_column += TILE
