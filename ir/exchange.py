@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from jagfuse.ir.compat.dispatch import is_fake
-from jagfuse.ir.tables import Plan
+from jagfuse.ir.tables import Feature, Plan
 
 
 class Sharding(NamedTuple):
-    """How the tables of a group are spread: in blocks of `ceil(rows / ranks)` rows."""
+    """The process group that tables are sharded over. Each table says itself how it is spread there."""
 
     group: str
     average_gradients: bool
@@ -51,7 +51,7 @@ def sharded_bag(
     group: str,
     average_gradients: bool,
 ) -> Tensor:
-    """`F.embedding_bag` on a table that is sharded by rows, as Dynamo records it."""
+    """`F.embedding_bag` on a sharded table, as Dynamo records it. With 1-D ids and no offsets, it is `F.embedding`."""
     if not is_fake(input) or get_proxy_mode() is not None:
         raise RuntimeError(
             f"the sharded table {name!r} cannot be compiled inside a checkpointed region or other subgraph"
@@ -61,8 +61,16 @@ def sharded_bag(
     return torch.empty(bags, weight.shape[1], dtype=weight.dtype, device=input.device, requires_grad=learns).clone()
 
 
+def sharded_feature(
+    ids: Tensor, offsets: object, factors: object, mode: str, include_last_offset: bool, padding: int | None
+) -> Feature:
+    """What those arguments of `sharded_bag` ask for."""
+    feature = Feature.of_bag(mode, offsets, include_last_offset, factors, padding)
+    return feature._replace(reads_padding=offsets is None and ids.dim() == 1)
+
+
 def lookup_shards(plain: tuple[Any, ...], sharding: Sharding, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """`lookup_tables` for tables that are sharded by rows."""
+    """`lookup_tables` for sharded tables."""
     plan = Plan.of(plain)
     pooled = [
         sharded_bag(weight, ids, offsets, factors, feature.mode, feature.bags == "bounds", None, table.name, *sharding)

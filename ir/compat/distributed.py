@@ -1,7 +1,7 @@
 """Process groups, DTensors, DDP and the gradient scaler."""
 
 import datetime
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -25,6 +25,18 @@ def local_part(tensor: Tensor) -> Tensor:
 def placed_like(table: Any, part: Tensor) -> Tensor:
     """A DTensor that is spread as `table` is, of which this rank holds `part`."""
     return type(table)(part, table._spec, requires_grad=False)
+
+
+def placing_of(table: Any) -> Hashable:
+    """The mesh, placements and shape of a DTensor, as one value that is quick to compare."""
+    return table._spec
+
+
+def mesh_without_groups(like: Any, ranks: Tensor, names: tuple[str, ...]) -> Any:
+    """A mesh of `ranks` on the devices of the mesh `like`. To make it takes no collective."""
+    mesh = type(like)(like.device_type, ranks, mesh_dim_names=names, _init_backend=False)
+    mesh._dim_group_names = []  # Dynamo reads it.
+    return mesh
 
 
 def running_ddp() -> DistributedDataParallel | None:

@@ -1,22 +1,23 @@
 """What the table optimizers share: claiming tables, the step, and checkpoints."""
 
 import functools
+import importlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from jagfuse.ir.compat.distributed import local_part
 from jagfuse.ir.compat.tensors import sparse_parts
 from jagfuse.ir.options import Options, Target
 from jagfuse.kernels import targets
 from jagfuse.kernels.tables.claims import claim
 from jagfuse.kernels.tables.coalesced import is_coalesced
 from jagfuse.kernels.tables.records import Rule
-from jagfuse.kernels.tables.shards import first_row, is_sharded
+from jagfuse.kernels.tables.shards import is_sharded, spread_like
 from jagfuse.kernels.tables.step import Settings, TableStep, apply_step, state_type
 
 FORMAT_VERSION = 1
@@ -69,7 +70,9 @@ class TableOptimizer(torch.optim.Optimizer):
         return 0.0
 
     def _like_state(self, table: Tensor) -> Tensor:
-        return table.detach()[:, 0] if self.rule == Rule.row_wise_adagrad else table.detach()
+        if self.rule != Rule.row_wise_adagrad:
+            return table.detach()
+        return _shards().like_a_column(table) if is_sharded(table) else table.detach()[:, 0]
 
     def _new_state(self, table: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         like, value = self._like_state(table), self._initial_value(group)
@@ -125,11 +128,19 @@ class TableOptimizer(torch.optim.Optimizer):
                     stepped.append(table)
                     states.append(state)
             for device, steps in by_device.items():
-                apply_step(self.rule, steps, targets.resolve(self.target, device))
+                self._apply(steps, targets.resolve(self.target, device))
         for state in states:
             state["step"] += 1
         torch.autograd.graph.increment_version(stepped)
         return loss
+
+    def _apply(self, steps: list[TableStep], target: str) -> None:
+        if sharded := [step for step in steps if type(step.table) is not torch.nn.Parameter and is_sharded(step.table)]:
+            steps = [step for step in steps if not is_sharded(step.table)] + _shards().local_steps(
+                self.rule, sharded, target
+            )
+        if steps:
+            apply_step(self.rule, steps, target)
 
     def _table_steps(self, group: dict[str, Any], number: int) -> Iterator[tuple[Tensor, dict[str, Any], TableStep]]:
         """Each table of a group that has a gradient, with its state and its update."""
@@ -143,17 +154,14 @@ class TableOptimizer(torch.optim.Optimizer):
                 continue
             if not (state := self.state[table]):  # As in torch, to clear the state starts the table afresh.
                 state |= self._new_state(table, group)
-            rows, kept, start, numbers, is_sorted = table, [state[key] for key in self.state_names], 0, None, False
+            kept, numbers, is_sorted = [state[key] for key in self.state_names], None, False
             if values.is_sparse:
                 # The C++ kernel finds that out faster than Python can.
                 is_sorted = (self.target == "triton" or not table.is_cpu) and is_coalesced(values, table)
                 numbers, values = sparse_parts(values)
-            if type(table) is not torch.nn.Parameter and is_sharded(table):
-                start = first_row(table)
-                rows, values, *kept = map(local_part, (table, values, *kept))
             name, step = _name(group, number, k), state["step"] + 1
             seed = _seed(number, k, step) if is_stochastic else -1
-            yield table, state, TableStep(name, rows, values, numbers, kept, settings(step), seed, is_sorted, start)
+            yield table, state, TableStep(name, table, values, numbers, kept, settings(step), seed, is_sorted)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own checkpoints and its torch twin's. Refuses one that does not fit, and then changes nothing."""
@@ -213,10 +221,16 @@ class TableOptimizer(torch.optim.Optimizer):
                     f"the checkpoint's {name!r} for {table_name} is {tuple(saved[name].shape)}, "
                     f"but that table needs {tuple(expected)}"
                 )
-            state[name] = saved[name].to(table.device, state_type(table), copy=True)
+            own = saved[name].to(table.device, state_type(table))
             if is_torchs and self.rule == Rule.row_wise_adagrad:
-                state[name] = state[name].mean(1)
+                own = _shards().row_means(own) if is_sharded(own) else own.mean(1)
+            state[name] = spread_like(self._like_state(table), own).clone()
         return state
+
+
+def _shards() -> ModuleType:
+    """Imported late: a model that is not distributed loads no code that uses torch.distributed."""
+    return importlib.import_module("jagfuse.training._shards")
 
 
 def _seed(number: int, k: int, step: int) -> int:

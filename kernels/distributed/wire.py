@@ -1,5 +1,6 @@
 """The collectives under sharded lookups and merged exchanges, and how ranks make sure that they run the same ones."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -31,18 +32,38 @@ def all_to_all(flat: Tensor, received: Sequence[int], sent: Sequence[int], group
     return arrived
 
 
+def to_all(flat: Tensor, sizes: Sequence[int], group: dist.ProcessGroup) -> Tensor:
+    """An all-gather of unequal sizes, which gloo lacks."""
+    return all_to_all(flat.repeat(group.size()), sizes, [len(flat)] * group.size(), group)
+
+
+def send_pieces(
+    pieces: Sequence[Sequence[Tensor]], received: Sequence[int], group: dist.ProcessGroup, empty: Tensor
+) -> Tensor:
+    """An all-to-all that sends each rank its flat `pieces`, which have the type and device of `empty`."""
+    flat = torch.cat([empty, *itertools.chain(*pieces)])
+    return all_to_all(flat, received, [sum(map(Tensor.numel, own)) for own in pieces], group)
+
+
+def receive_pieces(
+    flat: Tensor, received: Sequence[Sequence[int]], sent: Sequence[int], group: dist.ProcessGroup
+) -> Sequence[Tensor]:
+    """An all-to-all that cuts what each rank sends into pieces of the sizes `received[rank]`."""
+    return all_to_all(flat, [*map(sum, received)], sent, group).split_with_sizes([*itertools.chain(*received)])
+
+
 def exchange_headers(
     group: dist.ProcessGroup, outline: bytes, sizes: Tensor, fault: Callable[[], Exception]
 ) -> tuple[list[int], list[int]]:
-    """Tells each rank the size of its message. Returns the sizes to send and to expect, after one wait for both.
+    """Tells each rank the size of its message, from the first of `sizes`. One wait reads all, and those to expect.
 
     A rank whose sizes are -1 has bad input, and every rank raises what its `fault` says.
     A header is the same size whatever the lookup, so ranks that are at different lookups find out safely.
     """
     ranks, mark = group.size(), int.from_bytes(outline[:7])
-    headers = torch.stack([torch.full_like(sizes, mark), sizes], 1).flatten()
-    arrived = all_to_all(headers, [2] * ranks, [2] * ranks, group).view(ranks, 2).T
-    marks, expected, told = torch.cat([arrived, sizes[None]]).tolist()
+    headers = torch.stack([sizes.new_full((ranks,), mark), sizes[:ranks]], 1).flatten()
+    read = torch.cat([all_to_all(headers, [2] * ranks, [2] * ranks, group), sizes]).tolist()
+    marks, expected, told = read[: 2 * ranks : 2], read[1 : 2 * ranks : 2], read[2 * ranks :]
     if others := [rank for rank, other in enumerate(marks) if other != mark]:
         raise ProtocolError(f"rank {group.rank()} is not at the same group of sharded lookups as {others}; {_CAUSES}")
     if -1 in expected:

@@ -19,7 +19,7 @@ _TRITON_IMPORT = re.compile(r"^from jagfuse\.kernels\.tables\.triton\.(\w+) impo
 # Left unsaid, fusion depends on the version of Triton, and 3.9 warns of that.
 _TRITON_OPTIONS = triton_loader.NO_SPILLS | {"enable_fp_fusion": True}
 _TRITON_TYPES = {"is_sound": "*i32", "saw_long_row": "*i32", "settings": "*fp64"}
-_TRITON_TYPES |= dict.fromkeys(["blocks", "count", "carrying", "cell_count", "ranks", "word_count"], "i32")
+_TRITON_TYPES |= dict.fromkeys(["blocks", "count", "carrying", "room"], "i32")
 
 
 def cpp_source(file: str, before: str = "", after: str = "") -> str:

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from jagfuse.ir.calls import Call, Forms, call_of, match, part
 from jagfuse.ir.diagnostics import Declined
-from jagfuse.ir.exchange import Sharding, sharded_bag
+from jagfuse.ir.exchange import Sharding, sharded_bag, sharded_feature
 from jagfuse.ir.symbols import fake
 from jagfuse.ir.tables import Feature, Mode, Table
 from jagfuse.passes.shared.nodes import is_plain, written_name
@@ -109,6 +109,8 @@ def _torch_quantized_bag(bits: int) -> Callable[[Call], Lookup]:
 def _sharded_bag(call: Call) -> Lookup:
     node, given, weight = call.node, dict(call.arguments), fake(call["weight"])
     lookup = _pooling(node, Table(given["name"], int(weight.shape[1]), weight.dtype), given)
+    pooling = given["mode"], given["include_last_offset"], lookup.feature.padding
+    lookup.feature = sharded_feature(fake(lookup.ids), lookup.offsets, lookup.factors, *pooling)
     lookup.sharding = Sharding(given["group"], given["average_gradients"])
     return lookup
 

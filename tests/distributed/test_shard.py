@@ -342,31 +342,6 @@ def test_a_bad_id_a_graph_break_or_the_recompile_limit_on_one_rank_raises_on_all
     on_ranks(2, with_faults, limit=120)
 
 
-def bytes_sent(rank):
-    """Compares a count with the formula in docs/sharding.md."""
-    model, ranks, sent = shard(fresh()), dist.get_world_size(), []
-    stock = dist.all_to_all_single
-
-    def counting(arrived, flat, *args):
-        sent.append(flat.nbytes)
-        stock(arrived, flat, *args)
-
-    dist.all_to_all_single = counting
-    features = [bags_of(TABLES[t][0], 7) for t in READS]
-    ids = sum(
-        int((each != (-1 if TABLES[t][3] is None else TABLES[t][3])).sum())
-        for t, (each, _) in zip(READS, features, strict=True)
-    )
-    compiled(model.pooled)(features, torch.ones(len(features[0][0]))).sum().backward()
-    bags, count, width, max_width = 7, len(READS), 27, 5
-    formula = [16 * ranks, 8 * ranks * count * (bags + 3) + 16 * ids, 4 * ranks * bags * (width + max_width)]
-    assert sent == [*formula, 4 * ranks * bags * width]
-
-
-def test_the_bytes_that_a_rank_sends_follow_the_documented_formula():
-    on_ranks(3, bytes_sent)
-
-
 def test_sharding_needs_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         shard(Model())

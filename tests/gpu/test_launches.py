@@ -13,7 +13,7 @@ from torch import nn
 from jagfuse import training
 from jagfuse.ir.tables import Feature, Plan, Result, Table
 from jagfuse.kernels import triton_loader, tuning
-from jagfuse.kernels.tables.bucket import Bucketer
+from jagfuse.kernels.tables.bucket import Blocks, Bucketer
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.parametrize("target", ["triton"])]
 
@@ -68,14 +68,13 @@ def test_table_kernels_compile_once_for_all_sizes(compiled_launches, target, dev
     compiled = torch.compile(lambda *args: bag(*args), backend="jagfuse", options={"target": target})
     optimizer = training.RowWiseAdagrad(bag.parameters(), target=target)
     plan = Plan((Table("a", 16, torch.float32),), (Feature(0, "sum", "bounds"),), (Result(1, torch.float32),))
-    bucketer = Bucketer(plan, 2, target)
+    bucketer = Bucketer(plan, [Blocks(150, 2)], target)
     for bags in (3, 16, 33):
         ids, offsets = bags_of(300, bags, device=device)
         compiled(ids, offsets).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-        census = bucketer.count([bag.weight.detach(), ids, offsets])
-        bucketer.write(census, census.sizes.tolist())
+        bucketer.sort([bag.weight.detach(), ids, offsets])
     sums = {key: compiled_launches.pop(key) for key in list(compiled_launches) if key[0] == "sum_shares"}
     assert [len(versions) for versions in sums.values()] == [2], "it is launched twice, with a switch"
     assert {"lookup_tables", "list_shares", "update_tables", "bucket_ids"} <= {name for name, _ in compiled_launches}

@@ -19,7 +19,7 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Feature, Plan, Result, Table
 from jagfuse.kernels import launches, triton_loader
 from jagfuse.kernels.row_kernel import RowKernel
-from jagfuse.kernels.tables.bucket import Bucketer
+from jagfuse.kernels.tables.bucket import Blocks, Bucketer
 from jagfuse.kernels.tables.on_triton import TritonLauncher, schedules_for
 from jagfuse.kernels.tables.records import Format, Rule
 from jagfuse.kernels.tables.step import triton_step_kernels
@@ -79,7 +79,7 @@ def test_table_kernels_compile_for_every_format(architecture, alignment):
             for name in ("lookup_tables", "factor_gradients", "list_shares", "sum_shares")
         ),
         *triton_step_kernels(Rule.row_wise_adagrad, frozenset({Format.float16}), 64, alignment),
-        Bucketer(plan, 2, "triton").triton_kernel,
+        Bucketer(plan, [Blocks(8, 2)] * 5, "triton").triton_kernel,
     ]:
         table_ptx(kernel, architecture)
 

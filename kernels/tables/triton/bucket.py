@@ -16,12 +16,14 @@ from jagfuse.kernels.tables.triton.bags import (
 from jagfuse.kernels.tables.triton.rows import operand_of
 
 
-@triton.jit(do_not_specialize=["blocks", "cell_count", "word_count"])
-def bucket_ids(features, operands, places, is_sound, blocks, cells, cell_count, ranks, words, gaps, word_count):
-    """As bucket.cpp, where a `word_count` of 0 only counts. A cell belongs to one bag, so its atomics never meet."""
+@triton.jit(do_not_specialize=["blocks", "room"])
+def bucket_ids(features, operands, places, is_sound, blocks, cells, ordered, extras, room):
+    """As bucket.cpp, where a `room` of 0 only counts. A cell belongs to one bag, so its atomics never meet."""
     feature, place, bags, live = block_of_bags(features, places, tl.program_id(0), blocks)
-    rows = tl.load(operand_of(feature, FEATURE_TABLE, operands) + OPERAND_SIZE)
-    block = tl.maximum((rows + ranks - 1) // ranks, 1)
+    rows, block_rows = (
+        tl.load(operand_of(feature, FEATURE_TABLE, operands) + OPERAND_SIZE),
+        tl.load(place + PLACE_STRIDE),
+    )
     all_ids, factors = vector_of(feature, FEATURE_IDS, operands), factors_of(feature, operands)
     begin, lengths, faults = bag_ranges(feature, operands, bags, live)
     longest = tl.max(lengths)
@@ -29,16 +31,16 @@ def bucket_ids(features, operands, places, is_sound, blocks, cells, cell_count, 
     while step < longest:
         ids, sent, faults = load_ids(all_ids, begin + step, step < lengths, rows, faults)
         sent &= ids != field_of(feature, FEATURE_PADDING)
-        rank = ids // block
-        at = tl.atomic_add(cells + rank * cell_count + tl.load(place + PLACE_ITEMS) + bags, 1, sent, sem="relaxed")
-        if word_count > 0:
-            gap = tl.load(gaps + rank, sent, 0)
-            fits = sent & (at + gap < word_count)
-            scale, _counts, order = load_factors(factors, begin + step, sent, seen)
+        block = ids // block_rows
+        cell = tl.load(place + PLACE_ITEMS) + block * tl.load(place + PLACE_BAGS) + bags
+        at = tl.atomic_add(cells + cell, 1, sent, sem="relaxed")
+        fits = sent & (at < room)
+        tl.store(ordered + at, ids - block * block_rows, fits)
+        if HAS_EXTRAS:
+            scale, _counts, order = load_factors(factors, begin + step, fits, seen)
             scales = field_of(feature, FEATURE_WEIGHTING) == WEIGHTING_SCALE
             extra = tl.where(scales, scale.to(tl.float64).to(tl.int64, bitcast=True), order.to(tl.int64))
-            tl.store(words + at, ids - rank * block, fits)
-            tl.store(words + at + gap, extra, fits & (gap != 0))
+            tl.store(extras + at, extra, fits)
         seen += sent.to(tl.int32)
         step += 1
     report(is_sound, faults)

@@ -10,7 +10,7 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Feature, Plan, Result, Table, TableInputError, lookup_tables
 from jagfuse.kernels import tuning, watch
 from jagfuse.kernels.tables import on_triton
-from jagfuse.kernels.tables.bucket import Bucketer
+from jagfuse.kernels.tables.bucket import Blocks, Bucketer
 from jagfuse.kernels.tables.lookup import GroupedLookup, launcher_for
 from jagfuse.kernels.tables.operands import describe, describe_in_python, joined
 
@@ -271,8 +271,8 @@ def test_ids_are_bucketed_for_their_ranks_as_by_plain_ops(target, device):
     plan = Plan((Table("a", 8, torch.float32),), features, (Result(2, torch.float32),))
     operands = [tensor.detach() for tensor in operands_for(plan, 19, device)]
     found = []
-    for bucketer in (Bucketer(plan, 3, each) for each in (target, "aten")):
-        census = bucketer.count(operands)
-        sizes = census.sizes.tolist()
-        found.append((sizes, bucketer.read(bucketer.write(census, sizes).words, sizes)))
+    blocks = [Blocks(-(-len(operands[0]) // count), count) for count in (3, 2)]
+    for each in (target, "aten"):
+        bags, ids, extras, sizes, lengths, starts, _ = Bucketer(plan, blocks, each).sort(operands)
+        found.append((bags, ids[: sizes.sum()], extras[: sizes.sum()], sizes, lengths, starts))
     torch.testing.assert_close(*found)
