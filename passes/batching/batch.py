@@ -38,6 +38,8 @@ class Batch(Memory):
         """The pieces that, over a whole loop, cover a shared tensor."""
         self.operands: dict[Storage, fx.Node] = {}
         """The node behind each tensor that the loop is given."""
+        self.sharded: dict[Storage, Callable[..., Tensor]] = {}
+        """For the stand-in of each sharded table, what emits a lookup in the table itself."""
         self.draws: dict[Any, Any] = {}
         """The random numbers that each step has drawn on a level."""
         self.by_row: dict[Any, tuple[str, Level]] = {}

@@ -19,7 +19,7 @@ from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.levels import Level, deepest
 from jagfuse.passes.batching.rules import indexing
 from jagfuse.passes.batching.rules.products import shared_matrix
-from jagfuse.passes.batching.tape import Step
+from jagfuse.passes.batching.tape import Step, sharded_rows
 from jagfuse.passes.batching.views import View
 
 aten = torch.ops.aten
@@ -38,6 +38,7 @@ _ONLY_MOVE_OR_ADD = {
     *(row_loop.piece, body_ops.narrowed, indexing.lookup, indexing.table_rows, aten.cat, aten.clone, aten._to_copy),
     *(
         row_loop.member,
+        sharded_rows,
         body_ops.unflattened,
         aten._unsafe_view,
         aten.add,

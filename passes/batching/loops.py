@@ -20,7 +20,7 @@ from jagfuse.ir.jagged import ops
 from jagfuse.ir.modes import mode_of
 from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import fake, is_one, memory
-from jagfuse.passes.batching import scans, tape
+from jagfuse.passes.batching import scans, shards, tape
 from jagfuse.passes.batching.batch import Batch
 from jagfuse.passes.batching.batcher import Batcher
 from jagfuse.passes.batching.devices import device_of
@@ -85,7 +85,10 @@ def batch_loop(node: fx.Node, review: Callable[[list[fx.Node]], None] = lambda n
 def _emit_until_settled(node: fx.Node, review: Callable[[list[fx.Node]], None]) -> tuple[Emitter, list[fx.Node]]:
     """What a loop carries may show only once it has been batched. It is then batched again."""
     operands, has_gradients = [fake(operand) for operand in loop_operands(node)], mode_of(node).grad
-    tensors, lessons, recorded_with = [stand_in(value) for value in operands], scans.Lessons(), None
+    sharded, lessons, recorded_with = shards.tables_of(node), scans.Lessons(), None
+    tensors = [
+        shards.plain_like(fake(each)) if each in sharded else stand_in(fake(each)) for each in loop_operands(node)
+    ]
     pairs = zip(tensors, operands, strict=True)
     learning = [tensor for tensor, value in pairs if has_gradients and getattr(value, "requires_grad", False)]
     while True:
@@ -175,8 +178,11 @@ def _emit(
     batch = _batch_for(emitter, tensors, steps, results, learning)
     used = [*tensors, *_taken_whole(node, steps, results)]
     batcher, inputs = Batcher(batch, steps, [each for each in used if isinstance(each, Tensor)], lessons), {}
+    sharded = shards.tables_of(node)
     for operand, tensor in zip(node.all_input_nodes, tensors, strict=True):
-        if isinstance(tensor, Tensor):
+        if operand in sharded:
+            batcher.bind(tensor, shards.bind(batch, emitter, operand, tensor, steps))
+        elif isinstance(tensor, Tensor):
             data = emitter.tensor(operand)
             if memory(tensor) in batch.written:
                 _refuse_aliases(operand, node)

@@ -21,6 +21,7 @@ from jagfuse.ir.compat.operators import HigherOrderOperator, schema_of
 from jagfuse.ir.compat.targets import assert_on_device, assert_that, check_that, enter_inference_mode, set_grad_enabled
 from jagfuse.ir.compat.trees import tree_leaves, tree_map_only
 from jagfuse.ir.diagnostics import Declined, Location
+from jagfuse.ir.exchange import sharded_bag
 from jagfuse.ir.jagged import PLAIN_DTYPES
 from jagfuse.ir.replay import tensors_in
 from jagfuse.ir.symbols import SYMBOLIC, memory
@@ -189,6 +190,12 @@ class _Runner(fx.Interpreter):
             raise Declined("the loop enters inference mode", "enter it outside the loop, or use no_grad")
         if target in (check_that, assert_that, assert_on_device, aten._assert_scalar.default):
             return row_loop.assume(args[0], True, "RuntimeError", "an assertion in a batched loop failed")
+        if target is sharded_bag:
+            if args[1].dim() != 1 or args[2] is not None:
+                raise Declined("the loop pools in a sharded bag", "give the bag all rows at once, before the loop")
+            if not self._tape.differentiable:
+                raise Declined("the loop looks up a sharded table under no_grad", "look up those ids before the loop")
+            return sharded_rows(*args)
         if isinstance(target, HigherOrderOperator):
             raise Declined(f"the loop calls {target.name()}, which has no batching rule")
         if target in _DIVISIONS and isinstance(args[1], SYMBOLIC) and not isinstance(args[0], Tensor):
@@ -202,6 +209,12 @@ class _Runner(fx.Interpreter):
 def _may_raise(function: Any) -> bool:
     is_math = getattr(function, "__module__", None) == "math" or function.__name__.startswith("sym_sqrt")
     return is_math or function in (operator.pow, operator.ipow, torch.sym_int, int, round)
+
+
+@row_loop.marker
+def sharded_rows(weight: Tensor, ids: Tensor, *settings: Any) -> Tensor:
+    """`sharded_bag` as an embedding."""
+    return aten.embedding(weight, ids)
 
 
 @row_loop.marker

@@ -147,6 +147,13 @@ class Emitter(TorchDispatchMode):
             node.meta["unbacked_bindings"] = {expression(size): _FIRST_SIZE}
         return result
 
+    def call_opaque(self, function: Any, args: Sequence[Any], like: Tensor, shape: Sequence[Any]) -> Tensor:
+        """A call of a function that is no operator, whose result is a new tensor. `args` may hold nodes."""
+        with without_modes(), like.fake_mode:  # type: ignore[attr-defined]
+            result = like.new_empty(shape)
+        self._add(function, map_aggregate(args, self.node), {}, result)
+        return result
+
     def sweep(self, keep: Collection[fx.Node] = ()) -> None:
         """Removes the new nodes that came to nothing."""
         pure = (node for node in self.editor.created if not (node.is_impure() or node.target is exit_autocast))

@@ -69,6 +69,50 @@ def test_a_sharded_forward_waits_twice_and_names_a_bad_id(group, target, device)
         call(ids, offsets)
 
 
+def pools_in_a_loop(bag, embedding, ids):
+    return torch.stack([bag(row[None]) for row in ids])
+
+
+def stops_early(bag, embedding, ids):
+    total = torch.zeros(8)
+    for row in ids:
+        total = total + embedding(row).sum(0)
+        if total.sum() > 3:
+            break
+    return total
+
+
+def feeds_back(bag, embedding, ids):
+    state = torch.ones(8)
+    for row in ids:
+        state = embedding(row[0] + state.argmax())
+    return state
+
+
+def without_gradients(bag, embedding, ids):
+    found = []
+    for row in ids:
+        with torch.no_grad():
+            found.append(embedding(row))
+    return torch.stack(found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loop", "reason"),
+    [
+        (pools_in_a_loop, "pools in a sharded bag"),
+        (stops_early, "can stop early"),
+        (feeds_back, "depends on its last step"),
+        (without_gradients, "under no_grad"),
+    ],
+)
+def test_a_loop_that_cannot_make_one_sharded_lookup_says_why(loop, reason):
+    with one_rank(), pytest.raises(Exception, match=reason):
+        tables = shard(nn.ModuleList([nn.EmbeddingBag(ROWS, 8), nn.Embedding(ROWS, 8)]), plan="rows")
+        torch.compile(loop, backend="jagfuse", options={"strict": True})(*tables, torch.randint(9, (20, 3)))
+
+
 def _within(context, function, *args):
     with context:
         return function(*args)

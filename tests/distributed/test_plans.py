@@ -104,23 +104,27 @@ def train_both(rank, call, model, make_optimizer, steps):
     return counts[1] - counts[0], counts[2] - counts[1]
 
 
-def trains_alike(rank):
+def trains_alike(rank, is_all_compiled):
+    ranks = dist.get_world_size()
     for plan in PLANS:
         model = sharded(plan)
-        call = compiled(model)
-        # Rows and sample weights. Replicas add a header and an all-reduce, and two more for long tables' touched rows.
-        tables = make_plan(Model(), dist.get_world_size(), MIXED if plan == PLANS[-1] else plan).tables.values()
-        is_replicated = dist.get_world_size() > 1 and any(each.kind == "replicated" for each in tables)
-        for make_optimizer, steps in zip(OPTIMIZERS[::-1], (range(2), range(1, 4), range(3)), strict=True):
-            forward, backward = train_both(rank, call if steps.start else model, model, make_optimizer, steps)
-            assert not steps.start or (forward, backward) in (
-                [(3, 4), (3, 5), (3, 6)] if is_replicated else [(3, 2)]
-            ), plan
+        train_both(rank, model, model, OPTIMIZERS[2], range(2))
+        train_both(rank, model, model, OPTIMIZERS[1], range(3))
+        if is_all_compiled or plan is MIXED:
+            counts = train_both(rank, compiled(model), model, OPTIMIZERS[0], range(1, 4))
+            # Backward has the gradients of rows and of sample weights. Replicas add a header, then an all-reduce for
+            # short tables, and two all-to-alls for long ones.
+            tables = make_plan(Model(), ranks, MIXED if plan == PLANS[-1] else plan).tables.values()
+            is_short = {each.shape[0] < 900 for each in tables if each.kind == "replicated" and ranks > 1}
+            assert counts == (3, 2 + bool(is_short) + (True in is_short) + 2 * (False in is_short)), plan
+        else:
+            train_both(rank, model, model, OPTIMIZERS[0], range(3))
 
 
+@pytest.mark.parametrize("is_all_compiled", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_every_plan_trains_to_the_unsharded_models_weights(ranks):
-    on_ranks(ranks, trains_alike)
+def test_every_plan_trains_to_the_unsharded_models_weights(ranks, is_all_compiled):
+    on_ranks(ranks, trains_alike, is_all_compiled)
 
 
 def on_a_mesh(rank):
@@ -181,6 +185,29 @@ def test_other_targets_a_scaler_dense_gradients_and_the_meta_device():
     torch.testing.assert_close(*on_ranks(2, with_torchs_tools), atol=0, rtol=0)
 
 
+def attention(table, ids, offsets):
+    pooled = []
+    for row in ids.split(offsets.diff().tolist()):
+        items = table(row)
+        pooled.append((items @ table(row[-1])).softmax(0) @ items if len(row) else torch.zeros(4))
+    return torch.stack(pooled)
+
+
+def in_a_row_loop(rank):
+    reference, batches = Model().items, [bags_of(13, size, torch.Generator().manual_seed(1)) for size in (9, 4)]
+    table, before = shard(copy.deepcopy(reference), plan="rows"), collectives()
+    result = torch.compile(attention, backend="jagfuse", options={"strict": True})(table, *batches[rank])
+    result.sin().sum().backward()
+    assert collectives() - before == 4
+    expected = [attention(reference, *each) for each in batches]
+    (torch.cat(expected).sin().sum() / 2).backward()
+    assert_same((result, table.weight.grad.full_tensor()), (expected[rank], reference.weight.grad))
+
+
+def test_a_row_loop_makes_one_lookup_so_ranks_may_have_different_numbers_of_rows():
+    on_ranks(2, in_a_row_loop)
+
+
 def with_optimizers(plan):
     model = sharded(plan)
     tables = list(model.parameters())
@@ -224,7 +251,7 @@ def pass_on(rank, folder):
         found.append(gathered(model, optimizers))
         step(rank, model, optimizers)
 
-    # Format 1 as first released: two ranks sharded by rows, after a step in which rows 1 and 6 had gradients of 1 and 2.
+    # Format 1, saved by two ranks with no plan, after a step in which rows 1 and 6 had gradients of 1 and 2.
     start, gradient = torch.arange(21.0).view(7, 3), torch.tensor([0.0, 1, 0, 0, 0, 0, 2])
     for plan in KINDS:
         model = shard(nn.ModuleList(nn.EmbeddingBag(7, 3) for _ in range(2)), plan=plan)

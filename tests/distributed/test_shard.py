@@ -118,7 +118,7 @@ def matches_the_unsharded_model(rank):
     assert_same([whole(p.detach()) for p in model.bags.parameters()], list(reference.bags.parameters()))
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(ranks, marks=pytest.mark.exhaustive) for ranks in (1, 3))])
 def test_outputs_gradients_and_trained_weights_match_the_unsharded_model(ranks):
     on_ranks(ranks, matches_the_unsharded_model)
 

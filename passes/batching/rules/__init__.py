@@ -14,6 +14,7 @@ from jagfuse.passes.batching.rules import (
     quantized,
     reductions,
     shapes,
+    sharded,
     windows,
 )
 from jagfuse.passes.batching.rules.table import decompose, rule_for
@@ -34,5 +35,6 @@ __all__ = [
     "reductions",
     "rule_for",
     "shapes",
+    "sharded",
     "windows",
 ]
