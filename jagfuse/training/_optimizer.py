@@ -2,16 +2,17 @@
 
 import functools
 import importlib
-from collections import defaultdict
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from jagfuse.ir.compat.tensors import sparse_parts
+from jagfuse.ir.compat.tensors import stored_parts
 from jagfuse.ir.options import Options, Target
 from jagfuse.kernels import targets
 from jagfuse.kernels.tables.claims import claim
@@ -97,7 +98,7 @@ class TableOptimizer(torch.optim.Optimizer):
             if table.dim() != 2 or not table.is_floating_point():
                 self.param_groups.pop()
                 raise ValueError(
-                    f"{type(self).__name__} updates embedding tables, but {_name(group, len(self.param_groups), k)} "
+                    f"{type(self).__name__} updates embedding tables, but {_names(group, len(self.param_groups))[k]} "
                     f"is {tuple(table.shape)} {table.dtype}; give the other parameters to a torch.optim optimizer"
                 )
         if len(set(group["params"])) < len(group["params"]):
@@ -119,49 +120,59 @@ class TableOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        by_device: defaultdict[torch.device, list[TableStep]] = defaultdict(list)
-        stepped, states = [], []
+        steps, states = list[TableStep](), list[dict[str, Any]]()
         with torch.no_grad():
             for number, group in enumerate(self.param_groups):
-                for table, state, step in self._table_steps(group, number):
-                    by_device[table.device].append(step)
-                    stepped.append(table)
-                    states.append(state)
-            for device, steps in by_device.items():
-                self._apply(steps, targets.resolve(self.target, device))
+                self._check_settings(group, number)
+                if places := [k for k, table in enumerate(group["params"]) if table.grad is not None]:
+                    states += (own := self._states(group, places))
+                    steps += self._table_steps(group, number, places, own)
+            tables = [step.table for step in steps]
+            for device in dict.fromkeys(devices := [table.device for table in tables]):
+                self._apply([*itertools.compress(steps, map(device.__eq__, devices))], device)
         for state in states:
             state["step"] += 1
-        torch.autograd.graph.increment_version(stepped)
+        torch.autograd.graph.increment_version(tables)
         return loss
 
-    def _apply(self, steps: list[TableStep], target: str) -> None:
+    def _states(self, group: dict[str, Any], places: Sequence[int]) -> list[dict[str, Any]]:
+        states = [self.state[group["params"][k]] for k in places]
+        for k, state in zip(places, states, strict=True) if not all(states) else ():
+            if not state:  # As in torch, to clear the state starts the table afresh.
+                state |= self._new_state(group["params"][k], group)
+        return states
+
+    def _table_steps(
+        self, group: dict[str, Any], number: int, places: Sequence[int], states: Sequence[dict[str, Any]]
+    ) -> Iterator[TableStep]:
+        """Works a field at a time: with hundreds of tables, a loop over them would take longer than the kernel."""
+        tables, counts = [group["params"][k] for k in places], [state["step"] + 1 for state in states]
+        gradients, names = [table.grad for table in tables], _names(group, number)
+        numbers, values = stored_parts(gradients)
+        kept = [[state[key] for state in states] for key in self.state_names]
+        settings = {count: self._settings(group, count) for count in set(counts)}
+        seeds = _seeds(number, places, counts) if group.get("stochastic_rounding", True) else itertools.repeat(-1)
+        # The C++ kernel finds that out faster than Python can.
+        are_sorted = [
+            (self.target == "triton" or not gradient.is_cpu) and gradient.is_sparse and is_coalesced(gradient, table)
+            for table, gradient in zip(tables, gradients, strict=True)
+        ]
+        fields = (
+            [names[k] for k in places],
+            tables,
+            values,
+            numbers,
+            zip(*kept, strict=True) if kept else itertools.repeat(()),
+        )
+        return map(TableStep, *fields, map(settings.__getitem__, counts), seeds, are_sorted)
+
+    def _apply(self, steps: list[TableStep], device: torch.device) -> None:
+        target = targets.resolve(self.target, device)
         if sharded := [step for step in steps if type(step.table) is not torch.nn.Parameter and is_sharded(step.table)]:
-            steps = [step for step in steps if not is_sharded(step.table)] + _shards().local_steps(
-                self.rule, sharded, target
-            )
+            plain = [step for step in steps if not is_sharded(step.table)]
+            steps = plain + _shards().local_steps(self.rule, sharded, target)
         if steps:
             apply_step(self.rule, steps, target)
-
-    def _table_steps(self, group: dict[str, Any], number: int) -> Iterator[tuple[Tensor, dict[str, Any], TableStep]]:
-        """Each table of a group that has a gradient, with its state and its update."""
-        self._check_settings(group, number)
-        settings, is_stochastic = (
-            functools.cache(functools.partial(self._settings, group)),
-            group.get("stochastic_rounding", True),
-        )
-        for k, table in enumerate(group["params"]):
-            if (values := table.grad) is None:
-                continue
-            if not (state := self.state[table]):  # As in torch, to clear the state starts the table afresh.
-                state |= self._new_state(table, group)
-            kept, numbers, is_sorted = [state[key] for key in self.state_names], None, False
-            if values.is_sparse:
-                # The C++ kernel finds that out faster than Python can.
-                is_sorted = (self.target == "triton" or not table.is_cpu) and is_coalesced(values, table)
-                numbers, values = sparse_parts(values)
-            name, step = _name(group, number, k), state["step"] + 1
-            seed = _seed(number, k, step) if is_stochastic else -1
-            yield table, state, TableStep(name, table, values, numbers, kept, settings(step), seed, is_sorted)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own checkpoints and its torch twin's. Refuses one that does not fit, and then changes nothing."""
@@ -208,7 +219,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 if is_torchs and not (state and self.state_names):  # torch makes state at the first step, or never.
                     yield table, self._new_state(table, own | group)
                 else:
-                    yield table, self._checked_state(table, state, _name(own, number, k), is_torchs)
+                    yield table, self._checked_state(table, state, _names(own, number)[k], is_torchs)
 
     def _checked_state(self, table: Tensor, saved: dict[str, Any], table_name: str, is_torchs: bool) -> dict[str, Any]:
         if missing := [name for name in ("step", *self.state_names) if name not in saved]:
@@ -233,10 +244,15 @@ def _shards() -> ModuleType:
     return importlib.import_module("jagfuse.training._shards")
 
 
-def _seed(number: int, k: int, step: int) -> int:
-    """For the rounding of one step of the `k`-th table of a group. It is the same on every rank, and after resuming."""
-    return (step + (k + (number << 16)) * 0x9E3779B1) & 0xFFFF_FFFF
+def _seeds(number: int, places: Sequence[int], steps: Sequence[int]) -> list[int]:
+    """For the rounding of tables in a group. They are the same on every rank, and after resuming."""
+    return ((np.array(steps) + (np.array(places) + (number << 16)) * 0x9E3779B1) & 0xFFFF_FFFF).tolist()
 
 
-def _name(group: dict[str, Any], number: int, k: int) -> str:
-    return group["param_names"][k] if "param_names" in group else f"parameter {k} of group {number}"
+def _names(group: dict[str, Any], number: int) -> Sequence[str]:
+    return group.get("param_names") or _numbered(number, len(group["params"]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _numbered(number: int, count: int) -> tuple[str, ...]:
+    return tuple(f"parameter {k} of group {number}" for k in range(count))

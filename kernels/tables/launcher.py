@@ -61,6 +61,8 @@ class KernelLauncher(Launcher):
         self._sinks[:, Sink.features] = np.bincount(self.table_of, minlength=len(plan.tables))
         self._sinks[:, Sink.first] = self._sinks[:, Sink.features].cumsum() - self._sinks[:, Sink.features]
         self._row_bytes = np.array([table.width * table.dtype.itemsize for table in plan.tables])
+        self._element_bytes = np.array([table.dtype.itemsize for table in plan.tables])
+        self._dtypes = {table.dtype for table in plan.tables}
         self._scratch = Scratch()
 
     @abc.abstractmethod
@@ -97,16 +99,15 @@ class KernelLauncher(Launcher):
 
         self._sum_rows(batch, self.layout.places(batch, blocks, winners, gradients=True), sinks)
 
-        typed = {dtype: memory.view(dtype) for dtype in {torch.int64, *(table.dtype for table in tables)}}
-        counts = sinks[sparse, Sink.count].tolist()
-        remember(memory, zip((starts[0] // 8).tolist(), counts, strict=True))
+        counts, first_numbers = sinks[sparse, Sink.count].tolist(), (starts[0] // 8).tolist()
+        remember(memory, zip(first_numbers, counts, strict=True))
+        words, typed = memory.view(torch.int64), {dtype: memory.view(dtype) for dtype in self._dtypes}
+        first_values = (starts[1] // self._element_bytes[sparse]).tolist()
         with below_autograd():  # Untracked, a view takes 1.0 us and not 1.4.
-            for t, count, numbers_at, values_at in zip(sparse.tolist(), counts, *starts.tolist(), strict=True):
-                width, dtype = tables[t].width, tables[t].dtype
-                found[t] = SparseRows(
-                    typed[torch.int64].as_strided((1, count), (count, 1), numbers_at // 8),
-                    typed[dtype].as_strided((count, width), (width, 1), values_at // dtype.itemsize),
-                )
+            for t, count, number, value in zip(sparse.tolist(), counts, first_numbers, first_values, strict=True):
+                _, width, dtype, _, _ = tables[t]
+                numbers = words.as_strided((1, count), (count, 1), number)
+                found[t] = SparseRows(numbers, typed[dtype].as_strided((count, width), (width, 1), value))
         return found
 
     def factor_gradients(

@@ -104,9 +104,10 @@ def _records(rule: Rule, steps: Sequence[TableStep]) -> tuple[np.ndarray, np.nda
         *steps, strict=True
     )
     count, dense = len(steps), np.array([part is None for part in numbers])
-    tensors = [*tables, *((part.resolve_neg() if part.is_neg() else part).contiguous() for part in values)]
-    tensors += [step.table if step.numbers is None else step.numbers.contiguous() for step in steps]
-    tensors += [state for kind in zip(*states, strict=True) for state in kind]
+    if any(map(Tensor.is_neg, values)):
+        values = tuple(map(Tensor.resolve_neg, values))
+    rows_of = [table if part is None else part.contiguous() for table, part in zip(tables, numbers, strict=True)]
+    tensors = [*tables, *map(Tensor.contiguous, values), *rows_of, *itertools.chain(*zip(*states, strict=True))]
     regular, split = len(tensors), [k for k, part in enumerate(squares) if part is not None]
     tensors += [squares[k] for k in split]
     operands = describe(tensors)
@@ -130,7 +131,8 @@ def _records(rule: Rule, steps: Sequence[TableStep]) -> tuple[np.ndarray, np.nda
     updates[:, : 3 + len(kept)] = np.arange(regular).reshape(-1, count).T
     updates[dense, Update.rows], updates[split, Update.squares] = -1, range(regular, len(tensors))
     updates[:, Update.first_row :].T[...] = first_rows, first_columns, seeds
-    scalars = np.fromiter(itertools.chain.from_iterable(settings), np.float64).reshape(count, len(Setting))
+    scalars = np.empty((count, len(Setting)))
+    scalars[:] = settings[0] if settings.count(settings[0]) == count else settings
     if any(negated := list(map(Tensor.is_neg, tables))):  # Such a table's memory holds its negative.
         scalars[np.ix_(negated, [Setting.rate, Setting.decay])] *= -1
     return updates, operands, scalars, tensors
