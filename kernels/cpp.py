@@ -8,6 +8,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -59,17 +60,17 @@ def macros() -> set[str]:
     return {line.split()[1] for line in _run([*_command(), "-dM", "-E", "-x", "c++", "-"], "").stdout.splitlines()}
 
 
-def load(source: str) -> ctypes.CDLL:
+def load(source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
     """The library built from `source`, which may include the headers in `include/`."""
     try:
-        return ctypes.CDLL(str(build(source)))
+        return ctypes.CDLL(str(build(source, flags=flags)))
     except OSError as error:  # The cache is full or read-only, or mounted so that nothing in it may run.
-        return ctypes.CDLL(str(build(source, folder=cache.temporary_folder(error))))
+        return ctypes.CDLL(str(build(source, cache.temporary_folder(error), flags)))
 
 
-def build(source: str, folder: Path | None = None) -> Path:
+def build(source: str, folder: Path | None = None, flags: Sequence[str] = ()) -> Path:
     """The file of that library, by default in the cache."""
-    command = _command()
+    command = [*_command(), *flags]
     name = cache.digest(source, _headers(), _processor(), *command) + ".so"
     if not _is_whole(path := (folder or cache.folder()) / name):
         artifacts.restore(path)

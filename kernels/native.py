@@ -60,24 +60,30 @@ def _implementations(tensors: tuple[Tensor, ...]) -> memoryview:
     return memoryview(found).cast("B")
 
 
+def packed_call(tensors: Sequence[Tensor], words: Sequence[int], room: Sequence[int] = ()) -> array:
+    """A `jf::Call`, with a zero of `room` for each result."""
+    header = _torch().buffer_info()[0], torch.get_num_threads(), len(room), len(tensors), len(words)
+    if len(tensors) < _MANY_TENSORS:
+        call = array("q", [*header, *room, *map(implementation_of, tensors)])
+    else:
+        (call := array("q", [*header, *room])).frombytes(_implementations(tuple(tensors)))
+    call.extend(words)
+    return call
+
+
 class NativeKernel:
     """A C++ kernel, which is compiled on first use."""
 
     def __init__(self, kernel: Kernel, results: int = 0, is_reported: bool = True) -> None:
         self._kernel, self._is_reported, self._room = kernel, is_reported, [0] * results
-        self._torch, self._lock = _torch().buffer_info()[0], threading.Lock()
+        self._lock = threading.Lock()
         self._function: Callable[[int], int] | None = None
 
     def __call__(self, tensors: Sequence[Tensor], words: Sequence[int]) -> tuple[int, list[Tensor]]:
         """The kernel's status, and the results that it made. Many `words` are best given as an `array`."""
         if self._is_reported:
             watch.launched(self._kernel)
-        header = self._torch, torch.get_num_threads(), len(self._room), len(tensors), len(words)
-        if len(tensors) < _MANY_TENSORS:
-            call = array("q", [*header, *self._room, *map(implementation_of, tensors)])
-        else:
-            (call := array("q", [*header, *self._room])).frombytes(_implementations(tuple(tensors)))
-        call.extend(words)
+        call = packed_call(tensors, words, self._room)
         status = (self._function or self._load())(call.buffer_info()[0])
         results = tensors_from_handles(call[_HEADER_WORDS : _HEADER_WORDS + len(self._room)])
         if status == OUT_OF_MEMORY:

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from jagfuse.ir.compat.tensors import stored_parts
 from jagfuse.ir.options import Options, Target
 from jagfuse.kernels import targets
 from jagfuse.kernels.tables.claims import claim
 from jagfuse.kernels.tables.coalesced import is_coalesced
 from jagfuse.kernels.tables.records import Rule
 from jagfuse.kernels.tables.shards import is_sharded, spread_like
-from jagfuse.kernels.tables.step import Settings, TableStep, apply_step, state_type
+from jagfuse.kernels.tables.step import Settings, Steps, apply_step, state_type
 
 FORMAT_VERSION = 1
 
@@ -120,59 +119,60 @@ class TableOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        steps, states = list[TableStep](), list[dict[str, Any]]()
+        for number, group in enumerate(self.param_groups):
+            self._check_settings(group, number)
+        found = [*filter(None, itertools.starmap(self._steps_of, enumerate(self.param_groups)))]
+        if not found:
+            return loss
+        steps = found[0][0] if len(found) == 1 else Steps.of(step for own, _ in found for step in own.apart())
         with torch.no_grad():
-            for number, group in enumerate(self.param_groups):
-                self._check_settings(group, number)
-                if places := [k for k, table in enumerate(group["params"]) if table.grad is not None]:
-                    states += (own := self._states(group, places))
-                    steps += self._table_steps(group, number, places, own)
-            tables = [step.table for step in steps]
-            for device in dict.fromkeys(devices := [table.device for table in tables]):
-                self._apply([*itertools.compress(steps, map(device.__eq__, devices))], device)
-        for state in states:
+            for own, target in self._by_device(steps):
+                apply_step(self.rule, own, target)
+        for state in itertools.chain(*(states for _, states in found)):
             state["step"] += 1
-        torch.autograd.graph.increment_version(tables)
+        torch.autograd.graph.increment_version(steps.tables)
         return loss
 
-    def _states(self, group: dict[str, Any], places: Sequence[int]) -> list[dict[str, Any]]:
-        states = [self.state[group["params"][k]] for k in places]
-        for k, state in zip(places, states, strict=True) if not all(states) else ():
-            if not state:  # As in torch, to clear the state starts the table afresh.
-                state |= self._new_state(group["params"][k], group)
-        return states
-
-    def _table_steps(
-        self, group: dict[str, Any], number: int, places: Sequence[int], states: Sequence[dict[str, Any]]
-    ) -> Iterator[TableStep]:
-        """Works a field at a time: with hundreds of tables, a loop over them would take longer than the kernel."""
-        tables, counts = [group["params"][k] for k in places], [state["step"] + 1 for state in states]
-        gradients, names = [table.grad for table in tables], _names(group, number)
-        numbers, values = stored_parts(gradients)
-        kept = [[state[key] for state in states] for key in self.state_names]
-        settings = {count: self._settings(group, count) for count in set(counts)}
-        seeds = _seeds(number, places, counts) if group.get("stochastic_rounding", True) else itertools.repeat(-1)
-        # The C++ kernel finds that out faster than Python can.
-        are_sorted = [
-            (self.target == "triton" or not gradient.is_cpu) and gradient.is_sparse and is_coalesced(gradient, table)
-            for table, gradient in zip(tables, gradients, strict=True)
-        ]
-        fields = (
-            [names[k] for k in places],
-            tables,
-            values,
-            numbers,
-            zip(*kept, strict=True) if kept else itertools.repeat(()),
+    def _steps_of(self, number: int, group: dict[str, Any]) -> tuple[Steps, list[dict[str, Any]]] | None:
+        """The steps of a group's tables that have a gradient, if any, and their states."""
+        every_gradient = [table.grad for table in group["params"]]
+        if not (places := [k for k, gradient in enumerate(every_gradient) if gradient is not None]):
+            return None
+        columns: tuple[Sequence[Any], ...] = _names(group, number), group["params"], every_gradient
+        names, tables, gradients = (
+            columns if len(places) == len(every_gradient) else ([each[k] for k in places] for each in columns)
         )
-        return map(TableStep, *fields, map(settings.__getitem__, counts), seeds, are_sorted)
+        if not all(states := [self.state[table] for table in tables]):
+            for table, state in zip(tables, states, strict=True):
+                state |= {} if state else self._new_state(table, group)  # As in torch, cleared state starts afresh.
+        count, taken = len(tables), [state["step"] for state in states]
+        kept = [*zip(*([state[key] for state in states] for key in self.state_names), strict=True)] or [()] * count
+        settings = {before: self._settings(group, before + 1) for before in set(taken)}
+        is_stochastic = group.get("stochastic_rounding", True)
+        seeds = _seeds(number, places, taken) if is_stochastic else [-1] * count
+        # The C++ kernel finds that out faster than Python can.
+        is_asked = self.target == "triton" or not tables[0].is_cpu
+        are_sorted = [*map(_is_sorted, gradients, tables)] if is_asked else [False] * count
+        whole = [0] * count, [0] * count, [None] * count
+        return Steps(
+            names, tables, gradients, kept, [*map(settings.__getitem__, taken)], seeds, are_sorted, *whole
+        ), states
 
-    def _apply(self, steps: list[TableStep], device: torch.device) -> None:
-        target = targets.resolve(self.target, device)
-        if sharded := [step for step in steps if type(step.table) is not torch.nn.Parameter and is_sharded(step.table)]:
-            plain = [step for step in steps if not is_sharded(step.table)]
-            steps = plain + _shards().local_steps(self.rule, sharded, target)
-        if steps:
-            apply_step(self.rule, steps, target)
+    def _by_device(self, steps: Steps) -> Iterator[tuple[Steps, str]]:
+        """What this rank holds of `steps` on each device, and the target for it."""
+        devices = dict.fromkeys([table.device for table in steps.tables])
+        is_plain = len(devices) == 1 and set(map(type, steps.tables)) == {torch.nn.Parameter}
+        for device in devices:
+            target = targets.resolve(self.target, device)
+            if is_plain:
+                yield steps, target
+                continue
+            here = [step for step in steps.apart() if step.table.device == device]
+            held = [step for step in here if not is_sharded(step.table)]
+            if sharded := [step for step in here if is_sharded(step.table)]:
+                held += _shards().local_steps(self.rule, sharded, target)
+            if held:
+                yield Steps.of(held), target
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own checkpoints and its torch twin's. Refuses one that does not fit, and then changes nothing."""
@@ -242,6 +242,10 @@ class TableOptimizer(torch.optim.Optimizer):
 def _shards() -> ModuleType:
     """Imported late: a model that is not distributed loads no code that uses torch.distributed."""
     return importlib.import_module("jagfuse.training._shards")
+
+
+def _is_sorted(gradient: Tensor, table: Tensor) -> bool:
+    return gradient.is_sparse and is_coalesced(gradient, table)
 
 
 def _seeds(number: int, places: Sequence[int], steps: Sequence[int]) -> list[int]:

@@ -40,8 +40,9 @@ def local_steps(rule: Rule, steps: Sequence[TableStep], target: str) -> list[Tab
     found, by_group = [], defaultdict(list)
     for step in steps:
         if (spread := spread_of(step.table)).splits_columns:
-            gradient: Any = step.table.grad
-            local = _local(step)._replace(is_coalesced=gradient.is_sparse and is_coalesced(gradient, step.table))
+            local = _local(step)._replace(
+                is_coalesced=step.gradient.is_sparse and is_coalesced(step.gradient, step.table)
+            )
             by_group[group_along(step.table)].append(ColumnStep(local, spread.holders, step.table.shape[1]))
         else:
             found.append(_local(step))
@@ -51,11 +52,14 @@ def local_steps(rule: Rule, steps: Sequence[TableStep], target: str) -> list[Tab
 
 
 def _local(step: TableStep) -> TableStep:
-    table, values, *states = map(local_part, (step.table, step.values, *step.states))
+    table, gradient, *states = map(local_part, (step.table, step.gradient, *step.states))
     if (own := own_part(step.table)) is None:
-        numbers = None if step.numbers is None else step.numbers[:, :0]
-        return step._replace(table=table.view(0, 0), values=table.view(0, 0), numbers=numbers)
+        table = table.detach().view(0, step.table.shape[1])
+        return step._replace(table=table, gradient=gradient if gradient.is_sparse else table)
     rows, columns = own
-    if step.numbers is not None and spread_of(step.table).splits_columns:
-        values = values[:, columns]
-    return step._replace(table=table, values=values, states=states, first_row=rows.start, first_column=columns.start)
+    local = step._replace(
+        table=table, gradient=gradient, states=states, first_row=rows.start, first_column=columns.start
+    )
+    if gradient.is_sparse and spread_of(step.table).splits_columns:
+        return local.with_rows(step.rows._replace(values=step.rows.values[:, columns]), step.is_coalesced)
+    return local

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from jagfuse.ir.exchange import ProtocolError
 from jagfuse.kernels.distributed.wire import receive_pieces
+from jagfuse.kernels.tables.launcher import SparseRows
 from jagfuse.kernels.tables.records import Rule
 from jagfuse.kernels.tables.step import TableStep, gradient_of, in_order, state_type
 
@@ -29,16 +30,16 @@ def join_columns(rule: Rule, given: Sequence[ColumnStep], group: dist.ProcessGro
     steps, holders = [each.step for each in given], [each.holders for each in given]
     # To SGD and Adagrad without decay, a row of zeros is as good as one that was not touched.
     minds_zeros = rule in (Rule.row_wise_adagrad, Rule.adam)
-    dense = [k for k, step in enumerate(steps) if step.numbers is None and (minds_zeros or step.settings.decay)]
+    dense = [k for k, step in enumerate(steps) if not step.gradient.is_sparse and (minds_zeros or step.settings.decay)]
     if dense:
-        counts = [steps[k].values.ne(0).sum(1, dtype=torch.float32) for k in dense]
+        counts = [steps[k].gradient.ne(0).sum(1, dtype=torch.float32) for k in dense]
         for k, total in zip(dense, _sum_over_holders(counts, [holders[k] for k in dense], group), strict=True):
             rows = total.nonzero()[:, 0]
-            steps[k] = steps[k]._replace(numbers=rows[None], values=steps[k].values[rows], is_coalesced=True)
+            steps[k] = steps[k].with_rows(SparseRows(rows[None], steps[k].gradient[rows]), True)
     if rule != Rule.row_wise_adagrad:
         return steps
 
-    steps = in_order(steps, [k for k, step in enumerate(steps) if len(step.values) and not step.is_coalesced], target)
+    steps = in_order(steps, [k for k, step in enumerate(steps) if step.table.numel() and not step.is_coalesced], target)
     _check_same_rows(steps, holders, group)
     sums = _sum_over_holders([_squares(step) for step in steps], holders, group)
     return [
@@ -47,19 +48,17 @@ def join_columns(rule: Rule, given: Sequence[ColumnStep], group: dist.ProcessGro
     ]
 
 
-def _rows(step: TableStep) -> Tensor:
-    assert step.numbers is not None
-    return step.numbers[0]
-
-
 def _squares(step: TableStep) -> Tensor:
-    weights = step.table[_rows(step)] if step.settings.decay else step.values
-    return gradient_of(Rule.row_wise_adagrad, step.settings, step.values, weights).square_().sum(1)
+    numbers, values = step.rows
+    weights = step.table[numbers[0]] if step.settings.decay else values
+    return gradient_of(Rule.row_wise_adagrad, step.settings, values, weights).square_().sum(1)
 
 
 def _check_same_rows(steps: Sequence[TableStep], holders: Sequence[tuple[int, ...]], group: dist.ProcessGroup) -> None:
     """Compares the number and the sum of each table's touched rows. Messages of unexpected sizes could hang."""
-    marks = torch.stack([torch.stack([rows.new_full((), len(rows)), rows.sum()]) for rows in map(_rows, steps)])
+    marks = torch.stack(
+        [torch.stack([rows.new_full((), len(rows)), rows.sum()]) for rows in (step.rows.numbers[0] for step in steps)]
+    )
     extremes = torch.stack([marks, -marks])
     for k, own in enumerate(holders):
         if group.rank() not in own:

@@ -32,7 +32,11 @@ def notice_ddp() -> None:
 
 
 def is_claimed(table: Tensor) -> bool:
-    return id(table) in _claims and id(table) not in _replicas
+    return are_claimed([table])[0]
+
+
+def are_claimed(tables: Sequence[Tensor]) -> list[bool]:
+    return [key in _claims and key not in _replicas for key in map(id, tables)]
 
 
 def _hold(counts: Counter[int], owner: object, tables: Sequence[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """What the C++ and Triton launchers of a grouped lookup share: allocation, records, and reporting bad input."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, NoReturn
 
@@ -14,8 +15,9 @@ from jagfuse.kernels.memory import empty
 from jagfuse.kernels.tables.coalesced import remember
 from jagfuse.kernels.tables.faults import find_fault
 from jagfuse.kernels.tables.layout import Batch, Layout
+from jagfuse.kernels.tables.leaves import store_gradients
 from jagfuse.kernels.tables.operands import has_whole_rows
-from jagfuse.kernels.tables.records import Feature, Operand, Place, Sink
+from jagfuse.kernels.tables.records import FORMATS, Feature, Operand, Place, Sink, Touched
 from jagfuse.kernels.tables.scratch import Scratch
 
 Wanted = Literal["none", "dense", "sparse"]
@@ -42,8 +44,12 @@ class Launcher(abc.ABC):
         gradients: Sequence[Tensor | None],
         winners: Tensor | None,
         wanted: Sequence[Wanted],
+        may_store: bool = False,
     ) -> list[Tensor | SparseRows | None]:
-        """Reads the tables' shapes, but not their values."""
+        """Reads the tables' shapes, but not their values.
+
+        With `may_store`, the caller is the tables' backward, and a gradient that goes straight to `.grad` is None.
+        """
 
     @abc.abstractmethod
     def factor_gradients(
@@ -61,8 +67,7 @@ class KernelLauncher(Launcher):
         self._sinks[:, Sink.features] = np.bincount(self.table_of, minlength=len(plan.tables))
         self._sinks[:, Sink.first] = self._sinks[:, Sink.features].cumsum() - self._sinks[:, Sink.features]
         self._row_bytes = np.array([table.width * table.dtype.itemsize for table in plan.tables])
-        self._element_bytes = np.array([table.dtype.itemsize for table in plan.tables])
-        self._dtypes = {table.dtype for table in plan.tables}
+        self._touched = np.array([(t, each.width, FORMATS[each.dtype], 0, 0, 0) for t, each in enumerate(plan.tables)])
         self._scratch = Scratch()
 
     @abc.abstractmethod
@@ -78,15 +83,15 @@ class KernelLauncher(Launcher):
         gradients: Sequence[Tensor | None],
         winners: Tensor | None,
         wanted: Sequence[Wanted],
+        may_store: bool = False,
     ) -> list[Tensor | SparseRows | None]:
         batch, device, tables = self.layout.batch(operands), operands[0].device, self.plan.tables
         blocks = self._readable(batch, gradients)
         found: list[Tensor | SparseRows | None] = [None] * len(tables)
         sinks = self._sinks.copy()
-        for t, kind in enumerate(wanted):
-            if kind == "dense":
-                found[t] = dense = empty(operands[t].shape, tables[t].dtype, device).zero_()
-                sinks[t, Sink.address] = dense.data_ptr()
+        for t in [t for t, kind in enumerate(wanted) if kind == "dense"]:
+            found[t] = dense = empty(operands[t].shape, tables[t].dtype, device).zero_()
+            sinks[t, Sink.address] = dense.data_ptr()
 
         # Sparse gradients share one allocation, with room for every id to be a different row.
         sparse = np.array([t for t, kind in enumerate(wanted) if kind == "sparse"], np.int64)
@@ -99,15 +104,19 @@ class KernelLauncher(Launcher):
 
         self._sum_rows(batch, self.layout.places(batch, blocks, winners, gradients=True), sinks)
 
-        counts, first_numbers = sinks[sparse, Sink.count].tolist(), (starts[0] // 8).tolist()
-        remember(memory, zip(first_numbers, counts, strict=True))
-        words, typed = memory.view(torch.int64), {dtype: memory.view(dtype) for dtype in self._dtypes}
-        first_values = (starts[1] // self._element_bytes[sparse]).tolist()
+        touched = self._touched[sparse]
+        touched[:, Touched.count], touched[:, Touched.numbers :] = sinks[sparse, Sink.count], starts.T
+        remember(memory, zip((starts[0] // 8).tolist(), touched[:, Touched.count].tolist(), strict=True))
+        if may_store:
+            touched = store_gradients(operands[: len(tables)], memory, touched)
+        typed = functools.cache(memory.view)
         with below_autograd():  # Untracked, a view takes 1.0 us and not 1.4.
-            for t, count, number, value in zip(sparse.tolist(), counts, first_numbers, first_values, strict=True):
-                _, width, dtype, _, _ = tables[t]
-                numbers = words.as_strided((1, count), (count, 1), number)
-                found[t] = SparseRows(numbers, typed[dtype].as_strided((count, width), (width, 1), value))
+            for t, width, _, count, numbers_at, values_at in touched.tolist():
+                dtype = tables[t].dtype
+                found[t] = SparseRows(
+                    typed(torch.int64).as_strided((1, count), (count, 1), numbers_at // 8),
+                    typed(dtype).as_strided((count, width), (width, 1), values_at // dtype.itemsize),
+                )
         return found
 
     def factor_gradients(

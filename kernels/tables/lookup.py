@@ -12,7 +12,7 @@ from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Plan, lookup_tables
 from jagfuse.kernels import targets
 from jagfuse.kernels.tables.backward import Gradients, Snapshot, first_order
-from jagfuse.kernels.tables.claims import is_claimed, notice_ddp
+from jagfuse.kernels.tables.claims import are_claimed, notice_ddp
 from jagfuse.kernels.tables.launcher import Launcher, SparseRows, Wanted
 from jagfuse.kernels.tables.on_aten import AtenLauncher
 from jagfuse.kernels.tables.on_cpp import CppLauncher
@@ -80,7 +80,12 @@ class GroupedLookup:
         return found
 
     def gradients(
-        self, operands: Sequence[Tensor], winners: Tensor | None, gradients: Gradients, needs: Sequence[bool]
+        self,
+        operands: Sequence[Tensor],
+        winners: Tensor | None,
+        gradients: Gradients,
+        needs: Sequence[bool],
+        may_store: bool,
     ) -> Gradients:
         """The gradients of the `differentiable` operands, from those of the results."""
         tables = operands[: len(self.plan.tables)]
@@ -88,16 +93,13 @@ class GroupedLookup:
         found: list[Tensor | None] = [None] * len(needs)
 
         wanted: list[Wanted] = [
-            "none"
-            if not (needs[t] and t in reached)
-            else "sparse"
-            if table.sparse or is_claimed(tables[t])
-            else "dense"
-            for t, table in enumerate(self.plan.tables)
+            "none" if not (need and t in reached) else "sparse" if table.sparse or claimed else "dense"
+            for t, (table, need, claimed) in enumerate(zip(self.plan.tables, needs, are_claimed(tables), strict=False))
         ]
         if wanted.count("none") < len(wanted):
-            for t, gradient in enumerate(self.launcher.table_gradients(operands, gradients, winners, wanted)):
-                found[t] = sparse_gradient(gradient, tables[t].shape) if isinstance(gradient, SparseRows) else gradient
+            for t, part in enumerate(self.launcher.table_gradients(operands, gradients, winners, wanted, may_store)):
+                if part is not None:
+                    found[t] = sparse_gradient(part, tables[t].shape) if isinstance(part, SparseRows) else part
 
         scales = {n: k for n, k in enumerate(self.scales, len(tables)) if needs[n] and n in reached}
         if scales:
@@ -116,11 +118,16 @@ class _Lookup(torch.autograd.Function):
         read = [sources[group.plan.features[k].table] for n, k in enumerate(group.scales) if needs[tables + n]]
         snapshot = group.snapshot(operands, needs)
         blocks = snapshot.take(operands)
-        ctx.group, ctx.operands, ctx.snapshot, ctx.block_count = group, list(operands), snapshot, len(blocks)
+        ctx.group, ctx.operands, ctx.snapshot, ctx.block_count = (
+            group,
+            (kept := list[Any](operands)),
+            snapshot,
+            len(blocks),
+        )
         # The originals are saved too, so that a write that autograd does see raises, as in eager.
-        ctx.save_for_backward(winners, *blocks, *(operands[slot] for slot in snapshot.slots), *read)
+        ctx.save_for_backward(winners, *blocks, *map(operands.__getitem__, snapshot.slots), *read)
         for slot in snapshot.slots:
-            ctx.operands[slot] = None
+            kept[slot] = None
         ctx.set_materialize_grads(False)
         if not all(needs):
             pairs = zip(results, group.sources, strict=True)
@@ -134,9 +141,11 @@ class _Lookup(torch.autograd.Function):
         for slot, tensor in zip(ctx.snapshot.slots, originals, strict=False):
             operands[slot] = tensor
 
+        is_final = not torch.is_grad_enabled()
+
         def compute() -> Gradients:
             as_read = ctx.snapshot.restore(operands, blocks)
-            return ctx.group.gradients(as_read, winners, gradients, ctx.needs_input_grad[2:])
+            return ctx.group.gradients(as_read, winners, gradients, ctx.needs_input_grad[2:], is_final)
 
         # A table's gradient depends on its sample weights, and theirs on the table.
         return None, None, *first_order(compute, [*gradients, *originals])

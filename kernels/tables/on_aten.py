@@ -70,6 +70,7 @@ class AtenLauncher(Launcher):
         gradients: Sequence[Tensor | None],
         winners: Tensor | None,
         wanted: Sequence[Wanted],
+        may_store: bool = False,
     ) -> list[Tensor | SparseRows | None]:
         shares: dict[int, list[tuple[Tensor, Tensor]]] = {t: [] for t, kind in enumerate(wanted) if kind != "none"}
         for call, gradient in self._by_feature(operands, gradients):

@@ -58,6 +58,17 @@ class Sink(IntEnum):
     count = 4  # Set by the kernel: how many rows it wrote.
 
 
+class Touched(IntEnum):
+    """One table's sparse gradient, in a block of memory that holds those of many."""
+
+    table = 0
+    width = 1
+    dtype = 2
+    count = 3  # Of its rows.
+    numbers = 4  # Where those start in the block, in bytes.
+    values = 5
+
+
 class Update(IntEnum):
     """One table's part in an optimizer step. The first six are operand numbers, -1 for none."""
 
@@ -117,7 +128,7 @@ class Format(IntEnum):
     uint4 = 100
 
 
-RECORDS = (Operand, Feature, Place, Sink, Update)
+RECORDS = (Operand, Feature, Place, Sink, Touched, Update)
 CHOICES = (Mode, Weighting, Rule, Format, Setting)
 
 FORMATS = {getattr(torch, format.name): format for format in Format if format is not Format.uint4}

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jagfuse.ir.compat.tensors import sparse_parts, stored_parts
 from jagfuse.ir.diagnostics import Kernel
 from jagfuse.ir.tables import Feature, Plan, Result, Table, TableInputError
 from jagfuse.kernels import on_device
 from jagfuse.kernels.native import NativeKernel
 from jagfuse.kernels.tables.launcher import SparseRows
-from jagfuse.kernels.tables.lookup import launcher_for
+from jagfuse.kernels.tables.leaves import describe_gradients
+from jagfuse.kernels.tables.lookup import launcher_for, sparse_gradient
 from jagfuse.kernels.tables.on_triton import tile_for
 from jagfuse.kernels.tables.operands import address, describe, upload_records
 from jagfuse.kernels.tables.records import Format, Operand, Rule, Setting, Update
@@ -28,7 +30,8 @@ from jagfuse.kernels.tables.sources import (
 
 _ROWS_PER_PROGRAM, _WARPS = 16, 4
 _WIDE_STATES = {Rule.adagrad: [Update.first_state], Rule.adam: [Update.first_state, Update.second_state]}
-_FLOATS = np.array([Format.float16, Format.bfloat16, Format.float32, Format.float64])
+_FLOATS = np.array([Format.float16, Format.bfloat16, Format.float32, Format.float64])[:, None]
+_SHAPE_AND_TYPE = np.array([Operand.size, Operand.inner, Operand.dtype, Operand.form])
 
 
 class Settings(NamedTuple):
@@ -45,18 +48,48 @@ class Settings(NamedTuple):
 class TableStep(NamedTuple):
     name: str
     table: Tensor
-    values: Tensor
-    numbers: Tensor | None
-    """`[1, touched]` row numbers, in any order and maybe repeated, or None for a dense gradient."""
+    gradient: Tensor
+    """Dense, or sparse with its rows in any order and maybe repeated."""
     states: Sequence[Tensor]
     settings: Settings
     seed: int
     """As in `records.Update`, and so are the last three."""
     is_coalesced: bool
-    """Whether `numbers` is known to rise strictly."""
+    """Whether the gradient's rows are known to rise strictly."""
     first_row: int = 0
     first_column: int = 0
     squares: Tensor | None = None
+
+    @property
+    def rows(self) -> SparseRows:
+        """Those of a sparse gradient."""
+        return SparseRows(*sparse_parts(self.gradient))
+
+    def with_rows(self, rows: SparseRows, is_coalesced: bool) -> "TableStep":
+        shape = torch.Size([len(self.gradient), rows.values.shape[1]])
+        return self._replace(gradient=sparse_gradient(rows, shape), is_coalesced=is_coalesced)
+
+
+class Steps(NamedTuple):
+    """The fields of many `TableStep`s. To make one for each of hundreds of tables would take as long as the kernel."""
+
+    names: Sequence[str]
+    tables: Sequence[Tensor]
+    gradients: Sequence[Tensor]
+    states: Sequence[Sequence[Tensor]]
+    settings: Sequence[Settings]
+    seeds: Sequence[int]
+    are_coalesced: Sequence[bool]
+    first_rows: Sequence[int]
+    first_columns: Sequence[int]
+    squares: Sequence[Tensor | None]
+
+    @classmethod
+    def of(cls, steps: Iterable[TableStep]) -> "Steps":
+        return cls(*zip(*steps, strict=True))
+
+    def apart(self) -> list[TableStep]:
+        return list(map(TableStep, *self))
 
 
 def state_type(table: Tensor) -> torch.dtype:
@@ -79,63 +112,75 @@ def coalesce(
     return [gradient for gradient in found if isinstance(gradient, SparseRows)]
 
 
-def apply_step(rule: Rule, steps: Sequence[TableStep], target: str) -> None:
+def apply_step(rule: Rule, steps: Steps, target: str) -> None:
     """All of `steps` are on one device."""
     run = {"cpp": _on_cpp, "triton": _on_triton, "aten": _on_aten}[target]
     # Each target checks the order of the rows before it writes. On the CPU, to ask it costs no wait.
-    doubtful = [] if target == "cpp" else [k for k, step in enumerate(steps) if not step.is_coalesced]
-    if not (run(rule, in_order(steps, doubtful, target)) or run(rule, in_order(steps, range(len(steps)), target))):
-        raise TableInputError("a gradient names a row that another rank holds")
+    doubtful = [] if target == "cpp" else [k for k, is_known in enumerate(steps.are_coalesced) if not is_known]
+    for chosen in (doubtful, range(len(steps.tables))):
+        if run(rule, Steps.of(in_order(steps.apart(), chosen, target)) if chosen else steps):
+            return
+    raise TableInputError("a gradient names a row that another rank holds")
 
 
 def in_order(steps: Sequence[TableStep], chosen: Iterable[int], target: str) -> list[TableStep]:
     """`steps`, with the sparse gradients among the `chosen` ones coalesced."""
     steps = list(steps)
-    if sparse := {k: SparseRows(numbers, steps[k].values) for k in chosen if (numbers := steps[k].numbers) is not None}:
+    if sparse := {k: steps[k].rows for k in chosen if steps[k].gradient.is_sparse}:
         names, stops = [steps[k].name for k in sparse], [steps[k].first_row + len(steps[k].table) for k in sparse]
         for k, rows in zip(sparse, coalesce(names, stops, list(sparse.values()), target), strict=True):
-            steps[k] = steps[k]._replace(numbers=rows.numbers, values=rows.values)
+            steps[k] = steps[k].with_rows(rows, True)
     return steps
 
 
-def _records(rule: Rule, steps: Sequence[TableStep]) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[Tensor]]:
-    """Updates, operands and settings, and the tensors that the operands point into."""
-    _, tables, values, numbers, states, settings, seeds, _, first_rows, first_columns, squares = zip(
-        *steps, strict=True
-    )
-    count, dense = len(steps), np.array([part is None for part in numbers])
-    if any(map(Tensor.is_neg, values)):
-        values = tuple(map(Tensor.resolve_neg, values))
-    rows_of = [table if part is None else part.contiguous() for table, part in zip(tables, numbers, strict=True)]
-    tensors = [*tables, *map(Tensor.contiguous, values), *rows_of, *itertools.chain(*zip(*states, strict=True))]
-    regular, split = len(tensors), [k for k, part in enumerate(squares) if part is not None]
-    tensors += [squares[k] for k in split]
-    operands = describe(tensors)
+def _described(gradients: Sequence[Tensor]) -> tuple[np.ndarray, list[int], list[Tensor]]:
+    """Operands for the values and then for the row numbers, which gradients are dense, and what to keep alive."""
+    if (operands := describe_gradients(gradients)) is not None:
+        return operands, [], []
+    numbers, values = stored_parts(gradients)
+    values = [(part.resolve_neg() if part.is_neg() else part).contiguous() for part in values]
+    tensors = values + [own if rows is None else rows.contiguous() for own, rows in zip(values, numbers, strict=True)]
+    return describe(tensors), [k for k, rows in enumerate(numbers) if rows is None], tensors
 
-    table, gradient, rows, *kept = operands[:regular].reshape(-1, count, len(Operand)).transpose(0, 2, 1)
-    size, inner, dtype, form = Operand.size, Operand.inner, Operand.dtype, Operand.form
-    fits = (table[form] == table[form][0]) & (table[form] >= 0) & (table[dtype][:, None] == _FLOATS).any(1)
-    fits &= (gradient[[inner, dtype, form]] == table[[inner, dtype, form]]).all(0) & (rows[form] == table[form])
-    fits &= gradient[size] == np.where(dense, table[size], rows[inner] * rows[size])
-    for state in kept:
-        row_wise = rule == Rule.row_wise_adagrad
-        fits &= (state[size] == table[size]) & (state[inner] == (1 if row_wise else table[inner]))
-        fits &= (state[form] == table[form] - row_wise) & ((state[Operand.stride] > 0) | (state[size] < 2))
-        fits &= state[dtype] == np.where(table[dtype] == Format.float64, Format.float64, Format.float32)
-    if not fits.all():
+
+def _records(rule: Rule, steps: Steps) -> tuple[np.ndarray, np.ndarray, np.ndarray, list[Tensor]]:
+    """Updates, operands and settings, and the temporary tensors that the operands point into."""
+    count, squares = len(steps.tables), {k: part for k, part in enumerate(steps.squares) if part is not None}
+    own = describe([*steps.tables, *itertools.chain(*zip(*steps.states, strict=True)), *squares.values()])
+    parts, dense, tensors = _described(steps.gradients)
+    operands = np.concatenate([own[:count], parts, own[count:]])
+    regular = len(operands) - len(squares)
+    if not (fits := _fit(rule, operands[:regular].reshape(-1, count, len(Operand)).transpose(0, 2, 1), dense)).all():
         raise ValueError(
-            f"table {steps[int(fits.argmin())].name!r}: its gradient or optimizer state differs from it in shape, "
+            f"table {steps.names[int(fits.argmin())]!r}: its gradient or optimizer state differs from it in shape, "
             "type or device, or its rows are not contiguous; build the optimizer after moving or casting the model"
         )
     updates = np.full((count, len(Update)), -1, np.int64)
-    updates[:, : 3 + len(kept)] = np.arange(regular).reshape(-1, count).T
-    updates[dense, Update.rows], updates[split, Update.squares] = -1, range(regular, len(tensors))
-    updates[:, Update.first_row :].T[...] = first_rows, first_columns, seeds
-    scalars = np.empty((count, len(Setting)))
+    updates[:, : regular // count] = np.arange(regular).reshape(-1, count).T
+    updates[:, Update.seed] = steps.seeds
+    for field, firsts in ((Update.first_row, steps.first_rows), (Update.first_column, steps.first_columns)):
+        updates[:, field] = firsts if any(firsts) else 0
+    if dense or squares:
+        updates[dense, Update.rows], updates[list(squares), Update.squares] = -1, range(regular, len(operands))
+    scalars, settings = np.empty((count, len(Setting))), steps.settings
     scalars[:] = settings[0] if settings.count(settings[0]) == count else settings
-    if any(negated := list(map(Tensor.is_neg, tables))):  # Such a table's memory holds its negative.
-        scalars[np.ix_(negated, [Setting.rate, Setting.decay])] *= -1
+    if any(map(Tensor.is_neg, steps.tables)):  # Such a table's memory holds its negative.
+        scalars[np.ix_([table.is_neg() for table in steps.tables], [Setting.rate, Setting.decay])] *= -1
     return updates, operands, scalars, tensors
+
+
+def _fit(rule: Rule, operands: np.ndarray, dense: list[int]) -> np.ndarray:
+    """For each table, whether its gradient and states suit it. `operands` are `[kind of tensor, field, table]`."""
+    (_, size, inner, _, dtype, form), gradient, rows, *states = operands
+    touched, is_row_wise = rows[Operand.size] * rows[Operand.inner], rule == Rule.row_wise_adagrad
+    touched[dense] = size[dense]
+    fits = (form == form[0]) & (form >= 0) & (dtype == _FLOATS).any(0) & (rows[Operand.form] == form)
+    fits &= (gradient[_SHAPE_AND_TYPE] == (touched, inner, dtype, form)).all(0)
+    state_dtype = np.where(dtype == Format.float64.value, Format.float64.value, Format.float32.value)
+    for state in states:
+        expected = size, np.ones_like(inner) if is_row_wise else inner, state_dtype, form - is_row_wise
+        fits &= (state[_SHAPE_AND_TYPE] == expected).all(0) & ((state[Operand.stride] > 0) | (size < 2))
+    return fits
 
 
 def _formats(operands: np.ndarray, count: int) -> frozenset[int]:
@@ -154,10 +199,11 @@ def _cpp_kernel(rule: Rule, formats: frozenset[int], widest: int) -> NativeKerne
     return NativeKernel(Kernel("update_tables", "cpp", source, on_cuda=twins))
 
 
-def _on_cpp(rule: Rule, steps: Sequence[TableStep]) -> bool:
+def _on_cpp(rule: Rule, steps: Steps) -> bool:
     updates, operands, settings, _alive = _records(rule, steps)
-    kernel = _cpp_kernel(rule, _formats(operands, len(steps)), int(operands[: len(steps), Operand.inner].max()))
-    return not kernel.fails(address(updates), address(operands), address(settings), len(steps))
+    count = len(updates)
+    kernel = _cpp_kernel(rule, _formats(operands, count), int(operands[:count, Operand.inner].max()))
+    return not kernel.fails(address(updates), address(operands), address(settings), count)
 
 
 @functools.cache
@@ -167,15 +213,15 @@ def triton_step_kernels(rule: Rule, formats: frozenset[int], tile: int, alignmen
     return triton_kernel(source, "check_rows", 1), triton_kernel(source, "update_tables", _WARPS)
 
 
-def _on_triton(rule: Rule, steps: Sequence[TableStep]) -> bool:
+def _on_triton(rule: Rule, steps: Steps) -> bool:
     updates, operands, settings, _alive = _records(rule, steps)
-    device, count = steps[0].table.device, len(steps)
+    device, count = steps.tables[0].device, len(updates)
     wide = operands[updates[:, [Update.table, Update.values, *_WIDE_STATES.get(rule, ())]].flatten()]
     element_sizes = np.where(np.isin(wide[:, Operand.dtype], (Format.float16, Format.bfloat16)), 2, 4)
     alignment = alignment_of(wide[:, Operand.address], wide[:, [Operand.inner, Operand.stride]].T * element_sizes)
     tile = tile_for(int(wide[:, Operand.inner].max()))
     check_rows, update_tables = triton_step_kernels(rule, _formats(operands, count), tile, alignment)
-    blocks = -(-max(len(step.values) for step in steps) // _ROWS_PER_PROGRAM)
+    blocks = -(-int(operands[updates[:, Update.values], Operand.size].max()) // _ROWS_PER_PROGRAM)
     *records, numbers = upload_records([updates, operands, settings.view(np.int64)], device)
     arguments = [*records, word := on_device.soundness(device, waits=False), blocks]
     on_device.launch(check_rows, device, (count * blocks, 1), arguments)
@@ -184,26 +230,29 @@ def _on_triton(rule: Rule, steps: Sequence[TableStep]) -> bool:
 
 
 def _rows_are_sound(step: TableStep) -> bool:
-    if step.numbers is None:
+    if not step.gradient.is_sparse:
         return True
-    rows = step.numbers[0] - step.first_row
+    rows = step.rows.numbers[0] - step.first_row
     return bool(((rows >= 0) & (rows < len(step.table))).all() & (rows.diff() > 0).all())
 
 
-def _on_aten(rule: Rule, steps: Sequence[TableStep]) -> bool:
+def _on_aten(rule: Rule, steps: Steps) -> bool:
     _records(rule, steps)
-    if not all(_rows_are_sound(step) for step in steps):
+    if not all(map(_rows_are_sound, steps.apart())):
         return False
-    for step in steps:
+    for step in steps.apart():
         _update_on_aten(rule, step)
     return True
 
 
 def _update_on_aten(rule: Rule, step: TableStep) -> None:
-    table, values, states, (rate, eps, beta1, beta2, _, decay) = step.table, step.values, step.states, step.settings
-    rows = values.ne(0).any(1).nonzero()[:, 0] if step.numbers is None else step.numbers[0] - step.first_row
+    table, states, (rate, eps, beta1, beta2, _, decay) = step.table, step.states, step.settings
+    if step.gradient.is_sparse:
+        rows, values = step.rows.numbers[0] - step.first_row, step.rows.values
+    else:
+        values = step.gradient[rows := step.gradient.ne(0).any(1).nonzero()[:, 0]]
     weights = table[rows].to(state_type(table))
-    change = gradient_of(rule, step.settings, values[rows] if step.numbers is None else values, weights)
+    change = gradient_of(rule, step.settings, values, weights)
     if rule == Rule.adagrad:
         states[0][rows] += change.square()
         change = change / (states[0][rows].sqrt() + eps)

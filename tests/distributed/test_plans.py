@@ -108,7 +108,8 @@ def trains_alike(rank, is_all_compiled):
     ranks = dist.get_world_size()
     for plan in PLANS:
         model = sharded(plan)
-        train_both(rank, model, model, OPTIMIZERS[2], range(2))
+        if is_all_compiled or plan == PLANS[-1]:  # DTensor takes seconds to plan a foreach optimizer's operators.
+            train_both(rank, model, model, OPTIMIZERS[2], range(2))
         train_both(rank, model, model, OPTIMIZERS[1], range(3))
         if is_all_compiled or plan is MIXED:
             counts = train_both(rank, compiled(model), model, OPTIMIZERS[0], range(1, 4))
@@ -131,7 +132,7 @@ def on_a_mesh(rank):
     mesh = init_device_mesh("cpu", (2, 2))
     for plan in (MIXED, "on some ranks"):
         model = sharded(plan, mesh)
-        for make_optimizer in OPTIMIZERS[::-2]:
+        for make_optimizer in (lambda tables: torch.optim.SGD(tables, lr=0.5), OPTIMIZERS[0]):
             train_both(rank, model, model, make_optimizer, range(2))
 
     # Stochastic rounding must not let replicas drift apart.

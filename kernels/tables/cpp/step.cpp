@@ -8,7 +8,7 @@
 // Every row number is checked before anything is written. Returns 0, or 1 + the first table that failed.
 #include "rounding.h"
 
-constexpr int64_t kChunkElements = 1 << 15;
+constexpr int64_t kChunkElements = 1 << 15, kChunksPerThread = 32;
 constexpr int64_t kRowsAhead = 12;
 
 template <class T, int N> INLINE Vec<T, N> root(Vec<T, N> value) {
@@ -123,17 +123,17 @@ extern "C" int update_tables(jf::Call& call) {
   const auto* operands = call.word<const Operand*>(1);
   const auto* settings = call.word<const double*>(2);
   const int64_t count = call.words()[3], threads = call.threads;
-  const auto chunk_rows = [&](int64_t t) {
-    return 1 + kChunkElements / greater<int64_t>(operands[updates[t].table].inner, 1);
-  };
   int64_t elements = 0, next = 0;
   for (int64_t t = 0; t < count; ++t) {
     if (!rows_are_sound(updates[t], operands)) return 1 + t;
     elements += operands[updates[t].values].size * operands[updates[t].values].inner;
   }
+  // Each chunk starts with nothing prefetched.
+  const int64_t chunk_elements = greater(kChunkElements, elements / (threads * kChunksPerThread));
 #pragma omp parallel num_threads(threads) if (elements > kChunkElements)
   for (int64_t t = 0, chunk = 0, drawn = -1; t < count; ++t) {
-    const int64_t touched = operands[updates[t].values].size, size = chunk_rows(t);
+    const int64_t touched = operands[updates[t].values].size, width = operands[updates[t].table].inner;
+    const int64_t size = 1 + chunk_elements / greater<int64_t>(width, 1);
     for (int64_t first = 0; first < touched; first += size, ++chunk) {
       if (drawn < chunk) drawn = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED);
       if (drawn == chunk)

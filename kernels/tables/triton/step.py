@@ -56,10 +56,10 @@ def update_tables(updates, operands, is_sound, blocks, settings):
     if dense | (RULE == RULE_ROW_WISE_ADAGRAD):
         squares, changes, read = tl.zeros((ROWS,), REAL), tl.zeros((ROWS,), tl.int32), 0 * width
         while read < width:
-            values = sign * load_rows(gradients, live, format, width, read + tl.arange(0, TILE), ALIGNMENT)
+            values = load_rows(gradients, live, format, width, read + tl.arange(0, TILE), ALIGNMENT)
             changes += tl.sum((values != 0).to(tl.int32), 1)
             if decay != 0:
-                values += decay * load_rows(weights, live, format, width, read + tl.arange(0, TILE), ALIGNMENT)
+                values += sign * decay * load_rows(weights, live, format, width, read + tl.arange(0, TILE), ALIGNMENT)
             squares += tl.sum(values * values, 1)
             read += TILE
         live &= (changes > 0) | ~dense  # In a dense gradient, a row of zeros was not touched.
@@ -78,9 +78,8 @@ def update_tables(updates, operands, is_sound, blocks, settings):
     while first_column < width:
         columns = first_column + tl.arange(0, TILE)
         change = sign * load_rows(gradients, live, format, width, columns, ALIGNMENT)
-        updated = load_rows(weights, live, format, width, columns, ALIGNMENT)
-        if RULE != RULE_ADAM:
-            change = tl.where(decay != 0, change + decay * updated, change)
+        if RULE != RULE_ADAM and decay != 0:
+            change += decay * load_rows(weights, live, format, width, columns, ALIGNMENT)
         if RULE == RULE_ADAGRAD:
             total = load_rows(states1, live, state_format, width, columns, ALIGNMENT) + change * change
             store_rows(states1, live, state_format, width, columns, total, ALIGNMENT)
@@ -93,7 +92,9 @@ def update_tables(updates, operands, is_sound, blocks, settings):
             store_rows(states1, live, state_format, width, columns, mean, ALIGNMENT)
             store_rows(states2, live, state_format, width, columns, square, ALIGNMENT)
             change = quotient(mean, root(square) + eps)
-            change = tl.where(decay != 0, change + decay * updated, change)
+        updated = load_rows(weights, live, format, width, columns, ALIGNMENT)
+        if RULE == RULE_ADAM and decay != 0:
+            change += decay * updated
         updated -= rates * change
         if HAS_FLOAT16 or HAS_BFLOAT16:
             seed = tl.load(update + UPDATE_SEED)
