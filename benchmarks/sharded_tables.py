@@ -1,6 +1,6 @@
 """Times 26 sharded tables on 2 ranks with 256 samples each, compiled and not, and shows what each rank holds.
 
-python benchmarks/sharded_tables.py [--turns N]
+python benchmarks/sharded_tables.py [--turns N] [--plan KIND]
 """
 
 import argparse
@@ -28,13 +28,13 @@ def _peak_bytes(call) -> int:
     return int(changes.cumsum(0).max())
 
 
-def _rank(rank: int, folder: str, turns: int) -> None:
+def _rank(rank: int, folder: str, turns: int, plan: str) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // RANKS))
     dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", RANKS), rank=rank, world_size=RANKS)
     torch.manual_seed(rank)
     with torch.device("meta"):
         model = Tables(TABLES, ROWS, WIDTH)
-    held = _peak_bytes(lambda: shard(model))
+    held = _peak_bytes(lambda: shard(model, plan=plan))
     offsets = [offsets_of(skewed_lengths(BATCH, 10, 64)) for _ in range(TABLES)]
     ids = [torch.randint(0, ROWS, (int(each[-1]),)) for each in offsets]
     compiled, optimizer = torch.compile(model, backend="jagfuse"), training.SGD(model.parameters(), lr=0.01)
@@ -69,16 +69,18 @@ def _rank(rank: int, folder: str, turns: int) -> None:
                 times[name].append(time.perf_counter() - start)
         found[work.__name__] = {name: 1000 * statistics.median(each[1:]) for name, each in times.items()}
     optimizer.zero_grad()
-    buffers = _peak_bytes(lambda: step(compiled)) + model.bags[0].weight.grad._values().untyped_storage().nbytes()
+    buffers = _peak_bytes(lambda: step(compiled)) + max(
+        each.grad._values().untyped_storage().nbytes() for each in model.parameters()
+    )
     found["MiB"] = {"all tables": TABLES * ROWS * WIDTH * 4 / 2**20, "shards": held / 2**20, "buffers": buffers / 2**20}
     torch.save(found, Path(folder, str(rank)))
     dist.destroy_process_group()
 
 
-def measure(turns: int = 40) -> dict[str, dict[str, float]]:
+def measure(turns: int = 40, plan: str = "rows") -> dict[str, dict[str, float]]:
     """The largest figure over the ranks: milliseconds for `forward` and `step`, and memory under `MiB`."""
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (folder, turns), RANKS)
+        torch.multiprocessing.spawn(_rank, (folder, turns, plan), RANKS)
         ranks = [torch.load(Path(folder, str(rank))) for rank in range(RANKS)]
     return {row: {name: max(each[row][name] for each in ranks) for name in ranks[0][row]} for row in ranks[0]}
 
@@ -86,6 +88,7 @@ def measure(turns: int = 40) -> dict[str, dict[str, float]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--turns", type=int, default=40)
-    for row, figures in measure(parser.parse_args().turns).items():
+    parser.add_argument("--plan", default="rows")
+    for row, figures in measure(**vars(parser.parse_args())).items():
         ratio = f"{figures['uncompiled'] / figures['compiled']:.2f}x   ms: " if "compiled" in figures else ""
         print(f"{row:8} {ratio}" + ", ".join(f"{name} {value:.1f}" for name, value in figures.items()))

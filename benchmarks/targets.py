@@ -162,7 +162,7 @@ TARGETS = [
     ),
     *(
         Target(name, speed, f"step, {optimizer}", partial(training_step, optimizer=optimizer), gradients=True)
-        for name, speed in (("tables_26", 1.5), ("tables_300", 0.7))
+        for name, speed in (("tables_26", 1.5), ("tables_300", 1.0))
         for optimizer in table_peers.OPTIMIZERS
     ),
     Target("tables_26", 1.3, "8-bit", int8_lookup),

@@ -1,9 +1,10 @@
-"""Trains tables that are sharded by rows, with the dense layer under DDP, and keeps a checkpoint.
+"""Trains sharded tables, with the dense layer under DDP, and keeps a checkpoint.
 
-torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/sharded_training.py [--checkpoint FOLDER]
+torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/sharded_training.py [--plan KIND]
 
-Run it again with the same folder, on any number of ranks, and it goes on from there. The data is synthetic: each id
-has a hidden score, and a sample's label says whether its ids' scores add up to more than zero.
+Run it twice with `--checkpoint FOLDER`, under any plans and on any numbers of ranks, and the second run goes on from
+the first. The data is synthetic: each id has a hidden score, and a sample's label says whether its ids' scores add
+up to more than zero.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from jagfuse import training
-from jagfuse.distributed import shard
+from jagfuse.distributed import make_plan, shard
 
 ROWS, MODES, BATCH = 1001, ("sum", "mean", "sum", "mean"), 256
 
@@ -34,7 +35,7 @@ class Recommender(nn.Module):
         return self.top(torch.cat([bag(each) for bag, each in zip(self.bags, ids, strict=True)], 1))[:, 0]
 
 
-def main(steps, checkpoint):
+def main(steps, checkpoint, plan):
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -42,9 +43,12 @@ def main(steps, checkpoint):
     torch.manual_seed(0)
     scores = torch.randn(ROWS, device=device)
 
-    with torch.device("meta"):  # No rank ever holds a whole table.
+    with torch.device("meta"):  # A rank makes only its own parts of the tables.
         model = Recommender()
-    shard(model)
+    plan = make_plan(model, dist.get_world_size(), plan, ids_per_bag=3, batch=BATCH)
+    shard(model, plan=plan)
+    if dist.get_rank() == 0:
+        print(plan, end="\n\n")
     optimizers = [
         training.RowWiseAdagrad(model.bags.parameters(), lr=0.3),
         torch.optim.Adam(model.top.parameters(), 0.01),
@@ -78,4 +82,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--checkpoint", type=Path)
+    parser.add_argument("--plan", default="auto")
     main(**vars(parser.parse_args()))

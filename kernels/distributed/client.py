@@ -64,9 +64,9 @@ class Client:
         found: dict[int, Tensor] = {}
         for number, (request, (parts, winners)) in enumerate(zip(self.requests, pieces, strict=True)):
             if request.is_contested:
-                whole, trip.owners[number] = _first_maximum(torch.stack(parts), torch.stack(winners))
+                whole, trip.owners[number] = _first_maximum(_stacked(parts), _stacked(winners))
             elif request.pools and request.blocks.number > 1:
-                whole = parts[0] + parts[1] if len(parts) == 2 else torch.stack(parts).sum(0)
+                whole = _stacked(parts).sum(0)
             else:
                 whole = torch.cat(parts, int(request.spread.splits_columns))
             if request.feature.mode == "mean":
@@ -134,6 +134,14 @@ class Client:
 
 def _parcel_sizes(request: Request, trip: Trip) -> list[int]:
     return trip.parcel_sizes[request.first_parcel : request.first_parcel + request.blocks.number]
+
+
+def _stacked(pieces: Sequence[Tensor]) -> Tensor:
+    """Pieces of one buffer. They are evenly spaced, and need no copy, if their ranks were all asked for the same."""
+    gaps = {after.storage_offset() - before.storage_offset() for before, after in itertools.pairwise(pieces)}
+    if len(gaps) > 1:
+        return torch.stack(list(pieces))
+    return pieces[0].as_strided((len(pieces), *pieces[0].shape), (*gaps, *pieces[0].stride()))
 
 
 def _first_maximum(values: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:

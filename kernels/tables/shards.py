@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from jagfuse.ir.compat.distributed import group_named, local_part
+from jagfuse.ir.compat.distributed import group_named, local_part, placing_of
 
 _PART_OF = "jagfuse part of "
 
@@ -72,23 +72,33 @@ def group_along(tensor: Any, dim: int = -1) -> Any:
 
 
 def spread_of(table: Any) -> Spread:
-    if is_part(mesh := table.device_mesh):
-        return _named(mesh.mesh_dim_names[-1])[1]
-    return Spread(axis_of(table), tuple(range(mesh.size(mesh.ndim - 1))))
-
-
-def axis_of(tensor: Any) -> int | None:
-    """Along which a holder's DTensor is cut."""
-    *others, last = tensor.placements
-    if last.is_partial() or not all(other.is_replicate() for other in others):
-        raise ValueError(f"expected a table sharded over the last mesh dimension, but found {tensor.placements}")
-    return last.dim if last.is_shard() else None
+    return _spread(placing_of(table))
 
 
 def own_part(tensor: Any) -> tuple[slice, ...] | None:
     """What this rank holds of a table or its state, or None if it is no holder."""
-    holders, rank = spread_of(tensor).holders, group_along(tensor).rank()
-    return Spread(axis_of(tensor), holders).part(tensor.shape, holders.index(rank)) if rank in holders else None
+    return _part(placing_of(tensor), group_along(tensor).rank())
+
+
+@functools.lru_cache(maxsize=4096)
+def _spread(placing: Any) -> Spread:
+    if is_part(mesh := placing.device_mesh):
+        return _named(mesh.mesh_dim_names[-1])[1]
+    return Spread(_axis(placing), tuple(range(mesh.size(mesh.ndim - 1))))
+
+
+@functools.lru_cache(maxsize=4096)
+def _part(placing: Any, rank: int) -> tuple[slice, ...] | None:
+    holders = _spread(placing).holders
+    return Spread(_axis(placing), holders).part(placing.shape, holders.index(rank)) if rank in holders else None
+
+
+def _axis(placing: Any) -> int | None:
+    """Along which a holder's tensor is cut. For a value a row, that need not be as its table is."""
+    *others, last = placing.placements
+    if last.is_partial() or not all(other.is_replicate() for other in others):
+        raise ValueError(f"expected a table sharded over the last mesh dimension, but found {placing.placements}")
+    return last.dim if last.is_shard() else None
 
 
 def _whole(tensor: Any) -> Tensor:
