@@ -85,7 +85,7 @@ uint64_t* sort_keys(uint64_t* keys, uint64_t* spare, int64_t count, int low, int
 // Sums the runs in [first, last). A sparse gradient's rows go to `slot` onwards. Returns the slot after them.
 template <int format, int width>
 int64_t sum_runs(const Sorted sorted, const Sink sink, int64_t first, int64_t last, int64_t slot) {
-  constexpr int64_t kSharesAhead = 8, kBytesWorthStreaming = 1 << 20;
+  constexpr int64_t kSharesAhead = 20, kBytesWorthStreaming = 1 << 20;
   constexpr bool whole_lines = Row<format>::element == sizeof(Real) && width * sizeof(Real) % kCacheLine == 0;
   const bool streams =
       whole_lines && sink.address % kCacheLine == 0 && sorted.count * width * sizeof(Real) > kBytesWorthStreaming;
