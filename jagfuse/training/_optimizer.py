@@ -1,24 +1,19 @@
 """What the table optimizers share: claiming tables, the step, and checkpoints."""
 
 import functools
-import importlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from jagfuse.ir.options import Options, Target
-from jagfuse.kernels import targets
 from jagfuse.kernels.tables.claims import claim
-from jagfuse.kernels.tables.coalesced import is_coalesced
 from jagfuse.kernels.tables.records import Rule
 from jagfuse.kernels.tables.shards import is_sharded, spread_like
 from jagfuse.kernels.tables.step import Settings, Steps, apply_step, state_type
+from jagfuse.training._steps import Learning, by_device, table_names
 
 FORMAT_VERSION = 1
 
@@ -70,9 +65,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return 0.0
 
     def _like_state(self, table: Tensor) -> Tensor:
-        if self.rule != Rule.row_wise_adagrad:
-            return table.detach()
-        return _shards().like_a_column(table) if is_sharded(table) else table.detach()[:, 0]
+        return _by_row(table.detach(), is_mean=False) if self.rule == Rule.row_wise_adagrad else table.detach()
 
     def _new_state(self, table: Tensor, group: dict[str, Any]) -> dict[str, Any]:
         like, value = self._like_state(table), self._initial_value(group)
@@ -96,8 +89,9 @@ class TableOptimizer(torch.optim.Optimizer):
         for k, table in enumerate(group["params"]):
             if table.dim() != 2 or not table.is_floating_point():
                 self.param_groups.pop()
+                name = table_names(group, len(self.param_groups))[k]
                 raise ValueError(
-                    f"{type(self).__name__} updates embedding tables, but {_names(group, len(self.param_groups))[k]} "
+                    f"{type(self).__name__} updates embedding tables, but {name} "
                     f"is {tuple(table.shape)} {table.dtype}; give the other parameters to a torch.optim optimizer"
                 )
         if len(set(group["params"])) < len(group["params"]):
@@ -119,60 +113,28 @@ class TableOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        groups, states = list[Steps](), list[dict[str, Any]]()
         for number, group in enumerate(self.param_groups):
             self._check_settings(group, number)
-        found = [*filter(None, itertools.starmap(self._steps_of, enumerate(self.param_groups)))]
-        if not found:
-            return loss
-        steps = found[0][0] if len(found) == 1 else Steps.of(step for own, _ in found for step in own.apart())
+            if (learning := Learning(number, group)).tables:
+                states += (own := self._states_of(learning.tables, group))
+                groups.append(
+                    learning.steps(own, self.state_names, functools.partial(self._settings, group), self.target)
+                )
         with torch.no_grad():
-            for own, target in self._by_device(steps):
-                apply_step(self.rule, own, target)
-        for state in itertools.chain(*(states for _, states in found)):
+            for steps, target in by_device(self.rule, groups, self.target):
+                apply_step(self.rule, steps, target)
+        for state in states:
             state["step"] += 1
-        torch.autograd.graph.increment_version(steps.tables)
+        for steps in groups:
+            torch.autograd.graph.increment_version(steps.tables)
         return loss
 
-    def _steps_of(self, number: int, group: dict[str, Any]) -> tuple[Steps, list[dict[str, Any]]] | None:
-        """The steps of a group's tables that have a gradient, if any, and their states."""
-        every_gradient = [table.grad for table in group["params"]]
-        if not (places := [k for k, gradient in enumerate(every_gradient) if gradient is not None]):
-            return None
-        columns: tuple[Sequence[Any], ...] = _names(group, number), group["params"], every_gradient
-        names, tables, gradients = (
-            columns if len(places) == len(every_gradient) else ([each[k] for k in places] for each in columns)
-        )
+    def _states_of(self, tables: Sequence[Tensor], group: dict[str, Any]) -> list[dict[str, Any]]:
         if not all(states := [self.state[table] for table in tables]):
             for table, state in zip(tables, states, strict=True):
                 state |= {} if state else self._new_state(table, group)  # As in torch, cleared state starts afresh.
-        count, taken = len(tables), [state["step"] for state in states]
-        kept = [*zip(*([state[key] for state in states] for key in self.state_names), strict=True)] or [()] * count
-        settings = {before: self._settings(group, before + 1) for before in set(taken)}
-        is_stochastic = group.get("stochastic_rounding", True)
-        seeds = _seeds(number, places, taken) if is_stochastic else [-1] * count
-        # The C++ kernel finds that out faster than Python can.
-        is_asked = self.target == "triton" or not tables[0].is_cpu
-        are_sorted = [*map(_is_sorted, gradients, tables)] if is_asked else [False] * count
-        whole = [0] * count, [0] * count, [None] * count
-        return Steps(
-            names, tables, gradients, kept, [*map(settings.__getitem__, taken)], seeds, are_sorted, *whole
-        ), states
-
-    def _by_device(self, steps: Steps) -> Iterator[tuple[Steps, str]]:
-        """What this rank holds of `steps` on each device, and the target for it."""
-        devices = dict.fromkeys([table.device for table in steps.tables])
-        is_plain = len(devices) == 1 and set(map(type, steps.tables)) == {torch.nn.Parameter}
-        for device in devices:
-            target = targets.resolve(self.target, device)
-            if is_plain:
-                yield steps, target
-                continue
-            here = [step for step in steps.apart() if step.table.device == device]
-            held = [step for step in here if not is_sharded(step.table)]
-            if sharded := [step for step in here if is_sharded(step.table)]:
-                held += _shards().local_steps(self.rule, sharded, target)
-            if held:
-                yield Steps.of(held), target
+        return states
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own checkpoints and its torch twin's. Refuses one that does not fit, and then changes nothing."""
@@ -219,7 +181,7 @@ class TableOptimizer(torch.optim.Optimizer):
                 if is_torchs and not (state and self.state_names):  # torch makes state at the first step, or never.
                     yield table, self._new_state(table, own | group)
                 else:
-                    yield table, self._checked_state(table, state, _names(own, number)[k], is_torchs)
+                    yield table, self._checked_state(table, state, table_names(own, number)[k], is_torchs)
 
     def _checked_state(self, table: Tensor, saved: dict[str, Any], table_name: str, is_torchs: bool) -> dict[str, Any]:
         if missing := [name for name in ("step", *self.state_names) if name not in saved]:
@@ -234,29 +196,15 @@ class TableOptimizer(torch.optim.Optimizer):
                 )
             own = saved[name].to(table.device, state_type(table))
             if is_torchs and self.rule == Rule.row_wise_adagrad:
-                own = _shards().row_means(own) if is_sharded(own) else own.mean(1)
+                own = _by_row(own, is_mean=True)
             state[name] = spread_like(self._like_state(table), own).clone()
         return state
 
 
-def _shards() -> ModuleType:
-    """Imported late: a model that is not distributed loads no code that uses torch.distributed."""
-    return importlib.import_module("jagfuse.training._shards")
+def _by_row(tensor: Tensor, is_mean: bool) -> Tensor:
+    """A value for each row of a table or of its state: the row's mean, or any."""
+    if not is_sharded(tensor):
+        return tensor.mean(1) if is_mean else tensor[:, 0]
+    from jagfuse.training._shards import like_a_column, row_means
 
-
-def _is_sorted(gradient: Tensor, table: Tensor) -> bool:
-    return gradient.is_sparse and is_coalesced(gradient, table)
-
-
-def _seeds(number: int, places: Sequence[int], steps: Sequence[int]) -> list[int]:
-    """For the rounding of tables in a group. They are the same on every rank, and after resuming."""
-    return ((np.array(steps) + (np.array(places) + (number << 16)) * 0x9E3779B1) & 0xFFFF_FFFF).tolist()
-
-
-def _names(group: dict[str, Any], number: int) -> Sequence[str]:
-    return group.get("param_names") or _numbered(number, len(group["params"]))
-
-
-@functools.lru_cache(maxsize=1024)
-def _numbered(number: int, count: int) -> tuple[str, ...]:
-    return tuple(f"parameter {k} of group {number}" for k in range(count))
+    return row_means(tensor) if is_mean else like_a_column(tensor)

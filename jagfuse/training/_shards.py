@@ -1,4 +1,7 @@
-"""What an optimizer does for a table that is a DTensor: its state, and its part in a step."""
+"""What an optimizer does for a table that is a DTensor: its state, and its part in a step.
+
+It is imported late, so that a model that is not distributed loads no code that uses torch.distributed.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -43,9 +43,8 @@ class Client:
 
     def start(self, batch: Sorted, parcel_sizes: list[int]) -> Trip:
         embedded = [k for request in self.requests if not request.pools for k in request.members]
-        return Trip(
-            batch.bags, parcel_sizes, dict(zip(embedded, batch.distinct.places, strict=True)) if batch.distinct else {}
-        )
+        places = dict(zip(embedded, batch.distinct.places, strict=True)) if batch.distinct else {}
+        return Trip(batch.bags, parcel_sizes, places)
 
     def answer_sizes(self, trip: Trip) -> list[list[int]]:
         return [[self._rows(trip, leg) * leg.width for leg, _ in pieces] for pieces in self._answers]

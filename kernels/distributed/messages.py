@@ -54,9 +54,9 @@ class Messages:
         self._embeddings, slots = [request for request in requests if not request.pools], plan.slots()
         self._embedded = [slots[k][0] for request in self._embeddings for k in request.members]
         self._largest_id = max(request.blocks.rows for request in requests) - 1
-        self._legs = [leg for legs in routes.outgoing for leg in legs]
         self._head_sizes = [_head_size(legs) for legs in routes.outgoing]
-        columns = [(leg.rank, leg.parcel, leg.request, *_per_id(requests[leg.request])) for leg in self._legs]
+        legs = itertools.chain(*routes.outgoing)
+        columns = [(leg.rank, leg.parcel, leg.request, *_per_id(requests[leg.request])) for leg in legs]
         self._leg_columns = np.array(columns, np.int64).T.copy()
 
     def sort(self, operands: Sequence[Tensor]) -> Sorted:
@@ -113,10 +113,8 @@ class Messages:
         ]
 
     def _read_one(self, legs: Sequence[Leg], message: Tensor, head: list[int]) -> list[Asked]:
-        requests, counts = (
-            [self.routes.requests[leg.request] for leg in legs],
-            list(zip(head[1::2], head[2::2], strict=True)),
-        )
+        requests = [self.routes.requests[leg.request] for leg in legs]
+        counts = list(zip(head[1::2], head[2::2], strict=True))
         weighted = [ids for request, (_, ids) in zip(requests, counts, strict=True) if request.is_weighted]
         first_integer = 8 * len(head) + self.real.itemsize * sum(weighted)
         factors = iter(message[8 * len(head) : first_integer].clone().view(self.real).split_with_sizes(weighted))
