@@ -166,6 +166,7 @@ def _misfit(demands: Sequence[Demand], layout: _Layout, room: float) -> str:
 
 def _plan(demands: Sequence[Demand], layout: _Layout, ranks: int) -> ShardingPlan:
     tables, lookups, sent = dict[str, Placement](), np.zeros(ranks), np.zeros(ranks)
+    sent += ranks * (16 + 4 * len(demands))  # Every rank gets a header, and hears which tables the loss used.
     for table, demand in enumerate(demands):
         option, holders = layout.places[table]
         tables |= dict.fromkeys(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from jagfuse.ir.tables import Call, Plan
 from jagfuse.kernels.distributed.messages import Sorted
+from jagfuse.kernels.distributed.returns import head_of, reach_of
 from jagfuse.kernels.distributed.routes import Leg, Request, Routes
 from jagfuse.kernels.tables.on_aten import Items
 
@@ -79,33 +80,44 @@ class Client:
             found |= {k: whole if request.pools else whole.index_select(0, trip.places[k]) for k in request.members}
         return [found[k] for k in range(len(found))]
 
-    def gradient_pieces(self, trip: Trip, gradients: Sequence[Tensor]) -> list[list[Tensor]]:
-        """What each rank gets: the gradients of its legs' answers, then their flags."""
-        by_leg = [self._split(number, trip, gradients) for number in range(len(self.requests))]
+    def gradient_pieces(
+        self, trip: Trip, gradients: Sequence[Tensor | None], device: torch.device
+    ) -> list[list[Tensor]]:
+        """The pieces of each rank's message, as `returns` lays it out."""
+        head = head_of([reach_of(request, gradients) for request in self.requests], self.real, device)
+        by_leg = [
+            self._split(k, trip, self._whole_gradient(k, trip, gradients, head)) for k in range(len(self.requests))
+        ]
         return [
-            [by_leg[leg.request][leg.rank] for leg in legs]
+            [head, *(by_leg[leg.request][leg.rank] for leg in legs)]
             + [trip.flags[leg.request] for leg in legs if leg.request in trip.flags]
             for legs in self.outgoing
         ]
 
-    def _split(self, number: int, trip: Trip, gradients: Sequence[Tensor]) -> dict[int, Tensor]:
+    def _whole_gradient(self, number: int, trip: Trip, gradients: Sequence[Tensor | None], like: Tensor) -> Tensor:
+        """That of a request's bags, or of its distinct rows."""
+        request, rows = self.requests[number], trip.bags[number]
+        given = {k: gradient.to(self.real) for k in request.members if (gradient := gradients[k]) is not None}
+        if request.pools and given:
+            (whole,) = given.values()
+            return whole / trip.divisors[number] if number in trip.divisors else whole
+        whole = like.new_full((rows if request.pools else sum(_parcel_sizes(request, trip)), request.shape[1]), -0.0)
+        for k, gradient in given.items():
+            whole.index_add_(0, trip.places[k], gradient if len(given) == len(request.members) else gradient + 0.0)
+        return whole
+
+    def _split(self, number: int, trip: Trip, whole: Tensor) -> dict[int, Tensor]:
         request, legs = self.requests[number], self._legs[number]
-        sizes = _parcel_sizes(request, trip)
-        if request.pools:
-            whole = gradients[request.members[0]].to(self.real)
-            whole = whole / trip.divisors[number] if number in trip.divisors else whole
-        else:
-            whole = gradients[0].new_zeros(sum(sizes), request.shape[1], dtype=self.real)
-            for k in request.members:
-                whole.index_add_(0, trip.places[k], gradients[k].to(self.real))
         parts: Sequence[Tensor]
         if request.spread.splits_columns:
             parts = [whole[:, leg.columns] for leg in legs]
         elif request.is_contested:
-            whole = whole + 0.0  # Makes each zero positive, so that -0 can say that a block has lost.
+            whole = whole + 0.0  # Makes each zero positive.
             parts = [whole.where(trip.owners[number] == block, -0.0) for block in range(len(legs))]
         else:
-            parts = [whole.flatten()] * len(legs) if request.pools else whole.split_with_sizes(sizes)
+            parts = (
+                [whole.flatten()] * len(legs) if request.pools else whole.split_with_sizes(_parcel_sizes(request, trip))
+            )
         return {leg.rank: part.flatten() for leg, part in zip(legs, parts, strict=True)}
 
     def factor_sizes(self, trip: Trip, wanted: Sequence[int]) -> list[list[int]]:

@@ -1,6 +1,7 @@
 """The form in which a rank's part of a table's gradient is handed to autograd."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,26 +13,37 @@ from jagfuse.kernels.tables.launcher import SparseRows, Wanted
 from jagfuse.kernels.tables.lookup import sparse_gradient
 from jagfuse.kernels.tables.shards import own_part
 
-
-def wanted_for(tables: Sequence[Tensor], needs: Sequence[bool]) -> list[Wanted]:
-    pairs = zip(tables, needs, strict=False)
-    return ["none" if not need else "sparse" if is_claimed(table) else "dense" for table, need in pairs]
+Part = Tensor | SparseRows
 
 
-def placed(table: Tensor, part: Tensor | SparseRows | None, wanted: Wanted) -> Tensor | None:
+def wanted_for(tables: Sequence[Any], needs: Sequence[bool], used: Container[int]) -> list[Wanted]:
+    """On a 2-D mesh, another replica's loss may have used a table that is not among `used`."""
+    return [
+        "none"
+        if not (need and (t in used or table.device_mesh.ndim == 2))
+        else "sparse"
+        if is_claimed(table)
+        else "dense"
+        for t, (table, need) in enumerate(zip(tables, needs, strict=False))
+    ]
+
+
+def untouched(table: Tensor, wanted: Wanted) -> Part:
+    if wanted == "dense":
+        return torch.zeros_like(table, requires_grad=False)
+    return SparseRows(table.new_empty(1, 0, dtype=torch.int64), table.new_empty(0, table.shape[1]))
+
+
+def placed(table: Tensor, part: Part | None, wanted: Wanted) -> Tensor | None:
     """Spread like the table, or for a table optimizer a plain sparse tensor with zeros where other ranks hold it.
 
     A rank that holds nothing gets an empty gradient, so that its optimizer counts the step like the others.
     """
-    held, width = local_part(table), table.shape[1]
     if wanted == "none":
         return None
-    if wanted == "dense":
-        return placed_like(table, part if isinstance(part, Tensor) else torch.zeros_like(held))
-    if not isinstance(part, SparseRows) or (own := own_part(table)) is None:
-        return sparse_gradient(
-            SparseRows(held.new_empty(1, 0, dtype=torch.int64), held.new_empty(0, width)), table.shape
-        )
-    rows, columns = own
-    values = part.values if held.shape[1] == width else F.pad(part.values, (columns.start, width - columns.stop))
+    part, width = untouched(local_part(table), wanted) if part is None else part, table.shape[1]
+    if not isinstance(part, SparseRows):
+        return placed_like(table, part)
+    rows, columns = own_part(table) or (slice(0, 0), slice(0, 0))
+    values = part.values if part.values.shape[1] == width else F.pad(part.values, (columns.start, width - columns.stop))
     return sparse_gradient(SparseRows(part.numbers.add_(rows.start), values), table.shape)

@@ -16,6 +16,7 @@ from jagfuse.ir.exchange import Sharding, lookup_shards
 from jagfuse.ir.options import Options
 from jagfuse.ir.tables import Plan, TableInputError
 from jagfuse.kernels import targets
+from jagfuse.kernels.distributed import returns
 from jagfuse.kernels.distributed.client import Client, Trip
 from jagfuse.kernels.distributed.gradients import placed, wanted_for
 from jagfuse.kernels.distributed.messages import Messages, Sorted
@@ -109,27 +110,26 @@ class _Routed:
                 raise TableInputError(f"table {name!r}: a sharded max bag holds at most {_LONGEST_MAX_BAG} ids")
 
     def backward(
-        self, operands: Sequence[Tensor], gradients: Sequence[Tensor], trip: Trip, served: Served, needs: Sequence[bool]
+        self, operands: Sequence[Tensor], gradients: Gradients, trip: Trip, served: Served, needs: Sequence[bool]
     ) -> Gradients:
         """The gradients of the tables, then of the sample weights. Only the latter read more than the tables."""
         group, tables = group_named(self.sharding.group), operands[: len(self.plan.tables)]
-        sizes, empty = self.server.gradient_sizes(served), gradients[0].new_empty(0, dtype=self.messages.real)
-        gradient = send_pieces(self.client.gradient_pieces(trip, gradients), [*map(sum, sizes)], group, empty)
-        flags = empty
-        if any(count for _, count in sizes):
-            pieces = gradient.split_with_sizes([size for pair in sizes for size in pair])
-            gradient, flags = torch.cat(pieces[::2]), torch.cat(pieces[1::2])
+        pieces = self.client.gradient_pieces(trip, gradients, self.device)
+        arrived = send_pieces(pieces, [*map(sum, returns.piece_sizes(self.routes.requests, served.asked))], group)
+        returned, used = returns.read(arrived, self.routes.requests, served.asked)
 
         factors: dict[int, Tensor | None] = dict.fromkeys(self.scales)
         if learning := [k for k, need in zip(self.scales, needs[len(tables) :], strict=True) if need]:
             requests = [number for number, each in enumerate(self.routes.requests) if each.members[0] in learning]
-            products, sent = self.server.factor_gradients(served, gradient, requests)
-            arrived = receive_pieces(products, self.client.factor_sizes(trip, requests), sent, group)
-            found = self.client.factor_gradients(list(self.plan.calls(operands)), requests, arrived)
-            factors |= zip(learning, found, strict=True)
+            products, sent = self.server.factor_gradients(served, returned, requests)
+            own = receive_pieces(
+                torch.cat([arrived[:0], *products]), self.client.factor_sizes(trip, requests), sent, group
+            )
+            found = self.client.factor_gradients(list(self.plan.calls(operands)), requests, own)
+            factors |= {k: each for k, each in zip(learning, found, strict=True) if gradients[k] is not None}
 
-        averages, wanted = self.sharding.average_gradients, wanted_for(tables, needs)
-        parts = self.server.table_gradients(served, gradient, flags, wanted, group.size() if averages else 1)
+        averages, wanted = self.sharding.average_gradients, wanted_for(tables, needs, used)
+        parts = self.server.table_gradients(served, returned, wanted, group.size() if averages else 1)
         join_replicas(self.plan, tables, self.spreads, parts, averages, self.target)
         return [*(placed(table, parts.get(t), wanted[t]) for t, table in enumerate(tables)), *factors.values()]
 
@@ -145,11 +145,12 @@ class _Lookup(torch.autograd.Function):
             ctx.save_for_backward(*operands, *ctx.snapshot.take(operands))
         learning = {k for k, need in zip(lookup.scales, needs[count:], strict=True) if need}
         frozen = [not needs[feature.table] and k not in learning for k, feature in enumerate(lookup.plan.features)]
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(result for result, is_frozen in zip(results, frozen, strict=True) if is_frozen))
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         count = len(ctx.tables) + len(ctx.snapshot.slots) if saved else 0
 

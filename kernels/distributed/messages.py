@@ -44,6 +44,10 @@ class Asked(NamedTuple):
     answers: int
     """How many rows go back."""
 
+    @property
+    def elements(self) -> int:
+        return self.answers * self.leg.width
+
 
 class Messages:
     def __init__(self, plan: Plan, routes: Routes, target: str) -> None:

@@ -14,12 +14,11 @@ from torch import Tensor
 
 from jagfuse.ir.compat.distributed import local_part
 from jagfuse.ir.tables import Plan
+from jagfuse.kernels.distributed.gradients import Part
 from jagfuse.kernels.distributed.wire import exchange_headers, to_all
 from jagfuse.kernels.tables.launcher import SparseRows
 from jagfuse.kernels.tables.shards import Spread, group_along
 from jagfuse.kernels.tables.step import coalesce
-
-Part = Tensor | SparseRows
 
 # About how many rows of a table one batch touches.
 _ROWS_IN_A_BATCH = 256

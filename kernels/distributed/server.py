@@ -1,7 +1,8 @@
 """The holder's side of a group of sharded lookups: one kernel answers all the ranks, and one takes their gradients."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor
 
 from jagfuse.ir.compat.distributed import local_part
 from jagfuse.ir.tables import Feature, Plan, Result
+from jagfuse.kernels.distributed.gradients import Part, untouched
 from jagfuse.kernels.distributed.messages import Asked
+from jagfuse.kernels.distributed.returns import Reach, Returned, is_left_out
 from jagfuse.kernels.distributed.routes import Leg, Request, Routes
 from jagfuse.kernels.tables.launcher import SparseRows, Wanted
 from jagfuse.kernels.tables.lookup import launcher_for
@@ -19,7 +22,7 @@ class Served(NamedTuple):
     """What backward needs of one forward."""
 
     asked: list[list[Asked]]
-    operands: list[Tensor]
+    tables: list[Tensor]
     winners: Tensor | None
 
 
@@ -31,8 +34,10 @@ class Server:
         self._held = {table: number for number, table in enumerate(widths)}
         tables = tuple(plan.tables[table]._replace(width=width) for table, width in widths.items())
         features = tuple(self._as_served(self.requests[leg.request], leg) for leg in legs)
-        results = (Result(len(legs), real, stacked=True, rounded=False),)
-        self._launcher = launcher_for(Plan(tables, features, results), target, check) if legs else None
+        if legs:  # The answers are one tensor, but each leg's gradient lies where it arrived.
+            one = Result(1, real, stacked=True, rounded=False)
+            self._forward = launcher_for(Plan(tables, features, (one._replace(features=len(legs)),)), target, check)
+            self._backward = launcher_for(Plan(tables, features, (one,) * len(legs)), target, check)
 
     def _as_served(self, request: Request, leg: Leg) -> Feature:
         """The sender has dropped a bag's padding, and will divide a mean."""
@@ -46,75 +51,87 @@ class Server:
 
     def answer(self, tables: Sequence[Tensor], asked: list[list[Asked]]) -> tuple[Tensor, list[int], Served]:
         """The answers, and how many elements each rank gets: its legs' rows, then the winners that it needs."""
-        if self._launcher is None:
-            return local_part(tables[0]).new_empty(0, dtype=self.real), [0] * len(asked), Served(asked, [], None)
-        operands = [local_part(tables[table]) for table in self._held]
-        operands += [tensor for legs in asked for each in legs for tensor in each.operands]
-        (rows,), winners = self._launcher.pool(operands, True)
-        served, sizes = Served(asked, operands, winners), [sum(map(_elements, legs)) for legs in asked]
+        held, legs = [local_part(tables[table]) for table in self._held], [*itertools.chain(*asked)]
+        if not held:
+            return local_part(tables[0]).new_empty(0, dtype=self.real), [0] * len(asked), Served(asked, held, None)
+        (rows,), winners = self._forward.pool(_operands(held, legs), True)
+        served, sizes = Served(asked, held, winners), [sum(each.elements for each in own) for own in asked]
         if winners is None:
             return rows, sizes, served
-        maxima = [
-            (rank, each) for rank, legs in enumerate(asked) for each in legs if self._of(each).feature.mode == "max"
+        places = iter(winners.to(self.real).split([each.elements * self._takes_max(each) for each in legs]))
+        pieces = [
+            [own_rows, *(won for each, won in zip(own, places, strict=False) if self._of(each).returns_winners)]
+            for own, own_rows in zip(asked, rows.split_with_sizes(sizes), strict=True)
         ]
-        pieces = [[piece] for piece in rows.split_with_sizes(sizes)]
-        for (rank, each), won in zip(
-            maxima, winners.to(self.real).split([_elements(m) for _, m in maxima]), strict=True
-        ):
-            pieces[rank] += [won] * self._of(each).returns_winners
-        return torch.cat([piece for own in pieces for piece in own]), [sum(map(len, own)) for own in pieces], served
+        return torch.cat([*itertools.chain(*pieces)]), [sum(map(len, own)) for own in pieces], served
 
-    def gradient_sizes(self, served: Served) -> list[tuple[int, int]]:
-        """For each rank, the elements of its gradient, and of the flags that say which of its ids won a maximum."""
-        return [
-            (sum(map(_elements, legs)), sum(len(each.operands[0]) for each in legs if self._of(each).shares_rows))
-            for legs in served.asked
-        ]
+    def factor_gradients(
+        self, served: Served, returned: Sequence[Returned], requests: Sequence[int]
+    ) -> tuple[list[Tensor], list[int]]:
+        """For each id of those requests, its gradient's product with this rank's columns; and how many a rank gets."""
+        legs = [each.asked for each in returned]
+        sizes = [sum(len(each.operands[0]) for each in own if each.leg.request in requests) for own in served.asked]
+        if not (wanted := [number for number, each in enumerate(legs) if each.leg.request in requests]):
+            return [], sizes
+        return self._backward.factor_gradients(_operands(served.tables, legs), _gradients(returned), wanted), sizes
+
+    def _touching(self, served: Served, returned: Sequence[Returned]) -> tuple[list[Returned], Tensor | None]:
+        """`returned` and the winners, without what the senders have left out."""
+        winners, kept = served.winners, list(returned)
+        if winners is not None:
+            maxima = [each for each in returned if self._takes_max(each.asked)]
+            marks = [
+                each.gradient if self._of(each.asked).is_contested else torch.ones_like(each.gradient)
+                for each in maxima
+            ]
+            winners = winners.masked_fill(is_left_out(torch.cat(marks)), -1)
+        for number, (asked, reach, gradient, flags) in enumerate(returned):
+            if reach == Reach.some:
+                rows = gradient.view(-1, asked.leg.width)
+                used = (~is_left_out(rows[:, 0])).nonzero()[:, 0]
+                asked_again = Asked(asked.leg, [asked.operands[0][used]], len(used))
+                kept[number] = Returned(asked_again, reach, rows[used].flatten(), flags)
+        return kept, winners
 
     def table_gradients(
-        self, served: Served, gradient: Tensor, flags: Tensor, wanted: Sequence[Wanted], divisor: int
-    ) -> dict[int, Any]:
+        self, served: Served, returned: Sequence[Returned], wanted: Sequence[Wanted], divisor: int
+    ) -> dict[int, Part]:
         """The gradient of this rank's part of each table that it was asked for."""
-        if self._launcher is None:
-            return {}
-        legs, own = [each for legs in served.asked for each in legs], [wanted[t] for t in self._held]
-        winners = None if served.winners is None else self._final_winners(legs, served.winners, gradient)
-        parts = self._launcher.table_gradients(served.operands, [gradient.div_(divisor)], winners, own)
-        found: dict[int, Any] = {t: part for t, part in zip(self._held, parts, strict=True) if part is not None}
-
-        sharing, by_table = [each for each in legs if self._of(each).shares_rows], defaultdict(list)
-        for each, has_won in zip(
-            sharing, flags.split_with_sizes([len(each.operands[0]) for each in sharing]), strict=True
-        ):
-            by_table[self._of(each).feature.table].append((each.operands[0], has_won))
-        for table, pairs in by_table.items():
-            if wanted[table] == "sparse":
-                ids, has_won = map(torch.cat, zip(*pairs, strict=True))
-                found[table] = _with_rows(found[table], ids[has_won != 0])
+        returned, winners = self._touching(served, returned)
+        reached = {self._of(each.asked).feature.table for each in returned if each.reach}
+        own: list[Wanted] = [wanted[t] if t in reached else "none" for t in self._held]
+        parts: Sequence[Part | None] = [None] * len(own)
+        if reached:
+            gradients = [None if each is None else each.div_(divisor) for each in _gradients(returned)]
+            operands = _operands(served.tables, (each.asked for each in returned))
+            parts = self._backward.table_gradients(operands, gradients, winners, own)
+        found: dict[int, Any] = {
+            t: untouched(table, wanted[t]) if part is None else part
+            for t, table, part in zip(self._held, served.tables, parts, strict=True)
+            if wanted[t] != "none"
+        }
+        elsewhere = defaultdict(list)
+        for asked, reach, _, flags in returned:
+            if reach and self._of(asked).shares_rows and wanted[table := self._of(asked).feature.table] == "sparse":
+                elsewhere[table].append((asked.operands[0], flags))
+        for table, pairs in elsewhere.items():
+            ids, has_won = map(torch.cat, zip(*pairs, strict=True))
+            found[table] = _with_rows(found[table], ids[has_won != 0])
         return found
-
-    def _final_winners(self, legs: Sequence[Asked], winners: Tensor, gradient: Tensor) -> Tensor:
-        """A row that beat only this rank's others was not touched. Its sender marks that by a gradient of -0."""
-        pairs = zip(legs, gradient.split_with_sizes([*map(_elements, legs)]), strict=True)
-        maxima = [(self._of(each), own) for each, own in pairs if self._of(each).feature.mode == "max"]
-        marks = torch.cat([own if request.is_contested else torch.ones_like(own) for request, own in maxima])
-        return winners.masked_fill((marks == 0) & marks.signbit(), -1)
-
-    def factor_gradients(self, served: Served, gradient: Tensor, requests: Sequence[int]) -> tuple[Tensor, list[int]]:
-        """For each id of those requests, its gradient's product with this rank's columns; and how many a rank gets."""
-        legs = [each.leg for legs in served.asked for each in legs]
-        wanted = [number for number, leg in enumerate(legs) if leg.request in requests]
-        sizes = [sum(len(each.operands[0]) for each in own if each.leg.request in requests) for own in served.asked]
-        if self._launcher is None or not wanted:
-            return gradient[:0], sizes
-        return torch.cat(self._launcher.factor_gradients(served.operands, [gradient], wanted)), sizes
 
     def _of(self, asked: Asked) -> Request:
         return self.requests[asked.leg.request]
 
+    def _takes_max(self, asked: Asked) -> bool:
+        return self._of(asked).feature.mode == "max"
 
-def _elements(asked: Asked) -> int:
-    return asked.answers * asked.leg.width
+
+def _operands(tables: Sequence[Tensor], legs: Iterable[Asked]) -> list[Tensor]:
+    return [*tables, *(tensor for each in legs for tensor in each.operands)]
+
+
+def _gradients(returned: Sequence[Returned]) -> list[Tensor | None]:
+    return [each.gradient if each.reach else None for each in returned]
 
 
 def _with_rows(gradient: SparseRows, rows: Tensor) -> SparseRows:

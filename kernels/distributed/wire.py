@@ -37,11 +37,9 @@ def to_all(flat: Tensor, sizes: Sequence[int], group: dist.ProcessGroup) -> Tens
     return all_to_all(flat.repeat(group.size()), sizes, [len(flat)] * group.size(), group)
 
 
-def send_pieces(
-    pieces: Sequence[Sequence[Tensor]], received: Sequence[int], group: dist.ProcessGroup, empty: Tensor
-) -> Tensor:
-    """An all-to-all that sends each rank its flat `pieces`, which have the type and device of `empty`."""
-    flat = torch.cat([empty, *itertools.chain(*pieces)])
+def send_pieces(pieces: Sequence[Sequence[Tensor]], received: Sequence[int], group: dist.ProcessGroup) -> Tensor:
+    """An all-to-all that sends each rank its flat `pieces`."""
+    flat = torch.cat([*itertools.chain(*pieces)])
     return all_to_all(flat, received, [sum(map(Tensor.numel, own)) for own in pieces], group)
 
 

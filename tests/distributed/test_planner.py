@@ -32,7 +32,7 @@ def test_a_plan_prints_its_tables_and_each_ranks_load():
         "",
         "rank  memory   lookups  sent",
         "0-1   48.1 kB  800      12.6 kB",
-        "2     64.1 kB  1,400    21.0 kB",
+        "2     64.1 kB  1,400    21.1 kB",
     ]
 
 
@@ -147,5 +147,5 @@ def test_an_embedding_sends_each_distinct_id_once_however_often_it_is_called(tra
                 map(torch.sum, torch.compile(lambda t, ids: (t(ids), t(ids + 1)), backend="jagfuse")(table, ids))
             ).backward()
         sent.append(wire.sent)
-    header, head, six_ids, six_rows = 16, 24, 6 * 2, 6 * 16 * 4
-    assert sent == [header + head + six_ids + 2 * six_rows] * 2
+    headers, six_ids, six_rows = 16 + 24 + 16, 6 * 2, 6 * 16 * 4
+    assert sent == [headers + six_ids + 2 * six_rows] * 2

@@ -186,6 +186,33 @@ def test_other_targets_a_scaler_dense_gradients_and_the_meta_device():
     torch.testing.assert_close(*on_ranks(2, with_torchs_tools), atol=0, rtol=0)
 
 
+def partly_used(model, weighted, factors, mean, maxima, history):
+    rows = model.items(history[:, 0]), model.items(history[:, 1])
+    return model.weighted(*weighted, factors), model.mean(*mean), model.max(*maxima), *rows
+
+
+def with_unused_results(rank):
+    """No loss uses the first result or the last, and only rank 0's uses the second and the third."""
+    for plan in ("rows", "columns", "replicated"):
+        model, reference, own = sharded(plan), Model(), batch(rank, 1)
+        optimizers = OPTIMIZERS[1](model.parameters()), OPTIMIZERS[1](reference.parameters())
+        runs = [
+            (rank, compiled(partly_used)(model, *own), 1),
+            *((k, partly_used(reference, *batch(k, 1)), 2) for k in (0, 1)),
+        ]
+        for whose, results, divisor in runs:
+            (sum(each.sin().sum() for each in results[1 + 2 * whose : 4]) / divisor).backward()
+        assert model.weighted.weight.grad is None
+        assert own[1].grad is None
+        for optimizer in optimizers:
+            optimizer.step()
+        assert_same(whole(model), [weight.detach() for weight in reference.parameters()])
+
+
+def test_a_result_that_the_loss_does_not_use_touches_no_row():
+    on_ranks(2, with_unused_results)
+
+
 def attention(table, ids, offsets):
     pooled = []
     for row in ids.split(offsets.diff().tolist()):
