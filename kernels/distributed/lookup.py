@@ -4,6 +4,7 @@ Forward: a header, the ids, the answers. Backward: the answers' gradient, then t
 """
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -114,9 +115,10 @@ class _Routed:
     ) -> Gradients:
         """The gradients of the tables, then of the sample weights. Only the latter read more than the tables."""
         group, tables = group_named(self.sharding.group), operands[: len(self.plan.tables)]
-        pieces = self.client.gradient_pieces(trip, gradients, self.device)
-        arrived = send_pieces(pieces, [*map(sum, returns.piece_sizes(self.routes.requests, served.asked))], group)
-        returned, used = returns.read(arrived, self.routes.requests, served.asked)
+        sizes = returns.piece_sizes(self.routes.requests, served.asked)
+        arrived = send_pieces(self.client.gradient_pieces(trip, gradients, self.device), [*map(sum, sizes)], group)
+        pieces = arrived.split_with_sizes([*itertools.chain(*sizes)])
+        returned, used = returns.read(pieces, self.routes.requests, served.asked)
 
         factors: dict[int, Tensor | None] = dict.fromkeys(self.scales)
         if learning := [k for k, need in zip(self.scales, needs[len(tables) :], strict=True) if need]:
@@ -129,7 +131,9 @@ class _Routed:
             factors |= {k: each for k, each in zip(learning, found, strict=True) if gradients[k] is not None}
 
         averages, wanted = self.sharding.average_gradients, wanted_for(tables, needs, used)
-        parts = self.server.table_gradients(served, returned, wanted, group.size() if averages else 1)
+        if averages:
+            arrived /= group.size()
+        parts = self.server.table_gradients(served, returned, wanted)
         join_replicas(self.plan, tables, self.spreads, parts, averages, self.target)
         return [*(placed(table, parts.get(t), wanted[t]) for t, table in enumerate(tables)), *factors.values()]
 

@@ -41,12 +41,8 @@ class Asked(NamedTuple):
     leg: Leg
     operands: list[Tensor]
     """Its ids, then any starts, then any factors or places."""
-    answers: int
-    """How many rows go back."""
-
-    @property
-    def elements(self) -> int:
-        return self.answers * self.leg.width
+    elements: int
+    """Of its answer: a row for each bag, or for each id of an embedding."""
 
 
 class Messages:
@@ -123,18 +119,15 @@ class Messages:
         first_integer = 8 * len(head) + self.real.itemsize * sum(weighted)
         factors = iter(message[8 * len(head) : first_integer].clone().view(self.real).split_with_sizes(weighted))
         sizes = [
-            [ids, *[bags] * request.pools, *[ids] * request.is_contested]
+            (ids, bags, ids)[: 1 + request.pools + request.is_contested]
             for request, (bags, ids) in zip(requests, counts, strict=True)
         ]
         integers = iter(_widened(message[first_integer:], head[0]).split_with_sizes([*itertools.chain(*sizes)]))
-        return [
-            Asked(
-                leg,
-                [*itertools.islice(integers, len(own)), *itertools.islice(factors, request.is_weighted)],
-                own[request.pools],
-            )
-            for leg, request, own in zip(legs, requests, sizes, strict=True)
-        ]
+        asked = []
+        for leg, request, own in zip(legs, requests, sizes, strict=True):
+            operands = [*itertools.islice(integers, len(own)), *itertools.islice(factors, request.is_weighted)]
+            asked.append(Asked(leg, operands, own[request.pools] * leg.width))
+        return asked
 
 
 def _head_size(legs: Sequence[Leg]) -> int:

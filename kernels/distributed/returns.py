@@ -35,9 +35,10 @@ class Returned(NamedTuple):
     """What came back for one leg."""
 
     asked: Asked
-    reach: Reach
+    reach: int
+    """A `Reach`."""
     gradient: Tensor
-    flags: Tensor
+    flags: Tensor | None
 
 
 def reach_of(request: Request, gradients: Sequence[Tensor | None]) -> Reach:
@@ -55,26 +56,31 @@ def is_left_out(gradient: Tensor) -> Tensor:
 
 def piece_sizes(requests: Sequence[Request], asked: Sequence[Sequence[Asked]]) -> list[list[int]]:
     """For each rank that asked, the elements of its message's reaches, gradients and flags."""
+    head, flagged = len(requests) + -len(requests) % _GRAIN, _flagged(requests)
     return [
         [
-            len(requests) + -len(requests) % _GRAIN,
-            *(each.elements for each in legs),
-            *(len(each.operands[0]) * requests[each.leg.request].shares_rows for each in legs),
+            head,
+            *[each.elements for each in legs],
+            *[len(each.operands[0]) for each in legs if each.leg.request in flagged],
         ]
         for legs in asked
     ]
 
 
 def read(
-    arrived: Tensor, requests: Sequence[Request], asked: Sequence[Sequence[Asked]]
+    pieces: Sequence[Tensor], requests: Sequence[Request], asked: Sequence[Sequence[Asked]]
 ) -> tuple[list[Returned], set[int]]:
-    """What came back for each leg, and the tables that any rank's loss used."""
-    sizes = piece_sizes(requests, asked)
-    pieces = iter(arrived.split_with_sizes([*itertools.chain(*sizes)]))
-    messages = [[*itertools.islice(pieces, len(own))] for own in sizes]
-    reaches, returned = torch.stack([message[0] for message in messages]).int().tolist(), []
-    for legs, own, (_, *parts) in zip(asked, reaches, messages, strict=True):
-        for each, gradient, flags in zip(legs, parts[: len(legs)], parts[len(legs) :], strict=True):
-            returned.append(Returned(each, Reach(own[each.leg.request]), gradient, flags))
+    """From the pieces of all messages: what came back for each leg, and the tables that any rank's loss used."""
+    remaining, flagged, messages = iter(pieces), _flagged(requests), []
+    for legs in asked:
+        head, *gradients = itertools.islice(remaining, 1 + len(legs))
+        messages.append((head, gradients, [next(remaining) if each.leg.request in flagged else None for each in legs]))
+    reaches, returned = torch.stack([head for head, _, _ in messages]).int().tolist(), list[Returned]()
+    for legs, own, (_, gradients, flags) in zip(asked, reaches, messages, strict=True):
+        returned += map(Returned, legs, [own[each.leg.request] for each in legs], gradients, flags)
     by_request = zip(requests, zip(*reaches, strict=True), strict=False)
     return returned, {request.feature.table for request, everyone in by_request if any(everyone)}
+
+
+def _flagged(requests: Sequence[Request]) -> set[int]:
+    return {number for number, request in enumerate(requests) if request.shares_rows}

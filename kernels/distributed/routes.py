@@ -48,7 +48,7 @@ class Request(NamedTuple):
     def leg_to(self, number: int, place: int) -> "Leg":
         rows, columns = self.spread.part(self.shape, place)
         parcel = self.first_parcel + (place if self.spread.axis == 0 else 0)
-        return Leg(number, self.spread.holders[place], parcel, rows, columns)
+        return Leg(number, self.spread.holders[place], parcel, rows, columns, columns.stop - columns.start)
 
 
 class Leg(NamedTuple):
@@ -57,10 +57,7 @@ class Leg(NamedTuple):
     parcel: int
     rows: slice
     columns: slice
-
-    @property
-    def width(self) -> int:
-        return self.columns.stop - self.columns.start
+    width: int
 
 
 class Routes:

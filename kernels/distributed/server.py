@@ -88,13 +88,13 @@ class Server:
         for number, (asked, reach, gradient, flags) in enumerate(returned):
             if reach == Reach.some:
                 rows = gradient.view(-1, asked.leg.width)
-                used = (~is_left_out(rows[:, 0])).nonzero()[:, 0]
-                asked_again = Asked(asked.leg, [asked.operands[0][used]], len(used))
+                used = (~is_left_out(rows).all(1)).nonzero()[:, 0]
+                asked_again = Asked(asked.leg, [asked.operands[0][used]], len(used) * asked.leg.width)
                 kept[number] = Returned(asked_again, reach, rows[used].flatten(), flags)
         return kept, winners
 
     def table_gradients(
-        self, served: Served, returned: Sequence[Returned], wanted: Sequence[Wanted], divisor: int
+        self, served: Served, returned: Sequence[Returned], wanted: Sequence[Wanted]
     ) -> dict[int, Part]:
         """The gradient of this rank's part of each table that it was asked for."""
         returned, winners = self._touching(served, returned)
@@ -102,9 +102,8 @@ class Server:
         own: list[Wanted] = [wanted[t] if t in reached else "none" for t in self._held]
         parts: Sequence[Part | None] = [None] * len(own)
         if reached:
-            gradients = [None if each is None else each.div_(divisor) for each in _gradients(returned)]
             operands = _operands(served.tables, (each.asked for each in returned))
-            parts = self._backward.table_gradients(operands, gradients, winners, own)
+            parts = self._backward.table_gradients(operands, _gradients(returned), winners, own)
         found: dict[int, Any] = {
             t: untouched(table, wanted[t]) if part is None else part
             for t, table, part in zip(self._held, served.tables, parts, strict=True)
@@ -112,7 +111,7 @@ class Server:
         }
         elsewhere = defaultdict(list)
         for asked, reach, _, flags in returned:
-            if reach and self._of(asked).shares_rows and wanted[table := self._of(asked).feature.table] == "sparse":
+            if reach and flags is not None and wanted[table := self._of(asked).feature.table] == "sparse":
                 elsewhere[table].append((asked.operands[0], flags))
         for table, pairs in elsewhere.items():
             ids, has_won = map(torch.cat, zip(*pairs, strict=True))

@@ -32,7 +32,7 @@ def test_a_plan_prints_its_tables_and_each_ranks_load():
         "",
         "rank  memory   lookups  sent",
         "0-1   48.1 kB  800      12.6 kB",
-        "2     64.1 kB  1,400    21.1 kB",
+        "2     64.1 kB  1,400    21.0 kB",
     ]
 
 
