@@ -11,6 +11,8 @@ from jagfuse.kernels.tables.operands import joined
 
 Gradients = Sequence[Tensor | None]
 
+_SHORT = 512
+
 
 class Snapshot:
     """Copies the ids, offsets and sample weights in `slots`: autograd does not see NumPy refill such a buffer.
@@ -33,8 +35,8 @@ class Snapshot:
         restored = list(operands)
         for slots, block in zip(self._kinds, blocks, strict=True):
             tensors = [operands[slot] for slot in slots]
-            # To compare is cheaper than to make a view for each, but on a GPU it would wait.
-            if block.is_cpu and torch.equal(block, joined(tensors)):
+            # To compare short tensors is cheaper than to make a view for each, but on a GPU it would wait.
+            if block.is_cpu and len(block) < _SHORT * len(slots) and torch.equal(block, joined(tensors)):
                 continue
             copies = block.split_with_sizes([tensor.numel() for tensor in tensors])
             for slot, tensor, copy in zip(slots, tensors, copies, strict=True):

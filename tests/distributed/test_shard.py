@@ -236,6 +236,7 @@ def with_replicas(rank):
         assert_same(found, expected)
 
 
+@pytest.mark.exhaustive
 def test_a_two_dimensional_mesh_keeps_the_replicas_of_each_shard_equal():
     on_ranks(4, with_replicas)
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include "bags.h"
 
-// What one id adds to its row: `scale * gradient`, in the columns that it won if there are winners.
+// What an id adds to its row: `scale * gradient`, in the columns that it won if there are winners.
 struct Share {
   const Real* gradient;  // Null for a masked id, whose row is touched but gains nothing.
   const int32_t* winners;
@@ -34,10 +34,12 @@ inline bool wins_a_column(const int32_t* winners, int64_t width, int32_t order) 
 }
 
 bool collect(const Feature& feature, const Operand* operands, const Place place, int shift, uint64_t* keys,
-             Share* shares, int64_t& total) {
+             Share* shares, int64_t& key_count, int64_t& share_count) {
   const Bags bags(feature, operands, place.bags);
   const uint64_t rows = operands[feature.table].size;
-  int64_t count = total;
+  int64_t count = key_count, made = share_count;
+  // Ids that add alike have one share, which leaves more of the cache to the gradient.
+  const bool is_alike = bags.weighting == Weighting_none && !place.winners;
   // Bags that each start where the last one stopped hold at most `bags.count` ids, which is the room there is.
   for (int64_t bag = 0, stop = 0, begin, end; bag < place.bags; ++bag, stop = end) {
     if (!bags.range(bag, begin, end) || begin != stop) return false;
@@ -47,19 +49,21 @@ bool collect(const Feature& feature, const Operand* operands, const Place place,
     if (bags.mode == Mode_mean && bags.skipped >= 0)
       for (int64_t item = begin; item < end; ++item) size -= bags.ids[item] == bags.skipped;
     const Real mean = bags.mode == Mode_mean ? Real(1) / size : 1;
+    if (is_alike && begin < end) shares[made++] = {gradient, nullptr, mean, 0};
     for (int64_t item = begin; item < end; ++item) {
       const int64_t id = bags.ids[item];
       if (uint64_t(id) >= rows) return false;
       if (id == bags.padding) continue;
-      const int32_t order = bags.order(item, seen++);
-      if (winners && !wins_a_column(winners, feature.width, order)) continue;
-      const Real scale = bags.weighting == Weighting_scale ? bags.factor<Real>(item) : mean;
-      shares[count] = {bags.masked(item) ? nullptr : gradient, winners, scale, order};
-      keys[count] = uint64_t(id) << shift | count;
-      ++count;
+      if (!is_alike) {
+        const int32_t order = bags.order(item, seen++);
+        if (winners && !wins_a_column(winners, feature.width, order)) continue;
+        const Real scale = bags.weighting == Weighting_scale ? bags.factor<Real>(item) : mean;
+        shares[made++] = {bags.masked(item) ? nullptr : gradient, winners, scale, order};
+      }
+      keys[count++] = uint64_t(id) << shift | (made - 1);
     }
   }
-  total = count;
+  key_count = count, share_count = made;
   return true;
 }
 
@@ -168,10 +172,10 @@ extern "C" int table_gradients(jf::Call& call) {
       continue;
     }
     Share* const shares = reinterpret_cast<Share*>(keys + 2 * room);
-    int64_t count = 0;
+    int64_t count = 0, share_count = 0;
     for (int64_t k = sink.first; k < sink.first + sink.features; ++k)
       if (const int64_t f = members[k];
-          places[f].address && !collect(features[f], operands, places[f], shift, keys, shares, count))
+          places[f].address && !collect(features[f], operands, places[f], shift, keys, shares, count, share_count))
         status = greater<int64_t>(status, 1);
     const Sorted sorted{sort_keys(keys, keys + room, count, shift, row_bits), shares, count, shift};
     const int64_t parts = by_table || count < kIdsWorthThreads ? 1 : threads;

@@ -9,7 +9,7 @@
 #include "rounding.h"
 
 constexpr int64_t kChunkElements = 1 << 15, kChunksPerThread = 32;
-constexpr int64_t kRowsAhead = 12;
+constexpr int64_t kRowsAhead = 18;
 
 template <class T, int N> INLINE Vec<T, N> root(Vec<T, N> value) {
   T lanes[N];
@@ -17,6 +17,11 @@ template <class T, int N> INLINE Vec<T, N> root(Vec<T, N> value) {
 #pragma omp simd
   for (int k = 0; k < N; ++k) lanes[k] = sizeof(T) == 4 ? __builtin_sqrtf(lanes[k]) : __builtin_sqrt(lanes[k]);
   return read<Vec<T, N>>(lanes);
+}
+
+template <class T, int N> INLINE T total(Vec<T, N> lanes) {
+  if constexpr (N == 1) return lanes[0];
+  else return total<T, N / 2>(read<Vec<T, N / 2>>(&lanes) + read<Vec<T, N / 2>>(reinterpret_cast<T*>(&lanes) + N / 2));
 }
 
 template <class T, class Body> INLINE void for_columns(int64_t width, Body body) {
@@ -72,14 +77,15 @@ void update_rows(const Update update, const Operand* operands, const double* set
     };
     T row_rate = rate;
     if constexpr (kRule == Rule_row_wise_adagrad) {
+      constexpr int widest = kVectorBytes / sizeof(T);
+      Vec<T, widest> by_lane{};
       T squares = 0;
       for_columns<T>(given_squares ? 0 : width, [&](auto lanes, int64_t column) INLINED {
         const auto value = gradient_at(lanes, column);
-        T part[lanes.value];
-        write(part, value * value);
-#pragma omp simd reduction(+ : squares)
-        for (int lane = 0; lane < lanes.value; ++lane) squares += part[lane];
+        if constexpr (lanes.value == widest) by_lane += value * value;
+        else squares += total<T, lanes.value>(value * value);
       });
+      squares += total<T, widest>(by_lane);
       *state1 += given_squares ? given_squares[k] : squares / width;
       row_rate = rate / (root<T, 1>(Vec<T, 1>{*state1})[0] + eps);
     }
