@@ -29,6 +29,8 @@ from jagfuse.kernels.tables.sources import (
 )
 
 _ROWS_PER_PROGRAM, _WARPS = 16, 4
+# Code for a known width updates rows of 64 floats a tenth faster on Zen 5, and takes time to compile.
+_LARGE_TABLE, _MOST_KNOWN_WIDTHS = 1 << 17, 4
 _WIDE_STATES = {Rule.adagrad: [Update.first_state], Rule.adam: [Update.first_state, Update.second_state]}
 _FLOATS = np.array([Format.float16, Format.bfloat16, Format.float32, Format.float64])[:, None]
 _SHAPE_AND_TYPE = np.array([Operand.size, Operand.inner, Operand.dtype, Operand.form])
@@ -188,12 +190,14 @@ def _formats(operands: np.ndarray, count: int) -> frozenset[int]:
 
 
 @functools.cache
-def _cpp_kernel(rule: Rule, formats: frozenset[int], widest: int) -> NativeKernel:
+def _cpp_kernel(rule: Rule, formats: frozenset[int], widest: int, known_widths: tuple[int, ...]) -> NativeKernel:
     cases = [
-        f"format == {format} ? update_rows<{format}, {'double' if format == Format.float64 else 'float'}> : "
+        f"format == {format}{f' && width == {width}' * bool(width)} ? "
+        f"update_rows<{format}, {'double' if format == Format.float64 else 'float'}, {width}> : "
         for format in sorted(formats)
+        for width in (*known_widths, 0)
     ]
-    chooser = f"Variant variant_for(int64_t format) {{ return {''.join(cases)}Variant(nullptr); }}"
+    chooser = f"Variant variant_for(int64_t format, int64_t width) {{ return {''.join(cases)}Variant(nullptr); }}"
     source = cpp_source("step.cpp", f"constexpr int kRule = Rule_{rule.name}, kSettings = {len(Setting)};", chooser)
     twins = triton_step_kernels(rule, formats, tile_for(widest), 0 if widest % 8 else 16)
     return NativeKernel(Kernel("update_tables", "cpp", source, on_cuda=twins))
@@ -202,7 +206,9 @@ def _cpp_kernel(rule: Rule, formats: frozenset[int], widest: int) -> NativeKerne
 def _on_cpp(rule: Rule, steps: Steps) -> bool:
     updates, operands, settings, _alive = _records(rule, steps)
     count = len(updates)
-    kernel = _cpp_kernel(rule, _formats(operands, count), int(operands[:count, Operand.inner].max()))
+    rows, widths = operands[:count, Operand.size], operands[:count, Operand.inner]
+    known = sorted(set(widths[rows * widths >= _LARGE_TABLE].tolist()))[-_MOST_KNOWN_WIDTHS:]
+    kernel = _cpp_kernel(rule, _formats(operands, count), int(widths.max()), tuple(known))
     return not kernel.fails(address(updates), address(operands), address(settings), count)
 
 

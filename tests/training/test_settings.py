@@ -8,6 +8,7 @@ from support import assert_same
 from torch import nn
 
 from jagfuse import training
+from jagfuse.kernels import watch
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +39,20 @@ def test_the_used_rows_decay_as_in_torch_and_no_others(name, layout, target, dev
             sums += gradient.square().mean(1, keepdim=True)
             rows.data -= 0.1 * gradient / (sums.sqrt() + 1e-8)
     assert_same(table.detach().cpu(), start.index_copy(0, USED, rows.detach()))
+
+
+def test_large_tables_which_get_code_for_their_width_step_like_small_ones():
+    shapes, found = [(8000, 21), (7, 21), (7, 5)], []
+    for target in ("cpp", "aten"):
+        torch.manual_seed(0)
+        tables = [nn.Parameter(torch.randn(shape)) for shape in shapes]
+        for table in tables:
+            give(table, torch.randn(3, table.shape[1]))
+        with watch.launches() as kernels:
+            training.RowWiseAdagrad(tables, lr=0.1, weight_decay=0.1, target=target).step()
+        assert target == "aten" or any("width == 21" in kernel.source for kernel in kernels)
+        found.append([table.detach() for table in tables])
+    assert_same(*found)
 
 
 def test_a_lazily_negated_table_decays_towards_zero():

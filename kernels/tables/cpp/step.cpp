@@ -9,7 +9,7 @@
 #include "rounding.h"
 
 constexpr int64_t kChunkElements = 1 << 15, kChunksPerThread = 32;
-constexpr int64_t kRowsAhead = 18;
+constexpr int64_t kRowsAhead = 16;
 
 template <class T, int N> INLINE Vec<T, N> root(Vec<T, N> value) {
   T lanes[N];
@@ -36,7 +36,8 @@ template <class T> INLINE T* row_of(const Operand& operand, int64_t row) {
   return reinterpret_cast<T*>(operand.address) + row * operand.stride;
 }
 
-template <int format, class T>
+// A `known_width` of 0 stands for any.
+template <int format, class T, int known_width>
 void update_rows(const Update update, const Operand* operands, const double* settings, int64_t first, int64_t last) {
   using Stored = Row<format>;
   using Element = char[Stored::element];
@@ -44,7 +45,7 @@ void update_rows(const Update update, const Operand* operands, const double* set
   const Operand first_state = operands[greater<int64_t>(update.first_state, 0)];
   const Operand second_state = operands[greater<int64_t>(update.second_state, 0)];
   const auto* rows = update.rows < 0 ? nullptr : reinterpret_cast<const int64_t*>(operands[update.rows].address);
-  const int64_t width = table.inner, fetched = lesser<int64_t>(width, 256);
+  const int64_t width = known_width ? known_width : table.inner, fetched = lesser<int64_t>(width, 256);
   const T rate = settings[Setting_rate], eps = settings[Setting_eps];
   const T pull1 = 1 - settings[Setting_beta1], pull2 = 1 - settings[Setting_beta2];
   const T sign = settings[Setting_sign], decay = settings[Setting_decay];
@@ -113,7 +114,7 @@ void update_rows(const Update update, const Operand* operands, const double* set
 }
 
 using Variant = void (*)(Update, const Operand*, const double*, int64_t, int64_t);
-Variant variant_for(int64_t format) __attribute__((visibility("hidden")));
+Variant variant_for(int64_t format, int64_t width) __attribute__((visibility("hidden")));
 
 bool rows_are_sound(const Update& update, const Operand* operands) {
   const int64_t count = operands[update.values].size;
@@ -143,8 +144,8 @@ extern "C" int update_tables(jf::Call& call) {
     for (int64_t first = 0; first < touched; first += size, ++chunk) {
       if (drawn < chunk) drawn = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED);
       if (drawn == chunk)
-        variant_for(operands[updates[t].table].dtype)(updates[t], operands, settings + kSettings * t, first,
-                                                      lesser(first + size, touched));
+        variant_for(operands[updates[t].table].dtype, width)(updates[t], operands, settings + kSettings * t, first,
+                                                             lesser(first + size, touched));
     }
   }
   return 0;
