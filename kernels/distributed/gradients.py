@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from jagfuse.ir.compat.distributed import local_part, placed_like
-from jagfuse.kernels.tables.claims import is_claimed
+from jagfuse.kernels.tables.claims import are_claimed
 from jagfuse.kernels.tables.launcher import SparseRows, Wanted
 from jagfuse.kernels.tables.lookup import sparse_gradient
 from jagfuse.kernels.tables.shards import own_part
@@ -18,14 +18,11 @@ Part = Tensor | SparseRows
 
 def wanted_for(tables: Sequence[Any], needs: Sequence[bool], used: Container[int]) -> list[Wanted]:
     """On a 2-D mesh, another replica's loss may have used a table that is not among `used`."""
-    return [
-        "none"
-        if not (need and (t in used or table.device_mesh.ndim == 2))
-        else "sparse"
-        if is_claimed(table)
-        else "dense"
-        for t, (table, need) in enumerate(zip(tables, needs, strict=False))
-    ]
+    wanted: list[Wanted] = ["none"] * len(tables)
+    for t, (table, is_claimed) in enumerate(zip(tables, are_claimed(tables), strict=True)):
+        if needs[t] and (t in used or table.device_mesh.ndim == 2):
+            wanted[t] = "sparse" if is_claimed else "dense"
+    return wanted
 
 
 def untouched(table: Tensor, wanted: Wanted) -> Part:

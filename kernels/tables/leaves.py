@@ -26,10 +26,8 @@ MANY_TABLES = 64
 def _library() -> ctypes.CDLL | None:
     """None if it cannot be built, as for a version of torch whose headers have changed."""
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    headers, linked = (
-        f"-I{TORCH_LIBRARIES.parent / 'include'}",
-        (f"-L{TORCH_LIBRARIES}", "-Wl,--no-as-needed", "-ltorch_cpu", "-lc10"),
-    )
+    headers = f"-I{TORCH_LIBRARIES.parent / 'include'}"
+    linked = f"-L{TORCH_LIBRARIES}", "-Wl,--no-as-needed", "-ltorch_cpu", "-lc10"
     source = cpp_source("leaves.cpp", f"// For torch {torch.__version__}, {torch.version.git_version}")
     try:
         return cpp.load(source, ("-std=c++20", "-O1", abi, headers, *linked))

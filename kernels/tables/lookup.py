@@ -118,16 +118,11 @@ class _Lookup(torch.autograd.Function):
         read = [sources[group.plan.features[k].table] for n, k in enumerate(group.scales) if needs[tables + n]]
         snapshot = group.snapshot(operands, needs)
         blocks = snapshot.take(operands)
-        ctx.group, ctx.operands, ctx.snapshot, ctx.block_count = (
-            group,
-            (kept := list[Any](operands)),
-            snapshot,
-            len(blocks),
-        )
+        ctx.group, ctx.operands, ctx.snapshot, ctx.block_count = group, list(operands), snapshot, len(blocks)
         # The originals are saved too, so that a write that autograd does see raises, as in eager.
         ctx.save_for_backward(winners, *blocks, *map(operands.__getitem__, snapshot.slots), *read)
         for slot in snapshot.slots:
-            kept[slot] = None
+            ctx.operands[slot] = None
         ctx.set_materialize_grads(False)
         if not all(needs):
             pairs = zip(results, group.sources, strict=True)
@@ -141,11 +136,12 @@ class _Lookup(torch.autograd.Function):
         for slot, tensor in zip(ctx.snapshot.slots, originals, strict=False):
             operands[slot] = tensor
 
-        is_final = not torch.is_grad_enabled()
+        # Under create_graph, autograd must record the gradients, so none may go straight to `.grad`.
+        may_store = not torch.is_grad_enabled()
 
         def compute() -> Gradients:
             as_read = ctx.snapshot.restore(operands, blocks)
-            return ctx.group.gradients(as_read, winners, gradients, ctx.needs_input_grad[2:], is_final)
+            return ctx.group.gradients(as_read, winners, gradients, ctx.needs_input_grad[2:], may_store)
 
         # A table's gradient depends on its sample weights, and theirs on the table.
         return None, None, *first_order(compute, [*gradients, *originals])
